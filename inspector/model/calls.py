@@ -1,0 +1,122 @@
+"""Calls, and a log that holds a repeated call in eight bytes."""
+
+import threading
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import overload
+
+from inspector.model.causes import Cause
+from inspector.model.compilation import Compilation
+
+
+class Outcome(StrEnum):
+    ERROR = "error"
+    RECOMPILE = "recompile"
+    COMPILE = "compile"
+    HIT = "hit"
+    EAGER = "eager"
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One outermost call of a compiled callable."""
+
+    function: str
+    outcome: Outcome
+    causes: list[Cause] = field(default_factory=list)
+    compilations: list[Compilation] = field(default_factory=list)
+    seconds: float = 0.0
+    #: The exception's type and message, if the call raised.
+    error: str = ""
+    rank: int | None = None
+
+
+@dataclass(slots=True)
+class Run:
+    """Calls of one function that differ only in duration, with no compile of it in between."""
+
+    call: Call
+    #: The position in the log of the first of them.
+    first: int
+    #: This run's position among the runs, shifted as it stands in a log entry.
+    tag: int
+    count: int = 0
+    nanoseconds: int = 0
+    #: False once the function compiled again: later calls belong to a new run.
+    open: bool = True
+
+    @property
+    def seconds(self) -> float:
+        return self.nanoseconds / 1e9
+
+
+# A log entry is a run's index above a duration in units of 128 ns: room for 67 million runs,
+# and for calls of nine hours.
+_DURATION_BITS = 38
+_TICK_BITS = 7
+_LONGEST = (1 << _DURATION_BITS) - 1
+
+
+class CallLog(Sequence[Call]):
+    """The calls in order. Views read `runs`, whose length does not grow with repeats."""
+
+    def __init__(self) -> None:
+        self.runs: list[Run] = []
+        self._entries = array("Q")
+        self._open: dict[tuple[str, int | None], dict[object, Run]] = {}
+        self._lock = threading.RLock()
+
+    def add(self, call: Call) -> Run:
+        """Logs a call. While the returned run is open, `repeat` logs more like it."""
+        with self._lock:
+            lane = self._open.setdefault((call.function, call.rank), {})
+            builds = call.outcome in (Outcome.COMPILE, Outcome.RECOMPILE)
+            if builds:
+                for earlier in lane.values():
+                    earlier.open = False
+                lane.clear()
+            key = (call.outcome, tuple(call.causes), tuple(call.compilations), call.error)
+            run = lane.get(key)
+            if run is None:
+                run = Run(call, len(self), len(self.runs) << _DURATION_BITS, open=not builds)
+                self.runs.append(run)
+                if run.open:
+                    lane[key] = run
+            self.repeat(run, round(call.seconds * 1e9))
+            return run
+
+    def repeat(self, run: Run, nanoseconds: int) -> None:
+        # No call comes before the append, so neither a thread nor an interrupt can split this.
+        ticks = nanoseconds >> _TICK_BITS
+        run.count += 1
+        run.nanoseconds += nanoseconds
+        self._entries.append(run.tag | (ticks if ticks < _LONGEST else _LONGEST))
+
+    def order(self) -> Iterator[tuple[int, int]]:
+        """Each call as the index of its run and its duration in nanoseconds."""
+        for entry in self._entries[:]:
+            yield entry >> _DURATION_BITS, (entry & _LONGEST) << _TICK_BITS
+
+    def _call(self, entry: int) -> Call:
+        seconds = ((entry & _LONGEST) << _TICK_BITS) / 1e9
+        return replace(self.runs[entry >> _DURATION_BITS].call, seconds=seconds)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @overload
+    def __getitem__(self, index: int) -> Call: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Call]: ...
+    def __getitem__(self, index: int | slice) -> Call | list[Call]:
+        if isinstance(index, slice):
+            return [self._call(entry) for entry in self._entries[index]]
+        return self._call(self._entries[index])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} calls>"

@@ -1,0 +1,128 @@
+"""One cache entry: its guards, its graph at every stage, and the links between them."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from inspector.model.causes import Cause
+from inspector.model.graph import Node, Stage
+from inspector.model.links import Links
+from inspector.model.records import Dispatch, Guard, Mutation, Rewrite
+from inspector.model.source import Location
+
+STAGE_ORDER = (
+    "pytensor",
+    "rewritten",
+    "funcified",
+    "jaxpr",
+    "stablehlo",
+    "dynamo",
+    "aten",
+    "backward",
+    "inductor",
+    "kernels",
+    "backward_inductor",
+    "backward_kernels",
+)
+
+
+@dataclass(slots=True)
+class Detail:
+    """The bulky part of a compilation, which is worked out only when someone looks."""
+
+    stages: dict[str, Stage] = field(default_factory=dict)
+    guards: list[Guard] = field(default_factory=list)
+    mutations: list[Mutation] = field(default_factory=list)
+    rewrites: list[Rewrite] = field(default_factory=list)
+
+
+#: Fills in or amends a fresh `Detail`. It may run again, and must hold only plain data.
+Step = Callable[[Detail], None]
+
+_building = threading.RLock()
+
+
+@dataclass(eq=False, repr=False)
+class Compilation:
+    """A graph that a compiler built, or failed to build."""
+
+    id: str
+    function: str
+    seconds: float = 0.0
+    backend: str = ""
+    device: str = ""
+    #: Where the compiled code begins.
+    location: Location | None = None
+    #: For a recompile, the id of the nearest entry that it missed, and why it missed.
+    previous: str | None = None
+    causes: tuple[Cause, ...] = ()
+    #: Each symbolic size, and what it stands for.
+    symbols: dict[str, str] = field(default_factory=dict)
+    #: Seconds by phase. The phases do not overlap.
+    timings: dict[str, float] = field(default_factory=dict)
+    #: `hit`, `miss` or `bypass`; empty if no disk cache was seen to be asked.
+    disk_cache: str = ""
+    #: The class names on the `__torch_function__` mode stack, outermost first.
+    modes: tuple[str, ...] = ()
+    dispatches: list[Dispatch] = field(default_factory=list)
+    error: str = ""
+    rank: int | None = None
+    #: The lines of each file that the locations point into.
+    sources: dict[str, list[str]] = field(default_factory=dict)
+    #: True once the graphs and guards were let go to bound memory.
+    dropped: bool = False
+
+    def __post_init__(self) -> None:
+        self._steps: list[Step] = []
+        self._built: tuple[Detail, Links] | None = None
+
+    @property
+    def stages(self) -> dict[str, Stage]:
+        return self._build()[0].stages
+
+    @property
+    def guards(self) -> list[Guard]:
+        return self._build()[0].guards
+
+    @property
+    def mutations(self) -> list[Mutation]:
+        return self._build()[0].mutations
+
+    @property
+    def rewrites(self) -> list[Rewrite]:
+        return self._build()[0].rewrites
+
+    def related(self, stage: str, node_name: str) -> dict[str, list[Node]]:
+        """The node itself and its counterparts in the other stages, by stage name."""
+        return self._build()[1].related(stage, node_name)
+
+    def _add_step(self, step: Step) -> None:
+        with _building:
+            if not self.dropped:
+                self._steps.append(step)
+                self._built = None
+
+    def _refresh(self) -> None:
+        """Has the steps run again, after the data that one of them reads has grown."""
+        with _building:
+            self._built = None
+
+    def _without_detail(self) -> None:
+        with _building:
+            self._steps, self._built = [], None
+            self.sources, self.dispatches, self.dropped = {}, [], True
+
+    def _build(self) -> tuple[Detail, Links]:
+        with _building:
+            if self._built is None:
+                detail = Detail()
+                for step in self._steps:
+                    step(detail)
+                rank = {name: index for index, name in enumerate(STAGE_ORDER)}
+                names = sorted(detail.stages, key=lambda name: rank.get(name, -1))
+                detail.stages = {name: detail.stages[name] for name in names}
+                self._built = detail, Links(detail.stages)
+            return self._built
+
+    def __repr__(self) -> str:
+        return f"<Compilation {self.id} of {self.function}>"

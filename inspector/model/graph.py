@@ -1,0 +1,74 @@
+"""One graph at one stage of compilation."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from inspector.model.display import Displayable
+from inspector.model.source import Location
+
+
+class NodeKind(StrEnum):
+    INPUT = "input"
+    CONSTANT = "constant"
+    OP = "op"
+    OUTPUT = "output"
+
+
+@dataclass(slots=True)
+class Node:
+    """A value, an operation or a kernel. `name` is unique in its stage."""
+
+    name: str
+    kind: NodeKind
+    op: str = ""
+    inputs: tuple[str, ...] = ()
+    type: str = ""
+    #: The dotted path of the module, or of the inner graph, that holds the node.
+    module: str = ""
+    location: Location | None = None
+    #: What the user calls an input or a constant.
+    label: str = ""
+    #: The first and last line, counted from 1, of each part of the stage's text that is this node.
+    spans: tuple[tuple[int, int], ...] = ()
+    #: The (stage, node name) pairs of earlier stages that this node was made from.
+    origins: tuple[tuple[str, str], ...] = ()
+    #: The arguments that are not nodes, as text.
+    arguments: str = ""
+    schema: str = ""
+    #: For a kernel, the operations that it computes.
+    fused: tuple[str, ...] = ()
+    #: `parameter`, `failed` or `fallback`; `note` says more about the last two.
+    mark: str = ""
+    note: str = ""
+    #: The (file, line) of each frame that made the node, outermost first. Never saved.
+    stack: tuple[tuple[str, int], ...] = field(default=(), repr=False, compare=False)
+
+
+@dataclass(slots=True, repr=False)
+class Stage(Displayable):
+    """A graph as its compiler prints it, and as nodes in an order that it can run in."""
+
+    name: str
+    text: str
+    nodes: list[Node]
+    #: `python`, `inductor` (Python that embeds C++ or Triton), `mlir` or `text`.
+    language: str = "python"
+    #: From `trace`: the graph without the transforms. Origins name it as the stage `before`.
+    before: "Stage | None" = None
+    #: What a reader should know about how the stage was obtained.
+    note: str = ""
+    #: From `trace`: the lines of each file that the nodes point into.
+    sources: dict[str, list[str]] = field(default_factory=dict)
+
+    def node(self, name: str) -> Node:
+        """The node with this name."""
+        for node in self.nodes:
+            if node.name == name:
+                return node
+        raise KeyError(f"stage {self.name!r} has no node {name!r}")
+
+    def __repr__(self) -> str:
+        return f"<Stage {self.name}: {len(self.nodes)} nodes>"
+
+    def __str__(self) -> str:
+        return self.text

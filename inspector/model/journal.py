@@ -1,0 +1,53 @@
+"""Everything that a recording knows."""
+
+from dataclasses import dataclass, field
+
+from inspector.model.calls import CallLog
+from inspector.model.compilation import Compilation
+from inspector.model.records import Break, Finding, Limit
+
+
+@dataclass(eq=False)
+class Journal:
+    """Observers and readers write it; analysis, views and storage read it."""
+
+    calls: CallLog = field(default_factory=CallLog)
+    #: Those that were built or ran, in order of first sight. Their ids are unique.
+    compilations: list[Compilation] = field(default_factory=list)
+    breaks: list[Break] = field(default_factory=list)
+    limits: list[Limit] = field(default_factory=list)
+    #: Findings that only an observer could make. Analysis derives the others.
+    reported: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    #: `live`, `peek` or `log`.
+    origin: str = "live"
+    #: The versions of the compilers, and their settings that findings depend on.
+    environment: dict[str, str] = field(default_factory=dict)
+    #: While recording: each function being compiled now, and the `time.monotonic()` it began at.
+    compiling: dict[str, float] = field(default_factory=dict)
+    #: True while observers still write to it.
+    live: bool = False
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def report(self, finding: Finding) -> None:
+        if finding not in self.reported:
+            self.reported.append(finding)
+
+    def add_break(self, site: Break) -> None:
+        """Keeps one break per site, preferring the sighting that left a function uncompiled."""
+        for index, known in enumerate(self.breaks):
+            if (known.location, known.kind, known.culprit) == (
+                site.location,
+                site.kind,
+                site.culprit,
+            ):
+                if site.skipped and not known.skipped:
+                    self.breaks[index] = site
+                return
+        self.breaks.append(site)
+
+    def compilation(self, compilation_id: str | None) -> Compilation | None:
+        return next((each for each in self.compilations if each.id == compilation_id), None)

@@ -1,0 +1,128 @@
+"""The small records that hang off a compilation or a recording."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from inspector.model.causes import Cause
+from inspector.model.source import Location
+
+
+@dataclass(frozen=True, slots=True)
+class Guard:
+    """One condition that a cache entry puts on later calls."""
+
+    #: The variable in the user's names, or `settings` for the state around the call.
+    name: str
+    #: The condition in plain words.
+    text: str
+    raw: str = ""
+    location: Location | None = None
+    #: True for checks on library internals, which a reader rarely needs.
+    boilerplate: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.text}"
+
+
+class BreakKind(StrEnum):
+    DATA_BRANCH = "data_branch"
+    ITEM = "item"
+    DYNAMIC_SHAPE = "dynamic_shape"
+    SIDE_EFFECT = "side_effect"
+    UNTRACEABLE_CALL = "untraceable_call"
+    EXPLICIT = "explicit"
+    OTHER = "other"
+
+
+@dataclass(frozen=True, slots=True)
+class Break:
+    """One place where dynamo had to end a graph."""
+
+    kind: BreakKind
+    reason: str
+    location: Location | None = None
+    #: The compiled callable whose call met the break.
+    function: str = ""
+    #: The function that runs uncompiled because of this break, if any.
+    skipped: str = ""
+    #: What breaks, where the line does not say: a PyTensor Op, a tensor subclass or a mode.
+    culprit: str = ""
+    #: True if torch's own code breaks here by design, as its optimizers do.
+    internal: bool = False
+
+    def __str__(self) -> str:
+        where = f" at {self.location}" if self.location else ""
+        return f"{self.kind}{where}: {self.reason}"
+
+
+@dataclass(frozen=True, slots=True)
+class Limit:
+    """A function reached the recompile limit, so calls that miss now run eagerly."""
+
+    function: str
+    limit: int
+    causes: tuple[Cause, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """Something worth acting on. Code in `message` and `fix` stands in backticks."""
+
+    kind: str
+    message: str
+    fix: str = ""
+    seconds: float = 0.0
+    location: Location | None = None
+    #: The id of the compilation that shows it best.
+    compilation: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.fix}".strip()
+
+
+@dataclass(frozen=True, slots=True)
+class Mutation:
+    """An operation that writes into a tensor, and what the compiler made of it."""
+
+    op: str
+    schema: str
+    #: What was written, in the user's names.
+    target: str
+    #: Whether inductor left a copy. None if inductor's graph was not seen.
+    copied: bool | None
+    location: Location | None = None
+    #: `input`, `buffer`, `view` or `intermediate`.
+    target_kind: str = ""
+    #: The functional operations that replaced it.
+    became: tuple[str, ...] = ()
+    #: The size of the copy that was left.
+    size: str = ""
+    functional_schema: str = ""
+    #: Its node in the `dynamo` stage.
+    node: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Dispatch:
+    """One offer of an operation to a `__torch_function__` handler."""
+
+    op: str
+    handler: str
+    declined: bool
+    location: Location | None = None
+    #: `mode`, `subclass` or `object`.
+    handler_kind: str = ""
+    #: How many other handlers were running at the time.
+    depth: int = 0
+    #: The nodes of the `dynamo` stage that came of it.
+    nodes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Rewrite:
+    """A PyTensor rewrite that fired, and what it replaced."""
+
+    name: str
+    before: str
+    after: str
+    location: Location | None = None

@@ -1,0 +1,1 @@
+"""What all observers share: the open recordings, reversible patches, and fault containment."""

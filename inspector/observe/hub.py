@@ -1,0 +1,265 @@
+"""The open recordings. Observers are installed once, and write to all of them through here."""
+
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Protocol
+
+from inspector.model import Break, Call, Cause, Compilation, Finding, Journal, Outcome
+from inspector.model.calls import Run
+from inspector.observe.patches import Patches
+from inspector.observe.upstream import MissingUpstream
+from inspector.observe.values import error_text
+from inspector.settings import settings
+
+#: The open recordings. Replaced whole, never changed, so that readers need no lock.
+journals: tuple[Journal, ...] = ()
+#: Tests turn this on, so that a fault in a hook raises instead of becoming a note.
+strict = False
+
+_lock = threading.RLock()
+_patches = Patches()
+_ids: Counter[str] = Counter()
+
+
+class Frontend(Protocol):
+    """A library that generated the code being compiled, and knows the user's names for it."""
+
+    def adopt(self, compilation: Compilation) -> None:
+        """Adds its own stages. Called once for each compilation, after dynamo's steps."""
+
+    def retell_cause(self, cause: Cause) -> Cause: ...
+
+    def retell_break(self, site: Break, stack: list[tuple[str, int]]) -> Break:
+        """`stack` holds the file and line of each frame at the break, outermost first."""
+
+
+@dataclass(slots=True)
+class OpenCall:
+    """What is known so far about the outermost compiled call on a thread."""
+
+    function: str = ""
+    frontend: Frontend | None = None
+    outcome: Outcome = Outcome.EAGER
+    causes: list[Cause] = field(default_factory=list)
+    compilations: list[Compilation] = field(default_factory=list)
+
+    def ran(self, compilation: Compilation) -> None:
+        self._add(compilation, Outcome.HIT)
+
+    def built(self, compilation: Compilation) -> None:
+        """Counts as a recompile if the compilation has causes."""
+        self._add(compilation, Outcome.RECOMPILE if compilation.causes else Outcome.COMPILE)
+        self.blame(compilation.causes)
+
+    def failed(self, compilation: Compilation) -> None:
+        """Keeps the stages of a compile that gave no graph, and leaves the outcome alone."""
+        self._add(compilation, Outcome.EAGER)
+        self.blame(compilation.causes)
+
+    def blame(self, causes: Iterable[Cause]) -> None:
+        # Frames after a graph break meet the same change again, on another line.
+        for cause in causes:
+            if all(cause.sentence != known.sentence for known in self.causes):
+                self.causes.append(cause)
+
+    def _add(self, compilation: Compilation, outcome: Outcome) -> None:
+        if compilation not in self.compilations:
+            self.compilations.append(compilation)
+        self.outcome = min(self.outcome, outcome, key=list(Outcome).index)
+        keep(compilation)
+
+
+class ThreadState:
+    __slots__ = ("call", "frame", "muted")
+
+    def __init__(self) -> None:
+        self.call: OpenCall | None = None
+        #: The frame of the outermost torch.compile wrapper. A plain hit never makes an `OpenCall`.
+        self.frame: FrameType | None = None
+        self.muted = False
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.state = ThreadState()
+
+
+local = _Local()
+
+
+def start(journal: Journal, install: Callable[[Patches], None]) -> None:
+    """Opens a recording. `install` puts the observers in place if it is the only one."""
+    global journals
+    with _lock:
+        first = not journals
+        if not first:
+            journal.environment.update(journals[0].environment)
+            journal.notes.extend(note for note in journals[0].notes if _TURNED_OFF in note)
+        journal.live = True
+        journals = (*journals, journal)
+        if first:
+            try:
+                install(_patches)
+            except BaseException:
+                stop(journal)
+                raise
+
+
+def stop(journal: Journal) -> None:
+    global journals
+    with _lock:
+        try:
+            if journals == (journal,):
+                _patches.close()
+                _ids.clear()
+        finally:
+            journals = tuple(other for other in journals if other is not journal)
+            journal.live = False
+            journal.compiling.clear()
+
+
+def _forget_in_child() -> None:
+    """A forked worker cannot hand its calls back, so it runs without hooks."""
+    global journals, _lock
+    _lock = threading.RLock()
+    journals = ()
+    _patches.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)
+
+
+def listening() -> bool:
+    return bool(journals) and not local.state.muted
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """Keeps what this thread compiles and calls out of every recording."""
+    state = local.state
+    before, state.muted = state.muted, True
+    try:
+        yield
+    finally:
+        state.muted = before
+
+
+_TURNED_OFF = " is off: "
+
+
+@contextmanager
+def contained(feature: str) -> Iterator[None]:
+    """Turns a fault of ours into a note, so that it is never the user's crash."""
+    try:
+        yield
+    except MissingUpstream as error:
+        if strict:
+            raise
+        note(f"{feature}{_TURNED_OFF}{error}.")
+    except Exception as error:
+        if strict:
+            raise
+        note(f"{feature} failed, so something may be missing: {error_text(error, lines=1)}")
+
+
+def current() -> OpenCall | None:
+    """The call that this thread is in."""
+    state = local.state
+    if state.call is None and state.frame is not None:
+        state.call = OpenCall()
+    return state.call
+
+
+@contextmanager
+def call(function: str, frontend: Frontend | None = None) -> Iterator[OpenCall]:
+    """Records the block as one call, or as a part of the call that is already open."""
+    state = local.state
+    if not listening():
+        yield OpenCall(function, frontend)
+    elif outer := current():
+        inner_of, outer.frontend = outer.frontend, frontend
+        try:
+            yield outer
+        finally:
+            outer.frontend = inner_of
+    else:
+        opened = OpenCall(function, frontend)
+        began = time.perf_counter_ns()
+        error = ""
+        try:
+            state.call = opened
+            yield opened
+        except BaseException as raised:
+            error = error_text(raised)
+            raise
+        finally:
+            state.call = state.frame = None
+            with contained("Logging a call"):
+                log(opened, time.perf_counter_ns() - began, error)
+
+
+def log(opened: OpenCall, nanoseconds: int, error: str = "") -> list[tuple[Journal, Run]]:
+    outcome = Outcome.ERROR if error else opened.outcome
+    finished = Call(
+        opened.function, outcome, opened.causes, opened.compilations, nanoseconds / 1e9, error
+    )
+    for compilation in opened.compilations:
+        keep(compilation)
+    return [(journal, journal.calls.add(finished)) for journal in journals]
+
+
+def unique_id(wanted: str) -> str:
+    """Ids start again after `torch._dynamo.reset()`, but must stay apart in a recording."""
+    with _lock:
+        _ids[wanted] += 1
+        return wanted if _ids[wanted] == 1 else f"{wanted}.{_ids[wanted]}"
+
+
+def keep(compilation: Compilation) -> None:
+    """Adds a compilation to the open recordings, and drops the oldest detail past the cap."""
+    if not listening():
+        return
+    with _lock:
+        for journal in journals:
+            if compilation in journal.compilations:
+                continue
+            journal.compilations.append(compilation)
+            cap = settings.max_compilations
+            for oldest in journal.compilations[:-cap]:
+                if not oldest.dropped:
+                    oldest._without_detail()
+                    note(
+                        f"Only the newest {cap} compilations keep their graphs and guards. "
+                        "To keep more, raise Inspector.max_compilations."
+                    )
+
+
+@contextmanager
+def compiling(function: str) -> Iterator[None]:
+    """Tells live views what is being compiled."""
+    watching = journals if listening() else ()
+    try:
+        for journal in watching:
+            journal.compiling[function] = time.monotonic()
+        yield
+    finally:
+        for journal in watching:
+            journal.compiling.pop(function, None)
+
+
+def note(text: str) -> None:
+    for journal in journals:
+        journal.note(text)
+
+
+def report(finding: Finding) -> None:
+    if listening():
+        for journal in journals:
+            journal.report(finding)

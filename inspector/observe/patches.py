@@ -1,0 +1,84 @@
+"""Changes to other libraries that are all undone when the last recording closes."""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from inspector.observe.upstream import Private
+
+
+class Patches(ExitStack):
+    """An exit stack that knows how to replace a name and how to wait for an import."""
+
+    def replace(self, name: Private, make: Callable[[Any], Any]) -> None:
+        """Puts `make(original)` in the place of `name`."""
+        holder, attribute = name.locate()
+        original = getattr(holder, attribute)
+        stand_in = make(original)
+
+        def restore() -> None:
+            # Someone who patched over us still calls the stand-in, which must then do nothing.
+            if getattr(holder, attribute, None) is stand_in:
+                setattr(holder, attribute, original)
+
+        self.callback(restore)
+        setattr(holder, attribute, stand_in)
+
+    def when_imported(self, module: str, action: Callable[[], None]) -> None:
+        """Runs `action` once `module` is loaded, so that we never import a compiler first."""
+        if module in sys.modules:
+            action()
+            return
+        watcher = _ImportWatcher(module, action)
+        self.callback(watcher.retire)
+        sys.meta_path.insert(0, watcher)
+
+
+class _ImportWatcher(MetaPathFinder):
+    def __init__(self, module: str, action: Callable[[], None]) -> None:
+        self.module = module
+        self.action = action
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != self.module:
+            return None
+        for finder in sys.meta_path:
+            if finder is not self and hasattr(finder, "find_spec"):
+                spec = finder.find_spec(name, path, target)
+                if spec is not None and spec.loader is not None:
+                    spec.loader = _NotifyingLoader(spec.loader, self)
+                    return spec
+        return None
+
+    def retire(self) -> bool:
+        """Leaves the import system, and says whether it was still there."""
+        waiting = self in sys.meta_path
+        if waiting:
+            sys.meta_path.remove(self)
+        return waiting
+
+
+class _NotifyingLoader(Loader):
+    def __init__(self, loader: Loader, watcher: _ImportWatcher) -> None:
+        self._loader = loader
+        self._watcher = watcher
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        return self._loader.create_module(spec)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._loader
+        if module.__spec__ is not None:
+            module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        if self._watcher.retire():
+            self._watcher.action()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)

@@ -1,0 +1,48 @@
+"""Locations that keep their text, read while the file or the cell is still as it ran."""
+
+import linecache
+import sys
+from collections.abc import Iterable, Sequence
+from functools import cache
+from pathlib import PurePath
+
+from inspector.model import Location
+
+
+def locate(file: str, line: int) -> Location:
+    return Location(file, line, linecache.getline(file, line).strip(), cell_number(file))
+
+
+def cell_number(file: str) -> int | None:
+    """The execution count of the notebook cell that `file` stands for."""
+    ipython = sys.modules.get("IPython")
+    shell = ipython.get_ipython() if ipython and hasattr(ipython, "get_ipython") else None
+    if shell is None or not hasattr(shell.compile, "format_code_name"):
+        return None
+    named = shell.compile.format_code_name(file)
+    digits = "".join(filter(str.isdigit, named[1])) if named else ""
+    return int(digits) if digits else None
+
+
+def read(files: Iterable[str]) -> dict[str, list[str]]:
+    """The lines of each file that has any. They are linecache's own lists, so cost no memory."""
+    return {file: lines for file in files if (lines := linecache.getlines(file))}
+
+
+@cache
+def in_package(file: str, *packages: str) -> bool:
+    """Whether a file is part of one of these installed packages, here or on another machine."""
+    parts = PurePath(file.replace("\\", "/")).parts
+    if any(
+        parent in ("site-packages", "dist-packages", "pytorch") and child in packages
+        for parent, child in zip(parts, parts[1:], strict=False)
+    ):
+        return True
+    homes = (getattr(sys.modules.get(name), "__file__", None) for name in packages)
+    return any(home and PurePath(file).is_relative_to(PurePath(home).parent) for home in homes)
+
+
+def users_frame(stack: Sequence[tuple[str, int]]) -> tuple[str, int] | None:
+    """The innermost frame that is not torch's own; failing that, the innermost."""
+    outside = [frame for frame in stack if not in_package(frame[0], "torch", "inspector")]
+    return (outside or stack)[-1] if stack else None

@@ -1,0 +1,45 @@
+"""The private names of torch, PyTensor and JAX that we rely on."""
+
+from importlib import import_module
+from typing import Any, ClassVar
+
+from inspector.errors import InspectorError
+
+
+class MissingUpstream(InspectorError):
+    """The installed compiler lacks a private name that a feature needs."""
+
+
+class Private:
+    """One private name, looked up when used. Declare it in the only module that uses it.
+
+    The tests check that each declared name exists, and what happens when it does not.
+    """
+
+    declared: ClassVar[list["Private"]] = []
+
+    def __init__(self, module: str, path: str) -> None:
+        self.module = module
+        self.path = path
+        Private.declared.append(self)
+
+    def locate(self) -> tuple[Any, str]:
+        """The object that holds the name, and the attribute that it goes by."""
+        *parents, attribute = self.path.split(".")
+        try:
+            holder = import_module(self.module)
+            for parent in parents:
+                holder = getattr(holder, parent)
+            getattr(holder, attribute)
+        except (ImportError, AttributeError) as error:
+            raise MissingUpstream(f"the installed version has no {self}") from error
+        return holder, attribute
+
+    def get(self) -> Any:
+        return getattr(*self.locate())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.get()(*args, **kwargs)
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.path}"

@@ -1,0 +1,65 @@
+"""Short, safe text for the user's values and errors."""
+
+import enum
+import reprlib
+import types
+from collections.abc import Sized
+
+#: Findings quote a value whole up to this many characters.
+WIDTH = 60
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...))
+_CONTAINERS = (list, tuple, set, frozenset, dict)
+# Immutable values of these libraries have a repr that runs none of the user's code.
+_TRUSTED = {"torch": {"dtype", "device", "Size", "layout", "memory_format"}}
+
+
+class _Describer(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlist = self.maxtuple = self.maxset = self.maxfrozenset = self.maxdict = WIDTH // 2
+        self.maxlevel = 3
+
+    def repr1(self, x: object, level: int) -> str:
+        kind = type(x)
+        if kind in _CONTAINERS:
+            return super().repr1(x, level)
+        if isinstance(x, str | bytes) and kind in _PLAIN:
+            return repr(x[: 2 * WIDTH])
+        if kind in _PLAIN or kind.__name__ in _TRUSTED.get(kind.__module__, ()):
+            return repr(x)
+        if issubclass(kind, enum.Enum):
+            return f"{kind.__name__}.{vars(x).get('_name_')}"
+        if kind.__module__ == "numpy" and not isinstance(x, Sized):
+            return str(x)
+        if kind in (types.FunctionType, types.BuiltinFunctionType, types.ModuleType) or issubclass(
+            kind, type
+        ):
+            return str(getattr(x, "__name__", kind.__name__))
+        if isinstance(x, types.CodeType):
+            return x.co_name
+        return f"<{kind.__name__}>"
+
+
+def describe(value: object) -> str:
+    """A repr of at most `WIDTH` characters that calls no `__repr__` of the user's."""
+    try:
+        return shorten(_Describer().repr(value))
+    except Exception:
+        return f"<{type(value).__name__}>"
+
+
+def shorten(text: str, width: int = WIDTH) -> str:
+    """Cuts to `width` characters, not counting a string's quotes."""
+    quotes = 2 if text[:1] in ("'", '"') else 0
+    return text if len(text) <= width + quotes else text[: width - 1] + "…"
+
+
+def error_text(error: BaseException, lines: int = 12) -> str:
+    """An exception's type and the start of its message."""
+    try:
+        message = str(error).strip()
+    except Exception:
+        message = ""
+    message = shorten("\n".join(message.splitlines()[:lines]), 2000)
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__

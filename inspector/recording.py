@@ -1,0 +1,121 @@
+"""`Recording`, and the two ways to get one: `record` and `load`."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from inspector.analysis.findings import findings
+from inspector.model import Break, Call, Compilation, Dispatch, Finding, Journal, Mutation
+from inspector.observe import hub
+from inspector.observe.patches import Patches
+
+if TYPE_CHECKING:
+    from inspector.views.board import Board
+
+# Each compiler's module, and ours that observes it once it is imported.
+_OBSERVERS = {
+    "torch._dynamo": "inspector.dynamo.observer",
+    "pytensor": "inspector.linkers.observer",
+}
+
+
+class Recording:
+    """What the compilers did. It shows as the dashboard in a notebook, and prints as a report."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._board: Board | None = None
+
+    @property
+    def calls(self) -> Sequence[Call]:
+        return self._journal.calls
+
+    @property
+    def compilations(self) -> list[Compilation]:
+        return list(self._journal.compilations)
+
+    @property
+    def breaks(self) -> list[Break]:
+        return list(self._journal.breaks)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What to act on, worst first."""
+        return findings(self._journal)
+
+    @property
+    def mutations(self) -> list[Mutation]:
+        return [mutation for each in self.compilations for mutation in each.mutations]
+
+    @property
+    def dispatches(self) -> list[Dispatch]:
+        return [dispatch for each in self.compilations for dispatch in each.dispatches]
+
+    @property
+    def notes(self) -> list[str]:
+        """What was not observed, and why."""
+        return list(self._journal.notes)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one compressed file that `load` opens, with or without torch."""
+        from inspector.storage.files import save
+
+        save(self._journal, path)
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes the dashboard as one file that needs no kernel and no network."""
+        from inspector.views.export import to_html
+
+        to_html(self._journal, path)
+
+    def view(self, name: str) -> Any:
+        """One panel as a widget. All widgets of a recording share the trait `selection`."""
+        return self._shown().view(name)
+
+    def _shown(self) -> "Board":
+        from inspector.views.board import Board
+
+        if self._board is None:
+            self._board = Board(self._journal)
+        return self._board
+
+    def _ipython_display_(self) -> None:
+        self._shown().show()
+
+    def __str__(self) -> str:
+        from inspector.views.report import report
+
+        return report(self._journal)
+
+    def __repr__(self) -> str:
+        return f"<Recording: {len(self.calls)} calls, {len(self.compilations)} compilations>"
+
+
+@contextmanager
+def record() -> Iterator[Recording]:
+    """Observes every compiled torch, PyTensor and `jit` function that is called in the block."""
+    journal = Journal()
+    try:
+        hub.start(journal, _install)
+        yield Recording(journal)
+    finally:
+        hub.stop(journal)
+
+
+def _install(patches: Patches) -> None:
+    for compiler, observer in _OBSERVERS.items():
+
+        def install(compiler: str = compiler, observer: str = observer) -> None:
+            with hub.contained(f"Observing {compiler}"):
+                import_module(observer).install(patches)
+
+        patches.when_imported(compiler, install)
+
+
+def load(path: str | os.PathLike[str]) -> Recording:
+    """Opens a saved recording, a `TORCH_TRACE` log, or a folder of either."""
+    from inspector.storage.files import open_path
+
+    return Recording(open_path(path))
