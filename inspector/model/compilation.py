@@ -65,6 +65,8 @@ class Compilation:
     #: The class names on the `__torch_function__` mode stack, outermost first.
     modes: tuple[str, ...] = ()
     dispatches: list[Dispatch] = field(default_factory=list)
+    #: True if the graph writes into a tensor, so that `mutations` is worth working out.
+    mutates: bool = False
     error: str = ""
     rank: int | None = None
     #: The lines of each file that the locations point into.

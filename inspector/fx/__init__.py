@@ -1,0 +1,1 @@
+"""The FX tracer, the specialization cache, functionalization, and checking against eager."""
