@@ -1,0 +1,1 @@
+"""The dashboard, the text report and the HTML file. Nothing here imports a compiler."""

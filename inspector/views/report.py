@@ -1,0 +1,89 @@
+"""A recording as a short text."""
+
+from collections.abc import Iterator
+
+from inspector.analysis.findings import findings
+from inspector.model import Break, Compilation, Finding, Journal, Outcome
+from inspector.views import wording
+from inspector.views.lanes import Lane, Segment, lanes
+
+_MOST_ITEMS = 12
+_MOST_EVENTS = 6
+
+
+def report(journal: Journal) -> str:
+    """Totals, findings, what each function's calls did and why, graph breaks and notes."""
+    setting = wording.setting(journal)
+    sections = [
+        [wording.totals(journal) + (f" ({setting})" if setting else "")],
+        _section("Findings", [_finding(each) for each in findings(journal)]),
+        _section("Calls", [list(_lane(lane)) for lane in lanes(journal)]),
+        _section("Compilations", [list(_compilation(each)) for each in journal.compilations]),
+        _section("Graph breaks", [list(_break(site)) for site in journal.breaks]),
+        _section("Notes", [[note] for note in journal.notes]),
+    ]
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def _section(title: str, items: list[list[str]]) -> list[str]:
+    if not items:
+        return []
+    lines = [title]
+    for head, *rest in items[:_MOST_ITEMS]:
+        lines += [f"  {head}", *(f"    {line}" for line in rest)]
+    if len(items) > _MOST_ITEMS:
+        lines.append(f"  … and {len(items) - _MOST_ITEMS:,} more")
+    return lines
+
+
+def _finding(finding: Finding) -> list[str]:
+    cost = f" ({wording.duration(finding.seconds)})" if finding.seconds else ""
+    return [finding.message + cost, *([f"Fix: {finding.fix}"] if finding.fix else [])]
+
+
+def _lane(lane: Lane) -> Iterator[str]:
+    yield f"{lane.name}: {', '.join(wording.tally(lane.runs).values())}"
+    events = [each for each in lane.segments if each.call.causes or each.call.error]
+    if len(events) > _MOST_EVENTS:
+        for segment in events[: _MOST_EVENTS - 2]:
+            yield from _event(segment)
+        yield f"… {len(events) - _MOST_EVENTS + 1:,} more"
+        events = events[-1:]
+    for segment in events:
+        yield from _event(segment)
+
+
+def _event(segment: Segment) -> Iterator[str]:
+    call = segment.call
+    more = f" and {segment.count - 1:,} more" if segment.count > 1 else ""
+    start = f"call {segment.first + 1:,}{more}, {call.outcome}"
+    if call.outcome == Outcome.ERROR:
+        yield f"{start}: {wording.first_line(call.error)}"
+    for cause in call.causes:
+        yield f"{start}: {cause}" + (f" ({cause.location})" if cause.location else "")
+
+
+def _compilation(compilation: Compilation) -> Iterator[str]:
+    facts = [
+        wording.duration(compilation.seconds) if compilation.seconds else "",
+        wording.disk_cache(compilation.disk_cache),
+        "failed" if compilation.error else "",
+    ]
+    if compilation.timings:
+        phase = max(compilation.timings, key=compilation.timings.__getitem__)
+        facts.insert(1, f"longest in {phase}")
+    name = wording.lane_name(compilation.function, compilation.rank)
+    yield ": ".join(filter(None, [f"{compilation.id} {name}", ", ".join(filter(None, facts))]))
+    if compilation.symbols:
+        symbols = ", ".join(f"{name} = {size}" for name, size in compilation.symbols.items())
+        yield wording.shortened(f"symbolic: {symbols}", 160)
+
+
+def _break(site: Break) -> Iterator[str]:
+    where = f" at {site.location}" if site.location else ""
+    culprit = f" in {site.culprit}" if site.culprit else ""
+    yield f"{site.kind}{culprit}{where}: {wording.shortened(wording.first_line(site.reason), 160)}"
+    if site.location and site.location.code:
+        yield site.location.code
+    if site.skipped:
+        yield f"All of {site.skipped} runs uncompiled because of it."

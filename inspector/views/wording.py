@@ -1,0 +1,97 @@
+"""Phrases that the dashboard and the text report share."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from inspector.model import Journal, Outcome
+from inspector.model.calls import Run
+
+EMPTY = "No compiled function was called."
+HOW_TO_START = (
+    "Call something made by `torch.compile`, `pytensor.function` or `inspector.jit` "
+    "inside `%%inspect` or `with inspector.record():`."
+)
+
+_ORDER = (Outcome.HIT, Outcome.COMPILE, Outcome.RECOMPILE, Outcome.EAGER, Outcome.ERROR)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 0.95:
+        return f"{seconds:,.1f} s"
+    if seconds >= 0.00095:
+        return f"{seconds * 1e3:.0f} ms"
+    return f"{seconds * 1e6:.0f} µs"
+
+
+def shortened(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def tally(runs: Iterable[Run]) -> dict[Outcome, str]:
+    """Each outcome that occurred, as a phrase such as `3 hits`."""
+    counts: Counter[Outcome] = Counter()
+    for run in runs:
+        counts[run.call.outcome] += run.count
+    return {
+        outcome: f"{count:,} eager" if outcome == Outcome.EAGER else counted(count, outcome)
+        for outcome in _ORDER
+        if (count := counts[outcome])
+    }
+
+
+def is_empty(journal: Journal) -> bool:
+    return not (len(journal.calls) or journal.compilations or journal.breaks)
+
+
+def empty_text(journal: Journal) -> str:
+    if journal.origin == "peek":
+        return "Nothing is compiled yet. Call it once, then look again."
+    if journal.origin == "log":
+        return "The log holds no compilation."
+    return f"{EMPTY} {HOW_TO_START}"
+
+
+def headline(journal: Journal) -> str:
+    if journal.origin == "peek" or not len(journal.calls):
+        return counted(len(journal.compilations), "compilation")
+    return counted(len(journal.calls), "call")
+
+
+def totals(journal: Journal) -> str:
+    """One line without timings, so that it is the same from run to run."""
+    if is_empty(journal):
+        return empty_text(journal)
+    outcomes = ", ".join(tally(journal.calls.runs).values())
+    return f"{headline(journal)}: {outcomes}" if outcomes else headline(journal)
+
+
+def setting(journal: Journal) -> str:
+    """The backends, the devices and the time spent compiling."""
+    compilations = list(journal.compilations)
+    parts = [
+        ", ".join(dict.fromkeys(each.backend for each in compilations if each.backend)),
+        ", ".join(dict.fromkeys(each.device for each in compilations if each.device)),
+    ]
+    if seconds := sum(each.seconds for each in compilations):
+        parts.append(f"{duration(seconds)} compiling")
+    return " · ".join(filter(None, parts))
+
+
+def lane_name(function: str, rank: int | None) -> str:
+    return function if rank is None else f"{function} · rank {rank}"
+
+
+def disk_cache(state: str) -> str:
+    return {
+        "hit": "served by the disk cache",
+        "miss": "not in the disk cache",
+        "bypass": "bypassed the disk cache",
+    }.get(state, "")
+
+
+def first_line(text: str) -> str:
+    return text.strip().partition("\n")[0]
