@@ -1,0 +1,256 @@
+"""The texts that torch emits during one compile, and the linked stages that they make."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from inspector.model import Location, Node, NodeKind, Stage
+from inspector.model.compilation import Detail
+from inspector.observe.sources import users_frame
+from inspector.parsing import graph_links, kernel_links
+from inspector.parsing.fx_text import parse_graph, short_op
+from inspector.parsing.guard_text import parse_tree
+from inspector.parsing.guard_wording import readable_guards
+from inspector.parsing.kernel_text import parse_kernels
+from inspector.parsing.names import module_path, user_name
+from inspector.parsing.stacks import frames
+
+_STAGES = {
+    "dynamo_output_graph": "dynamo",
+    "aot_inference_graph": "aten",
+    "aot_forward_graph": "aten",
+    "aot_backward_graph": "backward",
+    "inductor_post_grad_graph": "inductor",
+    "after_post_grad_graph": "inductor",
+    "inductor_output_code": "kernels",
+}
+_CACHE = re.compile(r"(fx_graph|aotautograd)_cache_(hit|miss|bypass)")
+_MATCHED = "Links to earlier stages were matched from the printed text."
+
+
+@dataclass(frozen=True, slots=True)
+class NodeFacts:
+    """What a live FX node knows and its printed line does not."""
+
+    stack_trace: str = ""
+    #: The dynamo source of the innermost module, or of an input.
+    source: str = ""
+    #: The node that it was made from: of `dynamo` for `aten`, of `aten` for `backward`.
+    origin: str = ""
+    is_parameter: bool = False
+    schema: str = ""
+
+
+@dataclass
+class Artifacts:
+    """Plain data about one compile. Parsing waits for `build`, to keep compiles cheap."""
+
+    texts: dict[str, str] = field(default_factory=dict)
+    guard_tree: str = ""
+    disk_cache: str = ""
+    #: By stage, then node. Only a live compile has these.
+    facts: dict[str, dict[str, NodeFacts]] = field(default_factory=dict)
+    #: By kernel stage, then buffer: the nodes that inductor's scheduler fused to fill it.
+    buffer_origins: dict[str, dict[str, tuple[str, ...]]] = field(default_factory=dict)
+    #: The user's names for sources that do not show them, such as `L['args'][0]`.
+    aliases: dict[str, str] = field(default_factory=dict)
+    #: The file and line that first read each source.
+    reads: dict[str, tuple[str, int]] = field(default_factory=dict)
+    sources: dict[str, list[str]] = field(default_factory=dict)
+    cells: dict[str, int | None] = field(default_factory=dict)
+
+    def stage_of(self, name: str, payload: str) -> str | None:
+        """The stage that an artifact is the text of."""
+        stage = _STAGES.get(name)
+        if stage == "kernels":
+            is_backward = bool(re.match(r"\s*# AOT ID: \['\d+_backward", payload))
+        else:
+            is_backward = stage == "inductor" and "backward" in self.texts and stage in self.texts
+        return f"backward_{stage}" if is_backward else stage
+
+    def take(self, name: str, payload: str | None) -> bool:
+        """Keeps an artifact that goes by torch's `name`, and says whether it was of use."""
+        if cache := _CACHE.fullmatch(name):
+            # Inductor's verdict counts for more than AOTAutograd's, and the forward's comes first.
+            if not self.disk_cache or (
+                cache[1] == "fx_graph" and "backward_kernels" not in self.texts
+            ):
+                self.disk_cache = cache[2]
+        elif name == "dynamo_cpp_guards_str":
+            self.guard_tree = payload or ""
+        elif payload and (stage := self.stage_of(name, payload)):
+            if stage == "dynamo":
+                self.texts.clear()  # Dynamo started over.
+            self.texts[stage] = payload
+        else:
+            return False
+        return True
+
+    def locate(self, file: str, line: int, code: str = "") -> Location:
+        lines = self.sources.get(file, [])
+        text = lines[line - 1].strip() if 0 < line <= len(lines) else code
+        return Location(file, line, text, self.cells.get(file))
+
+    def build(self, detail: Detail) -> None:
+        detail.stages.update(_Builder(self).stages)
+        detail.guards += readable_guards(parse_tree(self.guard_tree), self.aliases, self.read_at)
+
+    def read_at(self, source: str, cited: Location | None) -> Location | None:
+        """Where a source was read. A guard's comment cites only the end of a file's path."""
+        if source in self.reads:
+            return self.locate(*self.reads[source])
+        if cited is None:
+            return None
+        whole = [file for file in self.sources if file.endswith(cited.file)]
+        return self.locate(whole[0], cited.line, cited.code) if whole else cited
+
+
+class _Builder:
+    def __init__(self, artifacts: Artifacts) -> None:
+        self.artifacts = artifacts
+        texts = dict(artifacts.texts)
+        self.stages = {
+            name: parse_graph(name, text) for name, text in texts.items() if "kernels" not in name
+        }
+        links = self._find_links()
+        if "dynamo" in self.stages:
+            self._describe_dynamo(self.stages["dynamo"])
+        for name, (earlier, origins) in links.items():
+            self._inherit(self.stages[name], self.stages[earlier], origins)
+        for name, stage in self.stages.items():
+            facts = artifacts.facts.get(name, {})
+            for node in stage.nodes:
+                node.schema = facts[node.name].schema if node.name in facts else node.schema
+        for name, graph in (("kernels", "inductor"), ("backward_kernels", "backward_inductor")):
+            if name in texts:
+                self.stages[name] = self._kernels(name, texts[name], self.stages.get(graph))
+
+    def _find_links(self) -> dict[str, tuple[str, dict[str, str]]]:
+        """Runs before any location is replaced, since the matching compares what the texts cite."""
+        stages, links = self.stages, {}
+        if {"dynamo", "aten"} <= stages.keys():
+            aten, dynamo = stages["aten"], stages["dynamo"]
+            paired = _pair_inputs(aten, dynamo)
+            origins = self._origins(
+                aten, dynamo, lambda: graph_links.align_forward(aten, dynamo, paired)
+            )
+            links["aten"] = "dynamo", origins | paired
+        if {"aten", "backward"} <= stages.keys():
+            aten, backward = stages["aten"], stages["backward"]
+            cited = {node.name: node.location for node in aten.nodes}
+            origins = self._origins(
+                backward, aten, lambda: graph_links.align_backward(backward, aten, cited)
+            )
+            saved = {n.name: n.name for n in graph_links.inputs(backward) if n.name in cited}
+            links["backward"] = "aten", origins | saved
+        for after, before in (("inductor", "aten"), ("backward_inductor", "backward")):
+            if {after, before} <= stages.keys():
+                links[after] = before, graph_links.align_passes(stages[after], stages[before])
+        return links
+
+    def _origins(
+        self, stage: Stage, earlier: Stage, match: Callable[[], dict[str, str]]
+    ) -> dict[str, str]:
+        names = {node.name for node in earlier.nodes}
+        facts = self.artifacts.facts.get(stage.name, {})
+        known = {name: each.origin for name, each in facts.items() if each.origin in names}
+        if not facts:
+            stage.note = _MATCHED
+        if all(op.name in known for op in graph_links.operations(stage) if op.location):
+            return known
+        return match() | known
+
+    def _describe_dynamo(self, stage: Stage) -> None:
+        facts, aliases = self.artifacts.facts.get("dynamo", {}), self.artifacts.aliases
+        for node in stage.nodes:
+            known = facts.get(node.name, NodeFacts())
+            node.stack = tuple(frames(known.stack_trace))
+            if frame := users_frame(node.stack):
+                node.location = self.artifacts.locate(*frame)
+            elif cited := node.location:
+                node.location = self.artifacts.locate(cited.file, cited.line, cited.code)
+            if node.kind == NodeKind.INPUT and "." not in node.name:
+                node.label = user_name(known.source, aliases) or _demangle(node.name)
+                if known.is_parameter or re.search(r"_(parameters|buffers)_", node.name):
+                    node.mark = "parameter"
+            elif known.source:
+                node.module = module_path(known.source, aliases)
+
+    def _inherit(self, stage: Stage, earlier: Stage, origins: Mapping[str, str]) -> None:
+        """Links each node to its origin, which knows today's line and the module."""
+        sources = {node.name: node for node in earlier.nodes}
+        current = {node.location.code: node for node in earlier.nodes if node.location}
+        renumbered: dict[str, str] = {}
+        for node in stage.nodes:
+            cited = node.location
+            origin = sources.get(origins.get(node.name, ""))
+            if node.kind == NodeKind.OUTPUT and "backward" not in stage.name:
+                origin = origin or sources.get(node.name)
+            if origin is None and cited and "." in node.name:
+                origin = current.get(cited.code)
+            node.location = origin.location if origin else None
+            if origin is not None:
+                node.origins = ((earlier.name, origin.name),)
+                node.module = node.module or origin.module
+                if node.kind == NodeKind.INPUT:
+                    node.label, node.mark = origin.label, origin.mark
+                if cited and node.location and self.artifacts.disk_cache == "hit":
+                    renumbered.setdefault(f"{cited.file}:{cited.line}", _cite(node.location))
+        if renumbered:
+            stage.text = re.sub(
+                r"File: (.+?:\d+) in .*", lambda m: renumbered.get(m[1], m[0]), stage.text
+            )
+
+    def _kernels(self, name: str, text: str, graph: Stage | None) -> Stage:
+        wrapper = parse_kernels(name, text)
+        stage = wrapper.stage
+        if graph is None:
+            return stage
+        observed = self.artifacts.buffer_origins.get(name)
+        if observed:
+            members = kernel_links.members_from_scheduler(wrapper, observed)
+        else:
+            members, stage.note = kernel_links.members_from_text(wrapper, graph), _MATCHED
+        order = {node.name: (index, node) for index, node in enumerate(graph.nodes)}
+        for node in stage.nodes:
+            wanted = members.get(node.name, ()) if node.kind == NodeKind.OP else [node.name]
+            made_from = [
+                order[each][1] for each in sorted(order.keys() & wanted, key=order.__getitem__)
+            ]
+            if node.kind == NodeKind.OP:
+                made_from = [each for each in made_from if each.kind == NodeKind.OP]
+                node.fused = tuple(short_op(each.op) for each in made_from)
+                node.module = _common_module(made_from)
+            node.origins = tuple((graph.name, each.name) for each in made_from)
+            if made_from:
+                last = made_from[-1]
+                node.type, node.label, node.mark = last.type, last.label, last.mark
+                node.location = next((n.location for n in made_from[::-1] if n.location), None)
+        return stage
+
+
+def _cite(location: Location) -> str:
+    return f"File: {location.file}:{location.line}, code: {location.code}"
+
+
+def _pair_inputs(aten: Stage, dynamo: Stage) -> dict[str, str]:
+    ours, theirs = graph_links.inputs(aten), graph_links.inputs(dynamo)
+    if len(ours) != len(theirs):
+        return {}  # Subclasses or aliasing inputs were unpacked, so positions say nothing.
+    return {a.name: b.name for a, b in zip(ours, theirs, strict=True)}
+
+
+def _common_module(nodes: list[Node]) -> str:
+    paths = [node.module.split(".") for node in nodes]
+    shared = []
+    for parts in zip(*paths, strict=False):
+        if len(set(parts)) > 1:
+            break
+        shared.append(parts[0])
+    return ".".join(shared)
+
+
+def _demangle(name: str) -> str:
+    """`l_self_modules_proj_parameters_weight_` as `self.proj.weight`."""
+    mangled = re.fullmatch(r"[lLgG]_(.+?)_?", name)
+    return re.sub(r"_(?:modules|parameters|buffers)_", ".", mangled[1]) if mangled else name

@@ -1,0 +1,83 @@
+"""Guards in plain words."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+
+from inspector.model import Guard, Location
+from inspector.observe.values import shorten
+from inspector.parsing import changes
+from inspector.parsing.guard_text import (
+    RawGuard,
+    expected_length,
+    expected_member,
+    expected_value,
+    parse_state,
+    parse_tensor,
+)
+from inspector.parsing.names import user_name
+
+_SOURCE = re.compile(r"[LG]\['[^']+'\](?:\.(?!size\(|stride\(|storage_offset\()\w+|\[[^\[\]]*\])*")
+_INTERNAL = re.compile(
+    r"G\['__(?:builtins|optimizer|import_torch)|G\['torch'\]|\.__(?:dict|mro|class)__$"
+    r"|\._(?:modules|parameters|buffers|\w*_hooks)$|^list\(dict\.keys|\.__(?:kw)?defaults__$"
+)
+
+
+def sources_in(expression: str) -> list[str]:
+    """The values that a condition mentions, each once."""
+    return list(dict.fromkeys(_SOURCE.findall(expression)))
+
+
+def readable_guards(
+    guards: Iterable[RawGuard],
+    aliases: Mapping[str, str],
+    read_at: Callable[[str, Location | None], Location | None],
+) -> list[Guard]:
+    """The guards grouped by variable, with the boilerplate last."""
+    by_name: dict[str, list[Guard]] = {}
+    for guard in guards:
+        subjects = [guard.source] if guard.source else sources_in(guard.code)
+        name = user_name(subjects[0], aliases) if subjects else "settings"
+        text, boilerplate = _wording(guard, aliases)
+        location = read_at(guard.source, guard.cited)
+        boilerplate = boilerplate or any(_INTERNAL.search(source) for source in subjects)
+        by_name.setdefault(name, []).append(Guard(name, text, guard.code, location, boilerplate))
+    flat = [guard for group in by_name.values() for guard in group]
+    return sorted(flat, key=lambda guard: (guard.boilerplate, guard.name == "settings"))
+
+
+def _wording(guard: RawGuard, aliases: Mapping[str, str]) -> tuple[str, bool]:
+    """The condition, and whether it is boilerplate."""
+    kind = guard.value_type.rpartition(".")[2]
+    if tensor := parse_tensor(guard.code):
+        text = (
+            f"is a {tensor.dtype} {tensor.type} on {tensor.device}, "
+            f"shape {changes.sizes_text(tensor.sizes)}, strides {changes.sizes_text(tensor.strides)}"
+        )
+        return text + (
+            ", requires grad" if tensor.requires_grad else ""
+        ), tensor.type == "Parameter"
+    if state := parse_state(guard.code):
+        named = changes.named_settings(state)
+        return ", ".join(f"{name} {value}" for (_, name), value in named.items()), False
+    match guard.kind:
+        case "TORCH_FUNCTION_MODE_STACK":
+            return "the same __torch_function__ modes are active", True
+        case "DEFAULT_DEVICE":
+            return f"the default device is {guard.code.rpartition('== ')[2]}", True
+        case "TYPE_MATCH":
+            return f"has type {kind}", kind in ("dict", "OrderedDict", "tuple", "Tensor")
+        case "ID_MATCH":
+            what = "function" if kind == "code" else kind
+            return f"is the same {what}", kind in ("module", "builtin_function_or_method", "type")
+        case "NO_TENSOR_ALIASING":
+            return "is not the same object as another tensor input", True
+        case "DIMENSION_DYNAMIC_MARKING_GUARD":
+            return "has no new marks on its dimensions", True
+    if (value := expected_value(guard)) is not None:
+        return f"is {shorten(user_name(value, aliases) if sources_in(value) else value)}", False
+    if (length := expected_length(guard)) is not None:
+        return f"has length {length}", False
+    if guard.source and (member := expected_member(guard)):
+        return f"has {'' if member[1] else 'no '}{member[0]}", guard.kind == "NO_HASATTR"
+    return user_name(guard.code, aliases), not sources_in(guard.code)

@@ -1,0 +1,54 @@
+"""Dynamo's sources, such as `L['self']._modules['drop'].training`, as the user would write them."""
+
+import re
+from collections.abc import Mapping
+
+# Something that a subscript, an attribute or a call can follow: a name and its trailers.
+_PATH = r"[\w.]+(?:\[[^\[\]]*\][\w.]*)*"
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"G\['__builtins_dict__\w*'\]\['(\w+)'\]", r"\1"),
+        (r"G\['__optimizer_\w+'\]\(\)", "optimizer"),
+        (r"\bG\['__import_(?:__main__|builtins)'\]\.", ""),
+        (r"\bG\['__import_(\w+)'\]", lambda m: m[1].replace("_dot_", ".")),
+        (r"\bL\['___stack\d+'\]", "intermediate"),
+        (r"\b[LG]\['([^']+)'\]", r"\1"),
+        (r"\.(?:_modules|_parameters|_buffers|__dict__)\['([A-Za-z_]\w*)'\]", r".\1"),
+        (r"\._modules\['(\d+)'\]", r"[\1]"),
+        (r"\.(?:_modules|_parameters|_buffers)(?=\[|$|\))", ""),
+        (r"\.(?:__code__|__func__|fget|cell_contents)\b|\.__mro__\[\d+\]", ""),
+        (r"\.__dict__\b", ""),
+        (rf"\b(?:___from_numpy|___as_tensor|dict|type|list)\(({_PATH})\)(?:\.item\(\))?", r"\1"),
+        (rf"list\(dict\.keys\(({_PATH})\)\)\[(\d+)\]", r"\1.keys[\2]"),
+        (rf"\b(?:dict\.__getitem__|___\w+_getitem)\(({_PATH}), ([^()]+)\)", r"\1[\2]"),
+        (rf"\b(?:object\.__getattribute__|getattr)\(({_PATH}), ['\"](\w+)['\"]\)", r"\1.\2"),
+        (r"___get_torch_function_mode_stack_at\((\d+)\)", r"modes[\1]"),
+        (r"\b___(\w+)", r"\1"),
+    ]
+]
+
+
+def user_name(source: str, aliases: Mapping[str, str] | None = None) -> str:
+    """Also takes an expression over sources. `aliases` names sources that hide their names."""
+    name = source
+    for hidden in sorted(aliases or (), key=len, reverse=True):
+        if aliases and hidden in name:
+            name = name.replace(hidden, aliases[hidden])
+    name = re.sub(r"\b(?:L\[')?kwargs(?:'\])?\['(\w+)'\]", r"\1", name)
+    for _ in range(4):  # Wrappers nest, and each pass peels one.
+        before = name
+        for pattern, replacement in _REWRITES:
+            name = pattern.sub(replacement, name)  # type: ignore[call-overload]
+        if name == before:
+            break
+    name = re.sub(r"\.keys\[(\d+)\]", r".keys()[\1]", name)
+    name = re.sub(r"\.size\(\)\[", ".shape[", name)
+    return re.sub(r"(?<![\w.])args\[(\d+)\]", lambda m: f"argument {int(m[1][:9]) + 1}", name)
+
+
+def module_path(source: str, aliases: Mapping[str, str] | None = None) -> str:
+    """A module's path as `named_modules` gives it: `h.0.attn`."""
+    name = re.sub(r"\[slice\([^)]*\)\]", "", user_name(source, aliases))
+    name = re.sub(r"\['?([^\]']+)'?\]", r".\1", name)
+    return re.sub(r"^self(\.|$)", "", name)
