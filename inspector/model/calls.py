@@ -2,7 +2,7 @@
 
 import threading
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import overload
@@ -67,6 +67,18 @@ class CallLog(Sequence[Call]):
         self._entries = array("Q")
         self._open: dict[tuple[str, int | None], dict[object, Run]] = {}
         self._lock = threading.RLock()
+
+    @classmethod
+    def of(cls, runs: Iterable[Call], order: Iterable[tuple[int, int]]) -> "CallLog":
+        """A finished log, from each run's call and what `order` gave."""
+        log = cls()
+        log.runs = [Run(call, 0, n << _DURATION_BITS, open=False) for n, call in enumerate(runs)]
+        for position, (index, nanoseconds) in enumerate(order):
+            run = log.runs[index]
+            if not run.count:
+                run.first = position
+            log.repeat(run, nanoseconds)
+        return log
 
     def add(self, call: Call) -> Run:
         """Logs a call. While the returned run is open, `repeat` logs more like it."""
