@@ -1,0 +1,101 @@
+"""The `inspector` command."""
+
+import argparse
+import io
+import json
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from inspector.errors import InspectorError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    ours, program = _split(list(sys.argv[1:] if argv is None else argv))
+    parser, run_parser = _parsers()
+    options = parser.parse_args(ours)
+    try:
+        if options.command == "show":
+            return _show(options.file, options.html, options.json)
+        if not program:
+            run_parser.error("name a script, or a module after -m")
+        from inspector.runner import run
+
+        return run(program[0], program[1:], is_module=options.module, output=options.output)
+    except InspectorError as error:
+        print(f"inspector: {error}", file=sys.stderr)
+        return 2
+
+
+def _split(argv: list[str]) -> tuple[list[str], list[str]]:
+    """Our arguments, and the program with its own, which argparse must never see."""
+    if argv[:1] != ["run"]:
+        return argv, []
+    index = 1
+    while index < len(argv) and argv[index].startswith("-"):
+        word = argv[index]
+        if word == "--":
+            return argv[:index], argv[index + 1 :]
+        if word.startswith("-m"):
+            attached = [word[2:]] if word[2:] else []
+            return [*argv[:index], "-m"], attached + argv[index + 1 :]
+        index += 2 if word in ("-o", "--output") else 1
+    return argv[:index], argv[index:]
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
+    parser = argparse.ArgumentParser(
+        prog="inspector", description="Record what torch.compile did in a script, and report it."
+    )
+    parser.add_argument(
+        "--version", action="version", version=f"%(prog)s {version('compile-inspector')}"
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    summary = "run a script or a module unchanged, and save what it compiled"
+    run = commands.add_parser(
+        "run",
+        usage="inspector run [-o FILE] (SCRIPT | -m MODULE) [ARGS ...]",
+        help=summary,
+        description=summary,
+        allow_abbrev=False,
+    )
+    run.add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        help="a file or a folder (default: SCRIPT.inspector); each rank adds .rankN to the name",
+    )
+    run.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m")
+    summary = "report on a recording, a TORCH_TRACE log, or a folder of either"
+    show = commands.add_parser("show", help=summary, description=summary)
+    show.add_argument("file", metavar="FILE")
+    show.add_argument("--html", metavar="OUT", help="also write the dashboard as one HTML file")
+    show.add_argument("--json", action="store_true", help="print the report as JSON")
+    return parser, run
+
+
+def _show(file: str, html: str | None, as_json: bool) -> int:
+    from inspector.recording import load
+    from inspector.storage.summary import summary
+
+    try:
+        recording = load(file)
+        if html is not None:
+            if os.path.exists(html) and os.path.exists(file) and os.path.samefile(html, file):
+                raise InspectorError(f"cannot write {html}: it is the file being shown")
+            try:
+                recording.to_html(html)
+            except OSError as error:
+                raise InspectorError(f"cannot write {html}: {error.strerror}") from error
+        report = json.dumps(summary(recording._journal), indent=2) if as_json else str(recording)
+        # A terminal's code page may lack a letter of the user's names.
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        print(report, flush=True)
+    except BrokenPipeError:
+        # The reader, such as `head`, has enough. Python would complain again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        return 130
+    return 0

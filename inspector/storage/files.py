@@ -1,0 +1,154 @@
+"""Saving a journal, and opening whatever a path holds."""
+
+import gzip
+import os
+import secrets
+import shutil
+from contextlib import closing, suppress
+from pathlib import Path
+
+from inspector.errors import InspectorError
+from inspector.model import Journal
+from inspector.storage import document, limits, ranks
+from inspector.storage.limits import Foreign, Unreadable, size_text
+from inspector.storage.merge import merge
+from inspector.storage.streams import Progress, opened, size_of
+
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive",
+    b"BZh9": "a bzip2 archive",
+    b"\xfd7zXZ": "an xz archive",
+    b"\x28\xb5\x2f\xfd": "a zstd archive",
+}
+
+
+def save(journal: Journal, path: str | os.PathLike[str]) -> None:
+    """Writes the file whole or not at all."""
+    target = _as_path(path)
+    knows_ranks = journal.origin == "log" or {"rank", "ranks"} & journal.environment.keys()
+    text = document.to_json(journal, {} if knows_ranks else ranks.launched())
+    if len(text) > limits.RECORDING_BYTES:
+        raise InspectorError(
+            f"cannot save {_shown(target)}: it would pass the limit of "
+            f"{size_text(limits.RECORDING_BYTES)} unpacked; lower Inspector.max_compilations"
+        )
+    try:
+        _write_atomically(target, gzip.compress(text, compresslevel=6, mtime=0))
+    except OSError as error:
+        raise InspectorError(f"cannot save {_shown(target)}: {_cause(error)}") from error
+
+
+def _write_atomically(path: Path, data: bytes) -> None:
+    # Through a link, so that the link stays one.
+    target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        raise OSError("it is a folder" if target.is_dir() else "it is not a regular file")
+    if not target.parent.is_dir():
+        raise OSError("its folder does not exist")
+    draft = target.with_name(f".inspector-{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            with suppress(OSError):
+                shutil.copymode(target, draft)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def open_path(path: str | os.PathLike[str]) -> Journal:
+    """Reads a recording, a log, or a folder of either. The content decides, not the name."""
+    source = _as_path(path)
+    try:
+        if source.is_dir():
+            return _open_folder(source)
+        if not source.exists() and (siblings := ranks.files_of_ranks(source)):
+            return _open_all(source.parent, siblings)
+        with closing(Progress(size_of(source))) as progress:
+            return merge(_read(source, progress))
+    except (Unreadable, OSError) as error:
+        raise InspectorError(f"cannot open {_shown(source)}: {_cause(error)}") from error
+
+
+def _read(path: Path, progress: Progress) -> list[Journal]:
+    """One journal for each process that wrote to the file."""
+    with opened(path, progress) as content:
+        head = content.head
+        if not head:
+            raise Unreadable("it is cut off") if content.cut else Foreign("it is empty")
+        if document.looks_like_json(head):
+            return [document.read(content)]
+        for magic, kind in _OTHER_FORMATS.items():
+            if head.startswith(magic):
+                raise Foreign(f"it is {kind}, not a recording or a TORCH_TRACE log")
+        if head[257:262] == b"ustar":
+            raise Foreign("it is a tar archive; unpack it and open the folder")
+        from inspector.storage.log_reader import read_log
+
+        return read_log(content)
+
+
+def _open_folder(folder: Path) -> Journal:
+    """Takes the files in the folder or, if none is ours, those one level down, as one per node."""
+    entries = _visible(folder)
+    with suppress(Foreign):
+        return _open_all(folder, [each for each in entries if each.is_file()])
+    inner = [each for entry in entries if entry.is_dir() for each in _visible(entry)]
+    return _open_all(folder, [each for each in inner if each.is_file()])
+
+
+def _visible(folder: Path) -> list[Path]:
+    return sorted(each for each in folder.iterdir() if not each.name.startswith("."))
+
+
+def _open_all(folder: Path, paths: list[Path]) -> Journal:
+    parts: list[Journal] = []
+    problems = []
+    with closing(Progress(sum(map(size_of, paths)))) as progress:
+        for path in paths:
+            name = _shown(path.relative_to(folder))
+            rank = ranks.rank_in_name(name)
+            try:
+                found = _read(path, progress)
+            except (Unreadable, OSError) as error:
+                # One rank's broken file must not hide the other ranks.
+                ours = rank is not None or path.suffix == ranks.SUFFIX
+                if ours or not isinstance(error, Foreign):
+                    problems.append(f"{name}: {_cause(error)}")
+                continue
+            if rank is not None and len(found) == 1 and "ranks" not in found[0].environment:
+                found[0].environment.setdefault("rank", str(rank))
+            parts += found
+    if not parts:
+        raise Unreadable(problems[0]) if problems else Foreign(_NOTHING_IN_FOLDER)
+    recordings = [part for part in parts if part.origin != "log"]
+    journal = merge(recordings or parts)
+    if recordings and len(recordings) < len(parts):
+        journal.note("The folder's logs were left out, since its recordings hold more.")
+    for problem in problems:
+        journal.note(f"Left out {problem}.")
+    return journal
+
+
+_NOTHING_IN_FOLDER = "the folder holds no recording and no TORCH_TRACE log"
+
+
+def _as_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InspectorError(f"expected a path, not {type(path).__name__}")
+    text = os.fsdecode(path)
+    if not text or "\0" in text:
+        raise InspectorError(f"{text!r} is not a path")
+    return Path(os.path.expanduser(text))
+
+
+def _shown(path: Path) -> str:
+    """The path on one line."""
+    return str(path) if str(path).isprintable() else repr(str(path))
+
+
+def _cause(error: Exception) -> str:
+    reason = error.strerror if isinstance(error, OSError) else None
+    return reason[0].lower() + reason[1:] if reason else str(error)

@@ -1,0 +1,94 @@
+"""The journals of several processes as one, with a lane for each rank."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from inspector.analysis.ranks import ranks_text
+from inspector.model import Call, CallLog, Journal
+from inspector.storage.ranks import as_rank
+
+
+def merge(parts: list[Journal]) -> Journal:
+    """Takes the parts over. Each says its rank, if it has one, in its environment."""
+    if len(parts) == 1:
+        return parts[0]
+    ranked = [(as_rank(part.environment.get("rank", "")), part) for part in parts]
+    ranked.sort(key=lambda pair: (pair[0] is None, pair[0] or 0))
+    ranks = Counter(rank for rank, _ in ranked if rank is not None)
+    whole = Journal(origin=parts[0].origin)
+    runs: list[Call] = []
+    starts = []
+    taken: set[str] = set()
+    for rank, part in ranked:
+        lane = rank if len(ranks) > 1 else None
+        _rename(part, lane, taken)
+        starts.append(len(runs))
+        runs += (
+            run.call if lane is None else replace(run.call, rank=lane) for run in part.calls.runs
+        )
+        whole.compilations += part.compilations
+        whole.limits += (limit for limit in part.limits if limit not in whole.limits)
+        whole.environment = part.environment | whole.environment
+        for site in part.breaks:
+            whole.add_break(site)
+        for finding in part.reported:
+            whole.report(finding)
+
+    def order() -> Iterator[tuple[int, int]]:
+        for start, (_, part) in zip(starts, ranked, strict=True):
+            for index, nanoseconds in part.calls.order():
+                yield start + index, nanoseconds
+
+    whole.calls = CallLog.of(runs, order())
+    _merge_notes(whole, ranked, ranks)
+    if len(ranks) > 1:
+        del whole.environment["rank"]
+        # A rank that compiled nothing has no other trace in the recording.
+        whole.environment["ranks"] = ",".join(map(str, ranks))
+    return whole
+
+
+def _rename(part: Journal, rank: int | None, taken: set[str]) -> None:
+    """Every process counts its compilations from 0/0, but ids must stay apart."""
+    names = {}
+    for compilation in part.compilations:
+        wanted = name = compilation.id if rank is None else f"rank{rank}:{compilation.id}"
+        copy = 1
+        while name in taken:
+            copy += 1
+            name = f"{wanted}.{copy}"
+        taken.add(name)
+        names[compilation.id] = compilation.id = name
+    for compilation in part.compilations:
+        compilation.previous = names.get(compilation.previous or "")
+        if rank is not None:
+            compilation.rank = rank
+    part.reported = [
+        replace(finding, compilation=names.get(finding.compilation, ""))
+        for finding in part.reported
+    ]
+
+
+def _merge_notes(
+    whole: Journal, ranked: list[tuple[int | None, Journal]], ranks: Counter[int]
+) -> None:
+    owners: dict[str, list[int | None]] = {}
+    for rank, part in ranked:
+        for text in part.notes:
+            owners.setdefault(text, []).append(rank)
+    for text, of in owners.items():
+        known = [rank for rank in of if rank is not None]
+        everywhere = len(of) == len(ranked) or len(known) < len(of) or len(ranks) < 2
+        whole.note(text if everywhere else f"On {ranks_text(known)}: {text}")
+
+    if repeated := [rank for rank, count in ranks.items() if count > 1]:
+        whole.note(
+            f"More than one process ran as {ranks_text(repeated)}, as after a restart or a second "
+            "run into the same folder. They are shown one after the other."
+        )
+    elif not ranks:
+        whole.note(f"This holds {len(ranked)} processes, shown one after the other.")
+    size = as_rank(whole.environment.get("world_size", "")) or 0
+    if ranks and (missing := [rank for rank in range(size) if rank not in ranks]):
+        whole.note(f"The job had {size} ranks, and there is no file of {ranks_text(missing)}.")
