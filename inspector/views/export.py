@@ -1,0 +1,111 @@
+"""The dashboard as one file: the same script, and the answer to everything that it can ask."""
+
+import gzip
+import os
+from base64 import b64encode
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from inspector.errors import InspectorError
+from inspector.model import Compilation, Journal
+from inspector.views import assets, wording
+from inspector.views.diff_panel import shared_stages
+from inspector.views.layout import LayoutError, lay_out
+from inspector.views.linked import SOURCE
+from inspector.views.markup import Element, el, html, to_json
+from inspector.views.presenter import PANELS, Presenter, Request
+from inspector.views.report import report
+
+# With this policy the browser itself refuses any request that leaves the file.
+_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:"
+
+
+def to_html(journal: Journal, path: str | os.PathLike[str]) -> None:
+    target = Path(path).expanduser()
+    if not target.parent.is_dir():
+        raise InspectorError(f"cannot write {target}: there is no folder {target.parent}")
+    text = page(journal)
+    try:
+        target.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise InspectorError(f"cannot write {target}: {error.strerror}") from error
+
+
+def page(journal: Journal) -> str:
+    presenter = Presenter(journal)
+    overview = presenter.overview()
+    dots: dict[str, str] = {}
+    # One part for each compilation, so that the browser unpacks only what is looked at.
+    parts = {}
+    for compilation in list(journal.compilations):
+        answers = [[each, presenter.answer(each)] for each in _requests(presenter, compilation)]
+        parts[compilation.id] = _packed(answers)
+        dots |= presenter.linked(compilation.id).dots
+    calls = {*_calls(overview["lanes"]), *(entry["call"] for entry in overview["entries"])}
+    common: list[Request] = [["breaks"], *(["call", i] for i in sorted(calls - {None}))]
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
+        layouts = dict(zip(dots, pool.map(_layout, dots.values()), strict=True))
+    table = {
+        "overview": overview,
+        "answers": [[each, presenter.answer(each)] for each in common],
+        "layouts": layouts,
+    }
+    data = [
+        el("script", packed, type="application/octet-stream", data_part=name)
+        for name, packed in parts.items()
+    ]
+    return "\n".join(
+        [
+            '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
+            '<meta name="viewport" content="width=device-width, initial-scale=1">',
+            f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+            '<link rel="icon" href="data:,">',
+            html(el("title", f"Compile inspector: {wording.headline(journal)}")),
+            f"<style>{assets.read('page.css')}{assets.styles()}</style>\n</head>\n<body>",
+            html(el("main", el("noscript", el("pre", report(journal))))),
+            html(el("script", _packed(table), type="application/octet-stream", id="common")),
+            *map(html, data),
+            f'<script type="module">{assets.script("standalone.js")}</script>\n</body>\n</html>\n',
+        ]
+    )
+
+
+def _requests(presenter: Presenter, compilation: Compilation) -> Iterator[Request]:
+    name = compilation.id
+    linked = presenter.linked(name)
+    yield ["compilation", name]
+    yield from (["panel", name, panel] for panel in PANELS)
+    if missed := presenter.journal.compilation(compilation.previous):
+        yield from (["diff", name, missed.id, s] for s in ["", *shared_stages(missed, compilation)])
+    for stage in linked.stages:
+        outline = linked.outline(stage)
+        yield ["index", name, stage]
+        yield from (["graph", name, stage, group] for group in outline.groups if outline.nodes)
+        yield from (["text", name, stage, "", page] for page in linked.listing(stage, "").pages)
+        yield from (["node", name, stage, node] for node in outline.nodes)
+    for file in linked.files:
+        yield from (["text", name, SOURCE, file, n] for n in linked.listing(SOURCE, file).pages)
+    places = [each.location for each in (*compilation.mutations, *compilation.dispatches)]
+    places += [each.location for each in (*compilation.rewrites, *linked.breaks)]
+    lines = dict.fromkeys([*linked.by_line, *((at.file, at.line) for at in places if at)])
+    yield from (["line", name, file, line] for file, line in lines)
+
+
+def _calls(elements: list[Element]) -> Iterator[int]:
+    for _, attributes, *children in elements:
+        if "data-call" in attributes:
+            yield int(attributes["data-call"])
+        yield from _calls([child for child in children if isinstance(child, list)])
+
+
+def _layout(dot: str) -> dict[str, Any]:
+    try:
+        return {"answer": lay_out(dot)}
+    except LayoutError as error:
+        return {"error": str(error)}
+
+
+def _packed(data: object) -> str:
+    return b64encode(gzip.compress(to_json(data).encode(), 6, mtime=0)).decode()

@@ -1,0 +1,100 @@
+"""Text in pages of highlighted lines."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+from pygments.lexers import get_lexer_by_name
+from pygments.token import Comment, Keyword, Name, Number, Operator, String
+
+PAGE = 200
+_LONGEST_LINE = 1000
+# Lexing a whole file keeps docstrings right across pages, but takes a second per 5,000 lines.
+_MOST_LEXED_AT_ONCE = 3000
+_STYLES = (
+    (Comment, "comment"),
+    (String, "string"),
+    (Number, "number"),
+    (Keyword, "keyword"),
+    (Operator.Word, "keyword"),
+    (Name.Function, "name"),
+    (Name.Class, "name"),
+    (Name.Decorator, "name"),
+)
+_LEXERS = {"python": "python", "source": "python", "cpp": "cpp", "mlir": "llvm"}
+_CPP_OPENERS = ("async_compile.cpp", "async_compile.cuda", "async_compile.rocm")
+
+#: Plain text, or a style and its text.
+Token = str | tuple[str, str]
+
+
+class Listing:
+    """`targets` says what a click on a line selects, and `badges` what to show beside it."""
+
+    def __init__(
+        self,
+        lines: Sequence[str],
+        language: str,
+        targets: Mapping[int, str],
+        badges: Mapping[int, str],
+    ) -> None:
+        self.lines = [line.rstrip("\r\n").expandtabs(4)[:_LONGEST_LINE] for line in lines]
+        self._language = language
+        self._targets = targets
+        self._badges = badges
+
+    @property
+    def pages(self) -> range:
+        return range((len(self.lines) + PAGE - 1) // PAGE)
+
+    def page(self, number: int) -> dict[str, Any]:
+        start, end = number * PAGE, min((number + 1) * PAGE, len(self.lines))
+        is_whole = self._language == "source" and len(self.lines) <= _MOST_LEXED_AT_ONCE
+        numbers = range(start + 1, end + 1)
+        return {
+            "lines": self._whole[start:end] if is_whole else list(self._tokens(start, end)),
+            "targets": {str(n): self._targets[n] for n in numbers if n in self._targets},
+            "badges": {str(n): self._badges[n] for n in numbers if n in self._badges},
+        }
+
+    @cached_property
+    def _whole(self) -> list[list[Token]]:
+        return list(self._tokens(0, len(self.lines)))
+
+    @cached_property
+    def _lexers(self) -> list[str]:
+        if self._language == "inductor":
+            return list(_embedded_languages(self.lines))
+        lexer = _LEXERS.get(self._language, "text")
+        return [lexer] * len(self.lines)
+
+    def _tokens(self, start: int, end: int) -> Iterator[list[Token]]:
+        for lexer, numbers in groupby(range(start, end), key=self._lexers.__getitem__):
+            yield from _lex([self.lines[number] for number in numbers], lexer)
+
+
+def _embedded_languages(lines: list[str]) -> Iterator[str]:
+    """Inductor's Python holds each kernel in a triple-quoted string."""
+    inside = ""
+    for line in lines:
+        if line.count("'''") % 2:
+            inside = "" if inside else "cpp" if any(o in line for o in _CPP_OPENERS) else "python"
+            yield "text"
+        else:
+            yield inside or "python"
+
+
+def _lex(lines: list[str], lexer: str) -> list[list[Token]]:
+    rows: list[list[Token]] = [[]]
+    for _, kind, text in get_lexer_by_name(lexer).get_tokens_unprocessed("\n".join(lines) + "\n"):
+        style = next((name for family, name in _STYLES if kind in family), "")
+        for index, part in enumerate(text.split("\n")):
+            if index:
+                rows.append([])
+            row = rows[-1]
+            if not style and row and isinstance(row[-1], str):
+                row[-1] += part
+            elif part:
+                row.append((style, part) if style else part)
+    return rows[: len(lines)]

@@ -1,0 +1,193 @@
+"""The top of the dashboard: totals, findings, lanes, and what one call changed."""
+
+import math
+import time
+from collections.abc import Sequence
+
+from inspector.model import Call, Cause, CauseKind, Finding, Journal, Outcome
+from inspector.views import wording
+from inspector.views.lanes import Lane, Segment
+from inspector.views.markup import Child, Element, button, chip, el, fold, place, prose, table
+
+_FINDINGS_OPEN = 4
+_MOST_FINDINGS = 100
+_MOST_LANES = 200
+_FIRST_SEGMENTS, _LAST_SEGMENTS = 12, 36
+_MOST_LINKED = 24
+
+
+def summary(journal: Journal) -> list[Element]:
+    if wording.is_empty(journal):
+        waiting = journal.live and journal.origin == "live"
+        text = wording.empty_text(journal)
+        head = "Waiting for a compiled call." if waiting else text.partition(". ")[0].rstrip(".")
+        rest = wording.HOW_TO_START if waiting else text.partition(". ")[2]
+        example = "@torch.compile\ndef wave(signal):\n    return signal.sin() + 1\n\n"
+        example += "wave(torch.ones(4))"
+        top = el(
+            ".empty",
+            el("b", head if waiting else f"{head}."),
+            prose(rest, "p.dim"),
+            el("pre.pre", example) if journal.origin == "live" and not waiting else None,
+        )
+    else:
+        outcomes = wording.tally(list(journal.calls.runs))
+        top = el(
+            ".totals",
+            el("b", wording.headline(journal)),
+            *(chip(text, outcome) for outcome, text in outcomes.items()),
+            chip("● live") if journal.live else None,
+            el("span.dim.end", wording.setting(journal)),
+        )
+    now = time.monotonic()
+    compiling = [
+        el(".compiling", el("span.spinner"), "Compiling ", el("code", name), f" for {seconds} s")
+        for name, began in dict(journal.compiling).items()
+        for seconds in [int(now - began)]
+    ]
+    notes = [prose(note, "p.note") for note in journal.notes]
+    if len(notes) > 2:
+        notes = [fold(wording.counted(len(notes), "note"), *notes)]
+    return [top, el("div", *compiling, role="status"), el(".notes", *notes)]
+
+
+def findings_list(findings: Sequence[Finding], journal: Journal) -> list[Element]:
+    first_calls = built_by(journal)
+    known = {each.id for each in journal.compilations}
+    rows = []
+    for finding in findings[:_MOST_FINDINGS]:
+        parts = (
+            chip(finding.kind.replace("_", " "), _tone(finding)),
+            el("span.says", prose(finding.message), " ", prose(finding.fix, "span.dim")),
+            el("span.dim.cost", wording.duration(finding.seconds) if finding.seconds else ""),
+        )
+        if finding.compilation in known:
+            at = {"call": first_calls.get(finding.compilation), "compilation": finding.compilation}
+            rows.append(button("finding", at, *parts))
+        else:
+            rows.append(el(".finding", *parts))
+    if len(rows) > _FINDINGS_OPEN + 1:
+        rest = rows[_FINDINGS_OPEN:]
+        return [*rows[:_FINDINGS_OPEN], fold(f"{len(rest)} more findings", *rest)]
+    return rows
+
+
+def _tone(finding: Finding) -> str:
+    if any(word in finding.kind for word in ("error", "fail")):
+        return "error"
+    grave = ("eager", "limit", "skip", "uncompiled", "hook")
+    return "eager" if any(word in finding.kind for word in grave) else "recompile"
+
+
+def built_by(journal: Journal) -> dict[str, int]:
+    """The index of the first call that each compilation took part in, by its id."""
+    first: dict[str, int] = {}
+    for run in list(journal.calls.runs):
+        for compilation in run.call.compilations:
+            first.setdefault(compilation.id, run.first)
+    return first
+
+
+def lane_rows(lanes: Sequence[Lane], journal: Journal) -> list[Element]:
+    first_calls = built_by(journal)
+    rows = [_row(lane.name, _segments(lane, first_calls)) for lane in lanes[:_MOST_LANES]]
+    if len(lanes) > _MOST_LANES:
+        rows.append(_row("…", [el("span.dim", f"{len(lanes) - _MOST_LANES:,} more functions")]))
+    # Entries that no recorded call ran, as from `peek`, must be reachable too.
+    idle: dict[str, list[Element]] = {}
+    for each in list(journal.compilations):
+        if each.id not in first_calls:
+            tone = "error" if each.error else "recompile" if each.causes else "compile"
+            entry = button(f"segment.{tone}", {"compilation": each.id}, each.id, data_entry=each.id)
+            idle.setdefault(wording.lane_name(each.function, each.rank), []).append(entry)
+    if not journal.compiling:
+        rows += [_row(name, entries[-_LAST_SEGMENTS:]) for name, entries in idle.items()]
+    return rows
+
+
+def _row(name: str, segments: list[Element]) -> Element:
+    track = el(".track", *segments, role="group", aria_label=f"Calls of {name}")
+    return el(".lane", el("span.lane-name", name, title=name), track)
+
+
+def _segments(lane: Lane, first_calls: dict[str, int]) -> list[Element]:
+    segments = lane.segments
+    if len(segments) <= _FIRST_SEGMENTS + _LAST_SEGMENTS + 1:
+        return [_segment(each, first_calls) for each in segments]
+    hidden = segments[_FIRST_SEGMENTS:-_LAST_SEGMENTS]
+    outcomes = wording.tally(run for segment in hidden for run in segment.runs)
+    return [
+        *(_segment(each, first_calls) for each in segments[:_FIRST_SEGMENTS]),
+        el("span.segment.plain", f"… {', '.join(outcomes.values())} …"),
+        *(_segment(each, first_calls) for each in segments[-_LAST_SEGMENTS:]),
+    ]
+
+
+def featured(call: Call, index: int, first_calls: dict[str, int]) -> str | None:
+    """The id of the compilation to show for a call: the one that explains its outcome."""
+    built = [each for each in call.compilations if first_calls.get(each.id) == index]
+    telling = [each for each in built if each.error] or [each for each in built if each.causes]
+    return next((each.id for each in telling or built or call.compilations), None)
+
+
+def _segment(segment: Segment, first_calls: dict[str, int]) -> Element:
+    outcome, count = segment.call.outcome, segment.count
+    shown = featured(segment.call, segment.first, first_calls)
+    if segment.builds:
+        label = f"{'↻ ' if outcome == Outcome.RECOMPILE else ''}{shown or outcome}"
+    else:
+        label = f"{outcome} × {count:,}" if count > 1 else str(outcome)
+    hint = f"Call {segment.first + 1:,}: {outcome}" + (f" × {count:,}" if count > 1 else "")
+    return button(
+        f"segment.{outcome}",
+        {"call": segment.first, "compilation": shown},
+        label,
+        title=hint,
+        aria_label=hint,
+        data_call=segment.first,
+        style=None if segment.builds else f"flex-grow:{math.sqrt(count):.1f}",
+    )
+
+
+def call_details(call: Call, index: int, segment: Segment) -> list[Element]:
+    count = segment.count
+    verb = {
+        Outcome.COMPILE: "compiled",
+        Outcome.RECOMPILE: "recompiled",
+        Outcome.HIT: "hit the cache",
+        Outcome.EAGER: "ran eagerly",
+        Outcome.ERROR: "raised",
+    }[call.outcome]
+    facts = [wording.duration(call.seconds)] if call.seconds else []
+    if count > 1:
+        mean = (
+            f", {wording.duration(segment.seconds / count)} on average" if segment.seconds else ""
+        )
+        facts.append(f"one of {count:,} like it{mean}")
+    if segment.builds:
+        facts += dict.fromkeys(wording.disk_cache(each.disk_cache) for each in call.compilations)
+    entries = segment.compilations
+    links = [
+        button("chip.plain", {"call": index, "compilation": each.id}, each.id, data_entry=each.id)
+        for each in entries[:_MOST_LINKED]
+    ]
+    heading = el(
+        ".heading",
+        el("span", el("b", f"Call {index + 1:,} "), el("code", call.function), f" {verb}"),
+        el("span.dim", " · ".join(filter(None, facts))),
+        el("span.chips", el("span.dim", "graphs"), *links) if len(entries) > 1 else None,
+    )
+    error = [el("pre.pre.failure", call.error)] if call.error else []
+    return [heading, *error, *causes_table(call.causes)]
+
+
+def causes_table(causes: Sequence[Cause]) -> list[Element]:
+    rows: list[list[Child]] = []
+    for cause in causes:
+        if cause.kind in (CauseKind.OTHER, CauseKind.UNKNOWN):
+            subject = prose(cause.sentence)
+        else:
+            subject = prose(cause.subject.removeprefix("the "))
+        subject[1]["title"] = wording.shortened(cause.guard, 400)
+        rows.append([subject, cause.before, el("b", cause.after), place(cause.location)])
+    return [el(".causes", table(["changed", "was", "now", "read at"], rows, 40))] if rows else []

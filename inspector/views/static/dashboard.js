@@ -1,0 +1,140 @@
+// The whole dashboard, or the part of it that the model's `_panel` names.
+
+const ALL_TABS = ["graph", "diff", "guards", "breaks", "schemas", "dispatch", "rewrites", "time"];
+const PANELS = {
+  dashboard: { parts: ["summary", "findings", "lanes"], tabs: ALL_TABS },
+  live: { parts: ["summary", "findings", "lanes"] },
+  summary: { parts: ["summary"] },
+  findings: { parts: ["findings"] },
+  calls: { parts: ["lanes"] },
+  stages: { tabs: ["graph", "rewrites", "time"] },
+};
+const WHEN_EMPTY = { findings: "No findings.", calls: "No compiled function was called." };
+
+class Dashboard {
+  #turns = new Turns();
+  /** The default selection follows a live recording until the user starts to look around. */
+  #pinned = null;
+
+  constructor(model) {
+    this.model = model;
+    this.client = new Client(model);
+    this.panel = model.get("_panel");
+    this.isFile = Boolean(model.isFile);
+    const { parts = [], tabs } = PANELS[this.panel] ?? { tabs: [this.panel] };
+    this.parts = new Map(parts.map((name) => [name, h(`.section.${name}`)]));
+    this.called = this.parts.has("lanes") && this.panel !== "live" ? h(".section.called") : null;
+    this.tabs = tabs && new Tabs(this, tabs);
+    const pin = () => (this.#pinned ??= this.overview.default.compilation ? this.overview.default : null);
+    this.element = h(
+      ".root.dashboard",
+      {
+        // Keys are ours while the focus is here; JupyterLab would move between cells.
+        "data-lm-suppress-shortcuts": "true",
+        "data-panel": this.panel,
+        onclick: (event) => this.#click(event),
+        onkeydown: (event) => this.#key(event),
+      },
+      ...this.parts.values(),
+      this.called,
+      this.tabs && fill(this.tabs.element, { onpointerdown: pin, onfocusin: pin }, []),
+    );
+    this.listeners = {
+      "msg:custom": this.client.receive,
+      "change:_overview": () => this.#showOverview(true),
+      "change:selection": () => this.refresh(),
+    };
+    for (const [name, listener] of Object.entries(this.listeners)) model.on(name, listener);
+    this.#showOverview(false);
+  }
+
+  close() {
+    for (const [name, listener] of Object.entries(this.listeners)) this.model.off(name, listener);
+    this.tabs?.close();
+  }
+
+  select(selection) {
+    const given = Object.fromEntries(Object.entries(selection).filter(([, value]) => value != null));
+    this.model.set("selection", given);
+    this.model.save_changes();
+  }
+
+  #showOverview(isUpdate) {
+    const before = this.overview;
+    this.overview = this.model.get("_overview");
+    if (isUpdate) this.client.forgetCalls();
+    const isRevised = this.client.revise(this.overview.revision);
+    for (const [name, element] of this.parts) {
+      const trees = this.overview[name];
+      patch(element, trees.length || !WHEN_EMPTY[this.panel] ? trees : [say(WHEN_EMPTY[this.panel])]);
+    }
+    const { entries, breaks } = this.overview;
+    if (this.tabs) this.tabs.element.hidden = this.panel === "dashboard" && !entries.length && !breaks;
+    if (isRevised || !same([before.default, before.entries], [this.overview.default, entries])) this.refresh();
+    else this.#press();
+  }
+
+  async refresh() {
+    if (!this.tabs && !this.called) return;
+    const overtaken = this.#turns.take();
+    const selection = this.model.get("selection") ?? {};
+    const isBlank = selection.call == null && selection.compilation == null;
+    let { call, compilation } = isBlank ? (this.#pinned ?? this.overview.default) : selection;
+    call ??= this.overview.entries.find(({ id }) => id === compilation)?.call;
+    const state = { selection };
+    let called = null;
+    this.element.classList.add("ci-busy");
+    try {
+      if (call != null && (this.called || compilation == null)) called = await this.client.ask("call", call);
+      compilation ??= called?.compilation;
+      if (compilation != null) state.contents = await this.client.ask("compilation", compilation);
+    } catch (error) {
+      state.failure = error.message;
+    }
+    if (overtaken()) return;
+    this.element.classList.remove("ci-busy");
+    Object.assign(this, { call, compilation, segment: called?.segment });
+    if (this.called) patch(this.called, called?.body ?? state.contents?.causes ?? []);
+    this.#press();
+    this.tabs?.update({ ...state, compilation });
+  }
+
+  #press() {
+    for (const button of this.element.querySelectorAll("[data-call], [data-entry]")) {
+      const { call, entry } = button.dataset;
+      button.setAttribute("aria-pressed", call ? Number(call) === this.segment : entry === this.compilation);
+    }
+  }
+
+  #click({ target }) {
+    const { select, tab, copy } = target.closest("[data-select], [data-copy]")?.dataset ?? {};
+    if (copy) this.#copy(target, copy);
+    if (!select || this.panel === "live") return;
+    if (tab) this.tabs?.open(tab);
+    this.select(JSON.parse(select));
+  }
+
+  async #copy(button, text) {
+    try {
+      await navigator.clipboard.writeText(text);
+      button.textContent = "copied";
+    } catch {
+      // Without leave to use the clipboard, the next best is to select the text.
+      getSelection().selectAllChildren(button.previousElementSibling);
+    }
+  }
+
+  #key(event) {
+    const segments = [...this.element.querySelectorAll("button.ci-segment")];
+    const index = segments.indexOf(event.target);
+    if (index >= 0 && event.key in STEPS) {
+      const next = segments[index + STEPS[event.key]];
+      next?.focus();
+      next?.click();
+    } else if (event.key === "Escape" && event.target.closest(".ci-panes")) {
+      this.select({ call: this.call, compilation: this.compilation });
+    } else return;
+    event.preventDefault();
+    event.stopPropagation();
+  }
+}

@@ -1,0 +1,266 @@
+// The linked panes: each shows the source or a stage, and all follow one selection.
+
+class Pane {
+  #view = null;
+  #searches = new Turns();
+  #focus = null;
+  /** The user's choice of text or graph, by stage. */
+  #textual = new Map();
+
+  constructor(panes, shows) {
+    this.panes = panes;
+    this.shows = shows;
+    this.head = h(".pane-head");
+    this.notice = h(".notice", { role: "status" });
+    this.body = h(".pane-body");
+    this.matches = h(".matches");
+    this.query = h("input.query", {
+      type: "search",
+      placeholder: "name, op, module or type",
+      "aria-label": "Find a node",
+      oninput: () => this.#search(),
+    });
+    this.finder = h(".finder", { hidden: "", onkeydown: (e) => this.#finderKey(e) }, this.query, this.matches);
+    this.element = h("section.pane", {}, this.head, this.finder, this.notice, this.body);
+  }
+
+  close() {
+    this.#view?.close();
+  }
+
+  show(shows, notice = "") {
+    const { contents } = this.panes;
+    const hadFocus = [...this.head.children].indexOf(document.activeElement);
+    this.close();
+    this.shows = this.element.dataset.shows = shows;
+    this.finder.hidden = true;
+    const stage = contents.stages.find(({ name }) => name === shows);
+    const names = this.panes.names().map((name) => [name, name]);
+    const parts = stage ? this.#showStage(stage, notice) : this.#showSource();
+    this.head.replaceChildren(
+      picker("What this pane shows", names, shows, (name) => this.show(name)),
+      ...parts.filter(Boolean),
+      this.panes.resizer(this) ?? "",
+    );
+    this.head.children[hadFocus]?.focus();
+    this.notice.textContent = notice || stage?.note || "";
+    this.body.replaceChildren(this.#view.element);
+    this.#apply(false);
+  }
+
+  #showStage(stage, failure) {
+    const { client, compilation } = this.panes;
+    const textual = Boolean(failure) || (this.#textual.get(stage.name) ?? stage.textual) || !stage.drawable;
+    const onselect = (node) => this.panes.select({ stage: stage.name, node }, this);
+    const host = { client, compilation, stage: stage.name, onselect };
+    this.#view = textual
+      ? new TextView({ ...host, file: "", length: stage.length, start: stage.start, page: this.panes.contents.page })
+      : new GraphView({ ...host, onfail: (text) => this.show(stage.name, `${text} This is the text.`) });
+    const flip = () => {
+      this.#textual.set(stage.name, !textual);
+      this.show(stage.name);
+    };
+    return [
+      h("span.dim.size", {}, stage.drawable ? stage.size : ""),
+      stage.drawable && tool("search", "Search", () => this.#toggleFinder()),
+      stage.drawable && tool(textual ? "graph" : "text", `Show as ${textual ? "graph" : "text"}`, flip),
+    ];
+  }
+
+  #showSource() {
+    const { client, compilation, contents } = this.panes;
+    const file = contents.files.find(({ name }) => name === this.file) ?? contents.files[0];
+    this.file = file.name;
+    this.#view = new TextView({
+      ...file,
+      client,
+      compilation,
+      stage: "source",
+      file: file.name,
+      page: contents.page,
+      onselect: (_, line) => this.panes.select({ file: file.name, line }, this),
+    });
+    const files = contents.files.map(({ name, label }) => [name, label]);
+    const open = (name) => {
+      this.file = name;
+      this.show("source");
+    };
+    return [files.length > 1 ? picker("File", files, file.name, open) : null, h("span.dim.size", {}, files.length > 1 ? "" : file.label)];
+  }
+
+  /** `focus` is the presenter's answer for the selected node or line, or null. */
+  mark(focus, stay) {
+    this.#focus = focus;
+    const file = focus?.lines[0]?.[0];
+    const isKept = this.panes.contents.files.some(({ name }) => name === file);
+    if (this.shows === "source" && isKept && file !== this.file) {
+      this.file = file;
+      this.show("source");
+    } else this.#apply(stay);
+  }
+
+  forget() {
+    this.#focus = null;
+  }
+
+  #apply(stay) {
+    const focus = this.#focus;
+    const marks = focus?.marks[this.shows];
+    if (this.shows === "source") {
+      const lines = (focus?.lines ?? []).filter(([file]) => file === this.file);
+      this.#view.mark(lines.map(([, line]) => [line, line]), stay);
+    } else if (this.#view instanceof TextView) this.#view.mark(marks?.spans ?? [], stay);
+    else this.#view.mark(marks, focus?.stage === this.shows ? focus.node : null, stay);
+  }
+
+  #toggleFinder() {
+    this.finder.hidden = !this.finder.hidden;
+    if (this.finder.hidden) return;
+    this.query.select();
+    this.query.focus();
+    this.#search();
+  }
+
+  async #search() {
+    const overtaken = this.#searches.take();
+    const query = this.query.value.trim();
+    this.matches.replaceChildren();
+    if (!query) return;
+    const { client, compilation } = this.panes;
+    const { total, matches, failure } = await client
+      .ask("search", compilation, this.shows, query)
+      .catch((error) => ({ total: 0, matches: [], failure: error.message }));
+    if (overtaken()) return;
+    const go = (node) => {
+      this.#closeFinder();
+      this.panes.select({ stage: this.shows, node }, null);
+    };
+    const summary = total > matches.length ? `The first ${matches.length} of ${total}` : `${total || "None"} found`;
+    this.matches.replaceChildren(
+      ...matches.map(([node, title, where]) =>
+        h("button.match", { type: "button", onclick: () => go(node) }, h("b", {}, title), " ", h("span.dim", {}, where)),
+      ),
+      h(".dim.found", { role: "status" }, failure ?? summary),
+    );
+  }
+
+  #closeFinder() {
+    this.finder.hidden = true;
+    this.head.querySelector('[title="Search"]').focus({ preventScroll: true });
+  }
+
+  async #finderKey(event) {
+    const stops = [this.query, ...this.matches.querySelectorAll("button")];
+    if (!["Escape", "ArrowDown", "ArrowUp"].includes(event.key) && !(event.key === "Enter" && event.target === this.query)) return;
+    event.preventDefault();
+    event.stopPropagation();
+    if (event.key === "Escape") this.#closeFinder();
+    else if (event.key !== "Enter") stops[stops.indexOf(event.target) + STEPS[event.key]]?.focus();
+    else {
+      await this.#search();
+      this.matches.querySelector("button")?.click();
+    }
+  }
+}
+
+class Panes {
+  #panes = [];
+  #turns = new Turns();
+  #origin = null;
+  #focus = null;
+  #shown = null;
+  #target = null;
+
+  constructor(dashboard) {
+    this.dashboard = dashboard;
+    this.client = dashboard.client;
+    this.notices = h(".section");
+    this.row = h(".panes");
+    this.details = h(".section.focus", { "aria-live": "polite" });
+    this.element = h("div", {}, this.notices, this.row, this.details);
+  }
+
+  close() {
+    this.#panes.forEach((pane) => pane.close());
+  }
+
+  names() {
+    return [...(this.contents.files.length ? ["source"] : []), ...this.contents.stages.map(({ name }) => name)];
+  }
+
+  select(target, origin) {
+    this.#origin = origin;
+    this.dashboard.select({ call: this.dashboard.call, compilation: this.compilation, ...target });
+  }
+
+  /** The button that makes three panes of two, or two of three. */
+  resizer(pane) {
+    const count = this.#panes.length;
+    const unused = this.names().findLast((name) => !this.#panes.some(({ shows }) => shows === name));
+    const rearrange = (panes) => {
+      this.#panes = panes;
+      this.#lay();
+    };
+    if (count === 3) {
+      return tool("×", "Close this pane", () => {
+        pane.close();
+        rearrange(this.#panes.filter((other) => other !== pane));
+      });
+    }
+    if (pane !== this.#panes.at(-1)) return null;
+    return tool("+", "Add a pane", () => rearrange([...this.#panes, new Pane(this, unused ?? pane.shows)]));
+  }
+
+  #lay() {
+    this.row.replaceChildren(...this.#panes.map(({ element }) => element));
+    for (const pane of this.#panes) {
+      pane.show(pane.shows);
+      if (this.#focus) pane.mark(this.#focus, false);
+    }
+  }
+
+  /** The panes keep their stages from one compilation to the next, where they can. */
+  #adopt(compilation, contents) {
+    const before = this.contents && this.#panes.map(({ shows }) => shows);
+    const wasDefault = before && same(before, this.contents.panes);
+    Object.assign(this, { compilation, contents });
+    const names = this.names();
+    const keeps = before?.length && !wasDefault && before.every((name) => names.includes(name));
+    const wanted = keeps ? before : contents.panes;
+    this.close();
+    this.#focus = this.#target = null;
+    this.#panes = wanted.map((shows, index) => Object.assign(this.#panes[index] ?? new Pane(this), { shows }));
+    this.#panes.forEach((pane) => pane.forget());
+    patch(this.notices, contents.notices);
+    this.row.hidden = this.details.hidden = !wanted.length;
+    this.#lay();
+  }
+
+  async update({ compilation, contents, selection }) {
+    const overtaken = this.#turns.take();
+    const shown = [compilation, contents.stages, contents.files, contents.notices];
+    if (!same(shown, this.#shown)) this.#adopt(compilation, contents);
+    this.#shown = shown;
+    const { stage, node, file, line } = selection;
+    const origin = this.#origin;
+    this.#origin = null;
+    const target = [stage, node, file, line];
+    if (same(target, this.#target)) return;
+    let focus = null;
+    let hint = "Click a line, a node or a kernel to follow it through every stage.";
+    try {
+      if (node != null) focus = { ...(await this.client.ask("node", compilation, stage, node)), stage, node };
+      else if (line != null) focus = await this.client.ask("line", compilation, file, line);
+    } catch (error) {
+      hint = error.message;
+    }
+    if (overtaken()) return;
+    this.#target = target;
+    this.#focus = focus;
+    if (this.names().includes(stage) && !this.#panes.some(({ shows }) => shows === stage)) {
+      (this.#panes[1] ?? this.#panes[0]).show(stage);
+    }
+    this.#panes.forEach((pane) => pane.mark(focus, pane === origin));
+    patch(this.details, [focus?.details ?? say(hint)]);
+  }
+}

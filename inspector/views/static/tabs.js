@@ -1,0 +1,177 @@
+// The tabs below the lanes. Each has an element, and update(state) for the selected compilation.
+
+/** A tab whose whole content the presenter words. */
+class Listed {
+  #turns = new Turns();
+
+  constructor(client, request) {
+    this.ask = (compilation) => client.ask(...request(compilation));
+    this.element = h(".section.listed");
+  }
+
+  async update({ compilation }) {
+    const overtaken = this.#turns.take();
+    const body = await this.ask(compilation).catch((error) => [say(error.message)]);
+    if (!overtaken()) patch(this.element, body);
+  }
+}
+
+class Diff {
+  #turns = new Turns();
+  #before = null;
+  #stage = "";
+
+  constructor(dashboard) {
+    this.dashboard = dashboard;
+    this.controls = h(".heading.compare");
+    this.body = h("div");
+    this.element = h(".section.listed", {}, this.controls, this.body);
+  }
+
+  /** The entry to compare with: the user's choice, the one it missed, or a neighbour. */
+  partner(compilation) {
+    const { entries } = this.dashboard.overview;
+    const own = entries.find(({ id }) => id === compilation);
+    const known = (id) => entries.find((entry) => entry.id === id)?.id;
+    const chosen = this.after === compilation ? known(this.#before) : null;
+    if (this.dashboard.isFile) return known(own?.previous);
+    const others = entries.filter((entry) => entry !== own);
+    const sibling = others.find(({ previous }) => previous === compilation) ??
+      others.find((entry) => entry.function === own?.function);
+    return chosen ?? known(own?.previous) ?? sibling?.id;
+  }
+
+  async update({ compilation }) {
+    const overtaken = this.#turns.take();
+    const before = this.partner(compilation);
+    if (this.after !== compilation) this.#before = null;
+    this.after = compilation;
+    const ask = (stage) => this.dashboard.client.ask("diff", compilation, before, stage);
+    let answer = { stages: [], body: [say(this.#nothingToCompare())] };
+    if (before != null) {
+      answer = await ask(this.#stage)
+        .catch(() => ask(""))
+        .catch((error) => ({ stages: [], body: [say(error.message)] }));
+    }
+    if (overtaken()) return;
+    this.#showControls(before, answer);
+    patch(this.body, answer.body);
+  }
+
+  #nothingToCompare() {
+    if (this.dashboard.isFile) return "This file compares each recompile with the entry it missed. Select a recompile.";
+    return this.dashboard.overview.entries.length > 1
+      ? "This is no recompile. Choose a compilation to compare it with."
+      : "There is only one compilation, so there is nothing to compare.";
+  }
+
+  #showControls(before, { stages, stage }) {
+    const { overview, isFile } = this.dashboard;
+    const options = (entries) => entries.map((entry) => [entry.id, `${entry.id} ${entry.function}`]);
+    const olds = options(overview.entries.filter(({ id }) => !isFile || id === before));
+    const news = options(overview.entries.filter(({ id, previous }) => !isFile || previous || id === this.after));
+    const pickBefore = (id) => {
+      this.#before = id;
+      this.dashboard.refresh();
+    };
+    const pickStage = (name) => {
+      this.#stage = name;
+      this.dashboard.refresh();
+    };
+    const focused = [...this.controls.children].indexOf(document.activeElement);
+    this.controls.hidden = overview.entries.length < 2;
+    this.controls.replaceChildren(
+      picker("Compare from", before == null ? [["", "choose…"], ...olds] : olds, before ?? "", pickBefore),
+      h("span.dim", {}, "→"),
+      picker("Compare to", news, this.after, (id) => this.dashboard.select({ compilation: id })),
+      ...(stages.length
+        ? [h("span.dim", {}, "at"), picker("Stage to compare", stages.map((name) => [name, name]), stage, pickStage)]
+        : []),
+    );
+    this.controls.children[focused]?.focus();
+  }
+}
+
+class Tabs {
+  constructor(dashboard, names) {
+    this.dashboard = dashboard;
+    const panel = (name) => new Listed(dashboard.client, (compilation) => ["panel", compilation, name]);
+    const special = {
+      graph: () => new Panes(dashboard),
+      diff: () => new Diff(dashboard),
+      breaks: () => new Listed(dashboard.client, () => ["breaks"]),
+    };
+    this.tabs = new Map(
+      names.map((name) => {
+        const button = h("button.tab", { type: "button", role: "tab", "data-name": name, onclick: () => this.open(name) });
+        return [name, { button, view: (special[name] ?? panel)(name) }];
+      }),
+    );
+    this.current = names[0];
+    const buttons = [...this.tabs.values()].map(({ button }) => button);
+    this.list = h(".tab-list", { role: "tablist", onkeydown: (event) => this.#key(event) }, ...buttons);
+    this.entry = h("span.end");
+    this.nothing = h(".section");
+    this.element = h(
+      ".tabs",
+      {},
+      h(".tab-bar", { hidden: dashboard.panel === "graph" ? "" : null }, this.list, this.entry),
+      this.nothing,
+      ...[...this.tabs.values()].map(({ view }) => fill(view.element, { role: "tabpanel" }, [])),
+    );
+  }
+
+  close() {
+    this.tabs.get("graph")?.view.close();
+  }
+
+  open(name) {
+    if (!this.tabs.has(name)) return;
+    this.current = name;
+    this.dashboard.refresh();
+  }
+
+  update(state) {
+    const { compilation, contents, failure } = state;
+    const counts = { ...contents?.counts, breaks: this.dashboard.overview.breaks };
+    const lacksRewrites = !counts.rewrites;
+    if (this.current === "rewrites" && lacksRewrites) this.current = "graph";
+    const canShow = Boolean(contents) || this.current === "breaks";
+    for (const [name, { button, view }] of this.tabs) {
+      const isCurrent = name === this.current;
+      const before = name === "diff" && compilation != null ? view.partner(compilation) : null;
+      const suffix = before != null ? `${before} → ${compilation}` : counts[name]?.toLocaleString("en");
+      const label = name[0].toUpperCase() + name.slice(1);
+      patch(button, suffix && suffix !== "0" ? [`${label} `, ["span", { class: "ci-count" }, suffix]] : [label]);
+      button.hidden = name === "rewrites" && lacksRewrites;
+      button.setAttribute("aria-selected", isCurrent);
+      button.tabIndex = isCurrent ? 0 : -1;
+      view.element.hidden = !(isCurrent && canShow);
+    }
+    const idle = this.dashboard.call == null ? "Nothing is compiled yet." : "No compiled graph ran in this call.";
+    patch(this.nothing, canShow ? [] : [say(failure ?? idle)]);
+    this.#showEntries(compilation);
+    if (canShow) this.tabs.get(this.current).view.update(state);
+  }
+
+  #showEntries(compilation) {
+    const options = this.dashboard.overview.entries.map((entry) => [entry.id, `${entry.id} ${entry.function}`]);
+    if (!same(options, this.options)) {
+      this.options = options;
+      const pick = (id) => this.dashboard.select({ compilation: id });
+      this.entry.replaceChildren(picker("Compilation", options, "", pick));
+    }
+    this.entry.hidden = !options.length || ["breaks", "diff"].includes(this.current);
+    this.entry.firstChild.value = compilation ?? "";
+  }
+
+  #key(event) {
+    const buttons = [...this.list.children].filter((button) => !button.hidden);
+    if (!(event.key in STEPS)) return;
+    event.preventDefault();
+    event.stopPropagation();
+    const next = buttons.at((buttons.indexOf(event.target) + STEPS[event.key]) % buttons.length);
+    next.focus();
+    next.click();
+  }
+}

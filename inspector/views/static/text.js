@@ -1,0 +1,140 @@
+// Highlighted text. Only the pages near the viewport are asked for and kept in the document.
+
+const ROW = 20;
+
+class TextView {
+  #pages = new Map();
+  #spans = [];
+  #wanted;
+
+  /** `host` has client, compilation, stage, file, length, start, page, onselect(node, line). */
+  constructor(host) {
+    this.host = host;
+    this.#wanted = host.start;
+    this.sheet = h(".sheet", {
+      style: `height:${host.length * ROW + 12}px;--ci-digits:${String(host.length).length}`,
+    });
+    this.element = h(
+      ".text",
+      {
+        tabindex: 0,
+        role: "group",
+        "aria-label": `${host.stage} text`,
+        onscroll: () => this.#load(),
+        onclick: (event) => getSelection().isCollapsed && this.#pick(event.target.closest(".ci-row")),
+        onkeydown: (event) => this.#key(event),
+      },
+      this.sheet,
+    );
+    this.resizes = new ResizeObserver(() => this.#load());
+    this.resizes.observe(this.element);
+  }
+
+  close() {
+    this.resizes.disconnect();
+  }
+
+  /** Lights the lines of `spans`, and scrolls to the first unless told to `stay`. */
+  mark(spans, stay) {
+    this.#spans = spans;
+    this.#light();
+    const top = this.element.scrollTop / ROW;
+    const bottom = top + this.element.clientHeight / ROW;
+    const isSeen = this.#wanted == null && spans.slice(0, 1).some(([a]) => a - 1 >= top && a + 1 < bottom);
+    if (spans.length && !stay && !isSeen) this.#wanted = Math.max(spans[0][0] - 4, 1);
+    this.alignAt = stay ? null : spans[0]?.[0];
+    this.#load();
+  }
+
+  #load() {
+    const { clientHeight } = this.element;
+    // A hidden element cannot scroll; the resize observer calls again once it shows.
+    if (!clientHeight) return;
+    if (this.#wanted != null) this.element.scrollTop = (this.#wanted - 1) * ROW;
+    this.#wanted = null;
+    const { page, length } = this.host;
+    const first = Math.floor(this.element.scrollTop / ROW / page);
+    const end = Math.min((this.element.scrollTop + clientHeight) / ROW + 2, length - 1);
+    const last = Math.floor(end / page);
+    for (const [number, element] of this.#pages) {
+      if (number < first - 1 || number > last + 1) {
+        element.remove();
+        this.#pages.delete(number);
+      }
+    }
+    for (let number = first; number <= last; number++) {
+      if (!this.#pages.has(number)) this.#fetch(number);
+    }
+    this.#align();
+  }
+
+  async #fetch(number) {
+    const { client, compilation, stage, file, page } = this.host;
+    const element = h(".page", { style: `top:${number * page * ROW + 6}px` }, h(".waiting"));
+    this.#pages.set(number, element);
+    this.sheet.append(element);
+    try {
+      const answer = await client.ask("text", compilation, stage, file, number);
+      element.replaceChildren(
+        ...answer.lines.map((tokens, index) => this.#row(number * page + index + 1, tokens, answer)),
+      );
+    } catch (error) {
+      element.replaceChildren(build(say(error.message)));
+    }
+    this.sheet.style.width = `${Math.max(element.scrollWidth, this.sheet.offsetWidth)}px`;
+    this.#light();
+    this.#align();
+  }
+
+  #row(line, tokens, { targets, badges }) {
+    return h(
+      line in targets ? ".row.mapped" : ".row",
+      { "data-line": line, "data-node": targets[line] || null },
+      h("span.gutter", {}, String(line)),
+      ...tokens.map((token) => (typeof token === "string" ? token : h(`span.${token[0]}`, {}, token[1]))),
+      line in badges && h("span.chip.eager", {}, badges[line]),
+    );
+  }
+
+  #light() {
+    for (const row of this.sheet.querySelectorAll(".ci-row")) {
+      const line = Number(row.dataset.line);
+      row.classList.toggle("ci-lit", this.#spans.some(([first, last]) => first <= line && line <= last));
+    }
+  }
+
+  /** Scrolls a deep indent out of the way, so that a narrow pane shows code and not blanks. */
+  #align() {
+    const row = this.sheet.querySelector(`[data-line="${this.alignAt}"]`);
+    if (!row) return;
+    this.alignAt = null;
+    const indent = row.textContent.slice(row.dataset.line.length).search(/\S/);
+    const digit = row.firstChild.offsetWidth / (String(this.host.length).length + 3);
+    const overflows = row.textContent.length * digit > this.element.clientWidth;
+    this.element.scrollLeft = overflows && indent > 8 ? (indent - 4) * digit : 0;
+  }
+
+  #pick(row) {
+    if (!row?.classList.contains("ci-mapped")) return;
+    this.cursor = Number(row.dataset.line);
+    this.host.onselect(row.dataset.node, this.cursor);
+  }
+
+  #key(event) {
+    const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+    if (!step) return;
+    const from = this.cursor ?? this.element.scrollTop / ROW;
+    const own = this.sheet.querySelector(`[data-line="${from}"]`)?.dataset.node;
+    const row = [...this.sheet.querySelectorAll(".ci-mapped")]
+      .filter(({ dataset }) => (dataset.line - from) * step > 0 && !(own && dataset.node === own))
+      .sort((a, b) => (a.dataset.line - b.dataset.line) * step)[0];
+    if (!row) return;
+    event.preventDefault();
+    event.stopPropagation();
+    this.#pick(row);
+    const offset = this.cursor * ROW - this.element.scrollTop;
+    if (offset < 2 * ROW || offset > this.element.clientHeight - 2 * ROW) {
+      this.element.scrollTop = this.cursor * ROW - this.element.clientHeight / 2;
+    }
+  }
+}
