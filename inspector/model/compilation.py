@@ -68,6 +68,8 @@ class Compilation:
     #: True if the graph writes into a tensor, so that `mutations` is worth working out.
     mutates: bool = False
     error: str = ""
+    #: True if PyTensor wrote the code, so that advice about torch code does not apply.
+    generated: bool = False
     rank: int | None = None
     #: The lines of each file that the locations point into.
     sources: dict[str, list[str]] = field(default_factory=dict)

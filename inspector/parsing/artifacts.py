@@ -38,10 +38,11 @@ class NodeFacts:
     #: The node that it was made from: of `dynamo` for `aten`, of `aten` for `backward`.
     origin: str = ""
     is_parameter: bool = False
-    schema: str = ""
+    #: Autograd's number, which a forward node shares with the nodes of its gradient.
+    sequence: int | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class Artifacts:
     """Plain data about one compile. Parsing waits for `build`, to keep compiles cheap."""
 
@@ -117,10 +118,6 @@ class _Builder:
             self._describe_dynamo(self.stages["dynamo"])
         for name, (earlier, origins) in links.items():
             self._inherit(self.stages[name], self.stages[earlier], origins)
-        for name, stage in self.stages.items():
-            facts = artifacts.facts.get(name, {})
-            for node in stage.nodes:
-                node.schema = facts[node.name].schema if node.name in facts else node.schema
         for name, graph in (("kernels", "inductor"), ("backward_kernels", "backward_inductor")):
             if name in texts:
                 self.stages[name] = self._kernels(name, texts[name], self.stages.get(graph))
@@ -128,13 +125,14 @@ class _Builder:
     def _find_links(self) -> dict[str, tuple[str, dict[str, str]]]:
         """Runs before any location is replaced, since the matching compares what the texts cite."""
         stages, links = self.stages, {}
-        if {"dynamo", "aten"} <= stages.keys():
-            aten, dynamo = stages["aten"], stages["dynamo"]
-            paired = _pair_inputs(aten, dynamo)
+        # An entry from before the recording has kept inductor's graph, but not ATen's.
+        first = next((stages[name] for name in ("aten", "inductor") if name in stages), None)
+        if first and (dynamo := stages.get("dynamo")):
+            paired = _pair_inputs(first, dynamo)
             origins = self._origins(
-                aten, dynamo, lambda: graph_links.align_forward(aten, dynamo, paired)
+                first, dynamo, lambda: graph_links.align_forward(first, dynamo, paired)
             )
-            links["aten"] = "dynamo", origins | paired
+            links[first.name] = "dynamo", origins | paired
         if {"aten", "backward"} <= stages.keys():
             aten, backward = stages["aten"], stages["backward"]
             cited = {node.name: node.location for node in aten.nodes}

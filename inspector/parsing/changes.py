@@ -152,9 +152,9 @@ def same_layout(before: TensorFacts, after: TensorFacts) -> bool:
 def _key_changes(name: str, before: frozenset[str], after: frozenset[str]) -> list[Cause]:
     """Dispatch keys in English. Those for the device and autocast have causes of their own."""
     causes = []
-    old, new = (_inference_state(keys) for keys in (before, after))
-    if old != new:
-        causes.append(Cause(CauseKind.INFERENCE_MODE, name, old, new))
+    if (was := _autograd_level(before)) != (now := _autograd_level(after)):
+        told = ("a normal tensor", "an inference tensor")
+        causes.append(Cause(CauseKind.INFERENCE_MODE, name, *(told if now < was else told[::-1])))
     old, new = (
         " and ".join(text for key, text in _KEY_MEANINGS.items() if _has(keys, key))
         for keys in (before, after)
@@ -168,16 +168,9 @@ def _has(keys: frozenset[str], prefix: str) -> bool:
     return any(key.startswith(prefix) and key != "PythonDispatcher" for key in keys)
 
 
-_NORMAL = "a normal tensor"
-
-
-def _inference_state(keys: frozenset[str]) -> str:
-    if _has(keys, "Autograd"):
-        return _NORMAL
-    return "a tensor made outside inference mode" if "ADInplaceOrView" in keys else _INFERENCE
-
-
-_INFERENCE = "an inference tensor"
+def _autograd_level(keys: frozenset[str]) -> int:
+    """Inference mode and an inference tensor each take one key away."""
+    return _has(keys, "Autograd") + ("ADInplaceOrView" in keys)
 
 
 def fold(causes: Iterable[Cause]) -> list[Cause]:

@@ -16,7 +16,7 @@ from inspector.parsing.guard_text import (
 )
 from inspector.parsing.names import user_name
 
-_SOURCE = re.compile(r"[LG]\['[^']+'\](?:\.(?!size\(|stride\(|storage_offset\()\w+|\[[^\[\]]*\])*")
+SOURCE = r"[LG]\['[^']+'\](?:\.(?!size\(|stride\(|storage_offset\(|item\()\w+|\[[^\[\]]*\])*"
 _INTERNAL = re.compile(
     r"G\['__(?:builtins|optimizer|import_torch)|G\['torch'\]|\.__(?:dict|mro|class)__$"
     r"|\._(?:modules|parameters|buffers|\w*_hooks)$|^list\(dict\.keys|\.__(?:kw)?defaults__$"
@@ -25,7 +25,7 @@ _INTERNAL = re.compile(
 
 def sources_in(expression: str) -> list[str]:
     """The values that a condition mentions, each once."""
-    return list(dict.fromkeys(_SOURCE.findall(expression)))
+    return list(dict.fromkeys(re.findall(SOURCE, expression)))
 
 
 def readable_guards(

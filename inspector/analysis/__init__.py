@@ -1,0 +1,1 @@
+"""Pure functions from a recording's facts to what they mean."""

@@ -1,0 +1,44 @@
+"""What we know about a cache entry, as plain data that outlives the recording that saw it."""
+
+import weakref
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+from inspector.dynamo.ambient import Ambient
+from inspector.model import Break
+from inspector.parsing.artifacts import Artifacts
+
+
+@dataclass(eq=False)
+class Captured(Artifacts):
+    ambient: Ambient | None = None
+    #: The value that each size or scalar in a symbolic condition had at compile time.
+    terms: dict[str, str] = field(default_factory=dict)
+    #: The functions and objects that guards know only by `id`.
+    objects: dict[int, str] = field(default_factory=dict)
+    #: Each symbolic size, and its source.
+    symbols: dict[str, str] = field(default_factory=dict)
+    breaks: list[Break] = field(default_factory=list)
+    code: "weakref.ref[CodeType] | None" = None
+    transformed: "weakref.ref[CodeType] | None" = None
+
+
+# An item lasts only as long as some recording holds its compilation.
+_remembered: "weakref.WeakValueDictionary[tuple[int, str], Captured]" = (
+    weakref.WeakValueDictionary()
+)
+
+
+def remember(captured: Captured, code: CodeType, compile_id: str, transformed: CodeType) -> None:
+    captured.code, captured.transformed = weakref.ref(code), weakref.ref(transformed)
+    _remembered[id(code), compile_id] = captured
+
+
+def recall(code: CodeType, entry: Any) -> Captured | None:
+    captured = _remembered.get((id(code), str(entry.compile_id)))
+    if captured is None or captured.code is None or captured.code() is not code:
+        return None
+    # Ids start again after a reset. An invalidated entry has no code left to compare.
+    same = entry.code is None or (captured.transformed and captured.transformed() is entry.code)
+    return captured if same else None

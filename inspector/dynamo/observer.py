@@ -1,0 +1,23 @@
+"""Puts the hooks on torch.compile in place."""
+
+import torch
+
+from inspector.dynamo import dispatch
+from inspector.dynamo.calls import Calls
+from inspector.dynamo.capture import listen
+from inspector.dynamo.compiles import Compiles
+from inspector.observe import hub
+from inspector.observe.patches import Patches
+
+
+def install(patches: Patches) -> None:
+    for journal in hub.journals:
+        journal.environment["torch"] = str(torch.__version__)
+        journal.environment["recompile_limit"] = str(torch._dynamo.config.recompile_limit)
+    compiles = Compiles()
+    with hub.contained("Recording compiles"):
+        patches.enter_context(listen(compiles.receive))
+    with hub.contained("Recording calls"):
+        Calls(compiles).install(patches)
+    with hub.contained("Recording __torch_function__ dispatch"):
+        dispatch.install(patches, compiles.add_dispatch)

@@ -1,0 +1,73 @@
+"""Two things that torch.compile does without a word: compiling a re-run cell, and ignoring a hook."""
+
+import re
+from types import CodeType
+
+import torch
+
+from inspector.dynamo.captured import Captured
+from inspector.dynamo.entries import cache_entries, is_torchs_shim
+from inspector.dynamo.evaluate import Scope
+from inspector.dynamo.naming import resumed_code
+from inspector.model import Compilation, Finding
+from inspector.observe import hub, sources
+from inspector.observe.upstream import Private
+from inspector.parsing.names import user_name
+
+_compiled_codes = Private("torch._dynamo.convert_frame", "input_codes.seen")
+
+_HOOKS = {
+    "_forward_pre_hooks": "forward pre-hook",
+    "_forward_hooks": "forward hook",
+    "_backward_pre_hooks": "backward pre-hook",
+    "_backward_hooks": "backward hook",
+}
+
+
+def report_redefinition(code: CodeType, compilation: Compilation) -> None:
+    """Running a `def` again makes new code, and dynamo's cache hangs on the old."""
+    if resumed_code(code) is not code or is_torchs_shim(code) or code.co_name == "<lambda>":
+        return
+    for reference in _compiled_codes.get():
+        other = reference()
+        if other is None or other is code or other.co_qualname != code.co_qualname:
+            continue
+        if _instructions(other) == _instructions(code) and cache_entries(other):
+            name = compilation.function
+            message = (
+                f"`{name}` was defined again, unchanged, as when its cell is re-run. "
+                "The new function cannot use the old one's cache, so it compiled from the start."
+            )
+            fix = f"Define `{name}` in a cell of its own that you do not re-run."
+            finding = Finding(
+                "redefined", message, fix, compilation.seconds, compilation.location, compilation.id
+            )
+            hub.report(finding)
+            return
+
+
+def _instructions(code: CodeType) -> tuple[object, ...]:
+    constants = (_instructions(c) if isinstance(c, CodeType) else c for c in code.co_consts)
+    return code.co_code, code.co_names, code.co_varnames, *constants
+
+
+def report_ignored_hooks(captured: Captured, compilation: Compilation, scope: Scope) -> None:
+    """A hook that was there at compile time is guarded; one with no guard never runs."""
+    tree = captured.guard_tree
+    for source in set(re.findall(r"___dict_contains\('forward', (.+?)\.__dict__\)", tree)):
+        module = scope.get(source)
+        for registry, kind in _HOOKS.items() if isinstance(module, torch.nn.Module) else ():
+            hooks = vars(module).get(registry)
+            if hooks and f"{source}.{registry}" not in tree:
+                code = getattr(next(iter(hooks.values())), "__code__", None)
+                where = sources.locate(code.co_filename, code.co_firstlineno) if code else None
+                name = user_name(source, captured.aliases)
+                message = (
+                    f"The {kind} on `{name}` never runs: `{compilation.function}` was compiled "
+                    "without it, and cache hits ignore hooks that are added later."
+                )
+                fix = (
+                    "Register the hook before the first call, or set "
+                    "`torch._dynamo.config.skip_nnmodule_hook_guards = False` before it."
+                )
+                hub.report(Finding("ignored_hook", message, fix, 0.0, where))
