@@ -1,0 +1,1 @@
+"""PyTensor's PyTorch and JAX linkers: observing the stock ones, and our own subclasses."""

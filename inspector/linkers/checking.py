@@ -1,0 +1,183 @@
+"""`check` of a PyTensor function: the first stage that departs from FAST_COMPILE.
+
+Every run is of a copy of the code, on copies of the values, so the function stays as it was.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pytensor
+from pytensor.graph.replace import clone_replace
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.type import RandomType
+
+from inspector.errors import InspectorError
+from inspector.linkers import failures, functions, history, reference
+from inspector.linkers.functions import Function, Target
+from inspector.linkers.graphs import Graph, Variable
+from inspector.linkers.portrait import Mark, Path, told
+from inspector.model import Check
+from inspector.observe import hub
+from inspector.observe.values import error_text
+
+# Errors add up along a graph, so its outputs get more room than one node does.
+SLACK = 10
+
+Culprit = tuple[Path, str]
+
+
+@dataclass(frozen=True)
+class Rung:
+    """A stage, a way to run the graph as of that stage, and a way to find its faulty node."""
+
+    stage: str
+    run: Callable[[list[Any]], Any]
+    blame: Callable[[list[Any]], Culprit | None]
+
+
+def check(fn: Function, target: Target, inputs: list[Any]) -> Check:
+    state = np.random.get_state()
+    try:
+        with hub.muted(), warnings.catch_warnings(action="ignore"):
+            return _Comparison(fn, target, inputs).result()
+    finally:
+        np.random.set_state(state)
+
+
+class _Comparison:
+    def __init__(self, fn: Function, target: Target, inputs: list[Any]) -> None:
+        self.fn, self.inputs = fn, inputs
+        self.notes: list[str] = []
+        self.rewritten = Graph.of(fn.maker.fgraph)
+        self.past = history.of(fn.maker.fgraph)
+        self.plain_inputs = inputs
+        self.random: set[Variable] = set()
+        if target == "torch":
+            from inspector.linkers.torch_ladder import rungs
+        else:
+            from inspector.linkers.jax_ladder import rungs
+
+            self._allow_other_draws()
+        self.rungs = rungs(fn, self.notes)
+        if self.past is None:
+            self.notes.append(
+                "The graph as written was not seen, so the reference is the rewritten graph, "
+                "and the rewrites are not checked."
+            )
+        try:
+            written = self.past.written if self.past else self.rewritten
+            self.expected = _fast_compile(written, deepcopy(self.plain_inputs))
+        except Exception as error:
+            raise InspectorError(
+                f"`{functions.name(fn)}` cannot be checked on these arguments, because "
+                f"FAST_COMPILE fails on them: {error_text(error, lines=1)}"
+            ) from error
+
+    def _allow_other_draws(self) -> None:
+        self.random = {each for each in self.rewritten.inputs if isinstance(each.type, RandomType)}
+        if self.random:
+            self.plain_inputs = [
+                np.random.default_rng(0) if variable in self.random else value
+                for variable, value in zip(self.rewritten.inputs, self.inputs, strict=True)
+            ]
+            self.notes.append(
+                "JAX draws other random numbers than NumPy, so results that depend on a draw "
+                "are compared in shape and dtype only."
+            )
+
+    def result(self) -> Check:
+        *earlier, last = self.rungs
+        name = functions.name(self.fn)
+        final = self._departure(last)
+        if not final:
+            return Check(True, message=f"`{name}` agrees with FAST_COMPILE.", notes=self.notes)
+        rung, departure = next(
+            ((each, found) for each in self._ladder(earlier) if (found := self._departure(each))),
+            (last, final),
+        )
+        message = f"`{name}` departs from FAST_COMPILE at the stage `{rung.stage}`: {departure}."
+        portrait = functions.portrait(self.fn)
+        culprit = rung.blame(deepcopy(self.inputs))
+        marks = {culprit[0]: Mark("failed", culprit[1])} if culprit else {}
+        graph = portrait.marked(marks)["rewritten" if rung.stage == "rewritten" else "funcified"]
+        node = None
+        if culprit:
+            path, note = culprit
+            wanted = portrait.applies[path].name
+            names = [
+                each.name if graph.name == "rewritten" else each.origins[0][1]
+                for each in graph.nodes
+            ]
+            node = graph.nodes[names.index(wanted)]
+            message += f" It begins with {told(node)}, which {note.rstrip('.')}."
+            if rung.stage == "funcified" and functions.target_of(self.fn.maker.linker) == "torch":
+                message += f" {failures.FALLBACK_ADVICE}"
+        return Check(False, rung.stage, node, message, self.notes, graph)
+
+    def _ladder(self, linked: Sequence[Rung]) -> Iterator[Rung]:
+        if self.past is not None:
+            yield Rung(
+                "rewritten",
+                lambda _: _fast_compile(self.rewritten, deepcopy(self.plain_inputs), rewrite=False),
+                lambda _: self._first_changed_node(),
+            )
+        yield from linked
+
+    def _departure(self, rung: Rung) -> str:
+        try:
+            outputs = list(rung.run(deepcopy(self.inputs)) or ())
+        except Exception as error:
+            cause = error.__cause__ if isinstance(error, failures.GraphError) else error
+            return f"it raises {error_text(cause or error, lines=1).rstrip('.')}"
+        updates, labels = self.fn.maker.fgraph.update_mapping or {}, functions.labels(self.fn)
+        for index, (actual, expected) in enumerate(zip(outputs, self.expected, strict=True)):
+            if problem := self._difference(self.rewritten.outputs[index], actual, expected):
+                shared = updates.get(index)
+                what = f"output {index}" if shared is None else f"the update of `{labels[shared]}`"
+                return f"{what} {problem}"
+        return ""
+
+    def _difference(self, variable: Variable, actual: Any, expected: Any) -> str:
+        sources = list(ancestors([variable]))
+        return reference.difference(
+            actual,
+            expected,
+            values=not self.random.intersection(sources),
+            slack=SLACK,
+            via=sources,
+        )
+
+    def _first_changed_node(self) -> Culprit | None:
+        if self.past is None:
+            return None
+        before = reference.Evaluate(self.past.written).values(deepcopy(self.plain_inputs))
+        after = reference.Evaluate(self.rewritten).values(deepcopy(self.plain_inputs))
+        for index, node in enumerate(self.rewritten.nodes):
+            for output in node.outputs:
+                original = self.past.stands_for.get(output)
+                if original not in before or reference.has_arbitrary_values(node):
+                    continue
+                if output not in after:
+                    return (index,), "fails where the graph as written does not"
+                if problem := self._difference(output, after[output], before[original]):
+                    return (index,), problem
+        return None
+
+
+def _fast_compile(graph: Graph, values: list[Any], rewrite: bool = True) -> list[Any]:
+    """Shared variables become plain inputs, so that none is read or updated."""
+    inputs = [each.type() for each in graph.inputs]
+    outputs = clone_replace(graph.outputs, dict(zip(graph.inputs, inputs, strict=True)))
+    mode = pytensor.compile.mode.get_mode("FAST_COMPILE")
+    function = pytensor.function(
+        inputs,
+        outputs,
+        mode=mode if rewrite else mode.excluding("canonicalize", "stabilize", "specialize"),
+        on_unused_input="ignore",
+        accept_inplace=True,
+    )
+    return list(function(*values))

@@ -1,0 +1,134 @@
+"""Errors that name the nodes at fault and carry the graph with those nodes marked."""
+
+import traceback
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from inspector.errors import InspectorError
+from inspector.linkers import graphs
+from inspector.linkers.graphs import Apply, Graph
+from inspector.linkers.portrait import Frame, Mark, Path, Portrait, told
+from inspector.model import Stage
+from inspector.observe import sources
+from inspector.observe.values import error_text
+
+FALLBACK_ADVICE = (
+    "Build the function with `mode=inspector.mode(fallback=True)` to run such nodes through "
+    "their own `perform`."
+)
+
+
+class GraphError(InspectorError):
+    """A PyTensor graph could not be built or run. `graph` shows where."""
+
+    graph: Stage | None = None
+    marks: Mapping[Path, Mark] = {}
+    #: True once a recording has the graph, which then need not be drawn beside the traceback.
+    recorded = False
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GraphError, self.args
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython calls this when the error ends a cell."""
+        from IPython.display import display
+
+        if self.graph is not None and not self.recorded:
+            display(self.graph)
+        frames = traceback.extract_tb(self.__traceback__)
+        packages = ("inspector", "pytensor", "IPython")
+        lines = [
+            f"{sources.locate(frame.filename, frame.lineno or 0)}: {frame.line}"
+            for frame in frames
+            if not sources.in_package(frame.filename, *packages)
+        ]
+        return [*lines, f"{type(self).__name__}: {self}"]
+
+
+class ConversionError(GraphError, NotImplementedError):
+    """Some Ops have no conversion for the linker."""
+
+
+def unconvertible(graph: Graph, convert: Callable[[Apply], object]) -> dict[Path, Mark]:
+    """Every node that `convert` refuses. Inside an inner graph, the innermost that it refuses."""
+    marks: dict[Path, Mark] = {}
+    for index, node in enumerate(graph.nodes):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                convert(node)
+        except Exception as error:
+            # Where the Op itself has no conversion, its inner graph was never tried.
+            inner = graphs.inner_graph(node) if _entered_inner_graph(error) else None
+            within = unconvertible(inner, convert) if inner else {}
+            marks |= {(index, *path): mark for path, mark in within.items()}
+            if not within:
+                marks[index,] = Mark("failed", refusal(error))
+    return marks
+
+
+def _entered_inner_graph(error: BaseException) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code.co_name == "fgraph_to_python" for frame, _ in frames)
+
+
+def refusal(error: BaseException) -> str:
+    """Why a conversion failed, as a clause."""
+    if "conversion for the given" in str(error):
+        return "has no conversion"
+    return f"cannot be converted ({error_text(error, lines=1).rstrip('.')})"
+
+
+def listing(portrait: Portrait, marks: Mapping[Path, Mark]) -> str:
+    """One entry for each marked node, with the user's line under it."""
+    entries = []
+    for path, mark in marks.items():
+        node = portrait.applies[path]
+        within = f", inside `{node.module}`," if node.module else ""
+        code = f"\n      {node.location.code}" if node.location and node.location.code else ""
+        entries.append(f"  {told(node)}{within} {mark.note}{code}")
+    return "\n".join(dict.fromkeys(entries))
+
+
+def conversion_error(
+    portrait: Portrait, marks: Mapping[Path, Mark], library: str, advice: str
+) -> ConversionError:
+    ops = ", ".join(dict.fromkeys(portrait.applies[path].op for path in marks))
+    message = f"The {library} linker cannot convert {ops}:\n{listing(portrait, marks)}\n{advice}"
+    return _with_graph(ConversionError(message), portrait, marks)
+
+
+def call_error(
+    portrait: Portrait, path: Path, note: str, cause: BaseException, advice: str = ""
+) -> GraphError:
+    """An error that names the node, and that handlers for the type of `cause` still catch."""
+    marks = {path: Mark("failed", note)}
+    message = f"{listing(portrait, marks).strip()}\n{advice}".strip()
+    try:
+        kind: Any = type(type(cause).__name__, (GraphError, type(cause)), {})
+        error = kind.__new__(kind)
+        error.args = (message,)
+    except TypeError:
+        error = GraphError(message)
+    return _with_graph(error, portrait, marks)
+
+
+def _with_graph(error: Any, portrait: Portrait, marks: Mapping[Path, Mark]) -> Any:
+    error.marks, error.graph = marks, portrait.marked(marks)["rewritten"]
+    return error
+
+
+def frames_of(error: BaseException) -> list[Frame]:
+    """The frames that an error passed through, then those that dynamo was tracing."""
+    passed = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+    traced = [(each.filename, each.lineno) for each in getattr(error, "real_stack", None) or ()]
+    return passed + traced
+
+
+def raised_in(portrait: Portrait, error: BaseException) -> Path | None:
+    """The innermost node whose generated line is on the error's stack."""
+    nodes = portrait.at(frames_of(error))
+    return portrait.path(nodes[-1]) if nodes else None

@@ -1,0 +1,154 @@
+"""The graph as it was written, and the rewrites that led from it to the one that is linked."""
+
+from collections import defaultdict
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from pytensor.graph.basic import Constant, clone_get_equiv
+from pytensor.graph.features import Feature
+from pytensor.graph.rewriting.basic import GraphRewriter
+
+from inspector.linkers import graphs
+from inspector.linkers.graphs import Apply, Graph, Variable
+from inspector.linkers.sketch import Drawn, Sketch
+from inspector.model import Node, Rewrite
+from inspector.observe import hub
+
+# Kept beside the graphs, so that a pickled function carries nothing of ours.
+_histories: WeakKeyDictionary[Any, "History"] = WeakKeyDictionary()
+
+
+class History(Feature):  # type: ignore[misc]
+    """Follows a FunctionGraph through its rewrites. It must not refer to the graph itself."""
+
+    def __init__(self, fgraph: Any) -> None:
+        graph = Graph.of(fgraph)
+        self.sketch = Sketch("pytensor", graph)
+        self.rewrites: list[Rewrite] = []
+        # Rewrites change nodes in place, so only a copy stays as it was written.
+        copies = clone_get_equiv(graph.inputs, graph.outputs, copy_inputs=False, copy_orphans=False)
+        self.written = Graph(
+            graph.inputs,
+            [copies.get(each, each) for each in graph.outputs],
+            [copies[each] for each in graph.nodes],
+        )
+        #: For a variable of the live graph, the one of `written` whose value it should have.
+        self.stands_for = {out: copies[out] for node in graph.nodes for out in node.outputs}
+        self._sources: dict[Apply, list[Drawn]] = {each.apply: [each] for each in self.sketch.drawn}
+        self._imported: list[Apply] = []
+        self._pruned: list[Apply] = []
+        self._heirs: list[Apply] = []
+        self._replacing: tuple[Variable, Variable] | None = None
+        self._logged: dict[tuple[Variable, Variable], Rewrite] = {}
+
+    def clone(self) -> Any:
+        """A copy of the graph is not followed."""
+        return Feature()
+
+    def on_import(self, fgraph: Any, node: Apply, reason: Any) -> None:
+        if node not in self._sources:
+            self._imported.append(node)
+
+    def on_prune(self, fgraph: Any, node: Apply, reason: Any) -> None:
+        self._pruned.append(node)
+
+    def on_change_input(
+        self, fgraph: Any, node: Apply, index: int, old: Variable, new: Variable, reason: Any = None
+    ) -> None:
+        with hub.contained("Following PyTensor's rewrites"):
+            if isinstance(reason, tuple) and reason[0] == "Revert":
+                if undone := self._logged.pop((new, old), None):
+                    self.rewrites = [each for each in self.rewrites if each is not undone]
+            else:
+                self._follow(old, new, reason)
+        self._imported, self._pruned = [], []
+
+    def _follow(self, old: Variable, new: Variable, reason: Any) -> None:
+        # One replacement comes as one event for each reader of `old`; the last one prunes.
+        if self._replacing != (old, new):
+            self._replacing = old, new
+            self._heirs = self._imported
+            if not self._heirs and old.owner and new.owner and old.owner.op == new.owner.op:
+                self._heirs = [new.owner]
+            if old in self.stands_for:
+                self.stands_for.setdefault(new, self.stands_for[old])
+            self._log(old, new, reason)
+        gone = [each for node in (old.owner, *self._pruned) for each in self._sources.get(node, ())]
+        for heir in self._heirs:
+            known = self._sources.get(heir, []) + gone
+            self._sources[heir] = list({id(each): each for each in known}.values())
+
+    def _log(self, old: Variable, new: Variable, reason: Any) -> None:
+        if isinstance(old, Constant) and isinstance(new, Constant):
+            return
+        name = getattr(reason, "__name__", None) or getattr(reason, "name", None) or reason
+        written = (each.node.location for each in self._sources.get(old.owner, ()))
+        location = next(filter(None, written), None)
+        rewrite = Rewrite(str(name), graphs.expression(old), graphs.expression(new), location)
+        self._logged[old, new] = rewrite
+        self.rewrites.append(rewrite)
+
+    def link(self, rewritten: Sketch) -> None:
+        """Gives the nodes of the rewritten graph their origins, and lines where they lack one."""
+        ends = zip(
+            [*rewritten.inputs, rewritten.output],
+            [*self.sketch.inputs, self.sketch.output],
+            strict=True,
+        )
+        for node, source in ends:
+            _descend(node, [source])
+        for drawn in rewritten.drawn:
+            _link(drawn, self._sources.get(drawn.apply, []))
+
+
+def _link(drawn: Drawn, sources: list[Drawn]) -> None:
+    _descend(drawn.node, [each.node for each in sources])
+    written, kept = defaultdict(list), defaultdict(list)
+    for source in sources:
+        for each in source.inner:
+            written[each.node.op].append(each)
+    for each in drawn.inner:
+        kept[each.node.op].append(each)
+    # Inner graphs are rewritten out of our sight: pair their nodes only where nothing changed.
+    for op, nodes in kept.items():
+        for index, each in enumerate(nodes):
+            _link(each, [written[op][index]] if len(written[op]) == len(nodes) else sources)
+
+
+def _descend(node: Node, sources: list[Node]) -> None:
+    node.origins = tuple(("pytensor", source.name) for source in sources)
+    # Of several nodes that became this one, the one with the same Op says best where it began.
+    likeliest = sorted(sources, key=lambda source: source.op != node.op)
+    node.location = next((each.location for each in likeliest if each.location), node.location)
+
+
+def begin(fgraph: Any) -> None:
+    """Starts to follow the graph of a function, if nothing does yet. Inner graphs are left out."""
+    if fgraph.update_mapping is not None and fgraph not in _histories:
+        with hub.contained("Following PyTensor's rewrites"):
+            history = History(fgraph)
+            fgraph.attach_feature(history)
+            _histories[fgraph] = history
+
+
+def end(fgraph: Any) -> None:
+    if history := of(fgraph):
+        fgraph.remove_feature(history)
+
+
+def of(fgraph: Any) -> History | None:
+    return _histories.get(fgraph)
+
+
+class BeginHistory(GraphRewriter):  # type: ignore[misc]
+    """Runs before every rewrite, and changes nothing. A mode's query carries it through PyMC."""
+
+    def apply(self, fgraph: Any) -> None:
+        begin(fgraph)
+
+
+class EndHistory(GraphRewriter):  # type: ignore[misc]
+    """Runs after every rewrite."""
+
+    def apply(self, fgraph: Any) -> None:
+        end(fgraph)

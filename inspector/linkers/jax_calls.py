@@ -1,0 +1,206 @@
+"""Calls of a PyTensor function on JAX: whether each compiled, why, and into what."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import jax
+from pytensor.tensor.random.type import RandomType
+
+from inspector.errors import InspectorError
+from inspector.linkers import accounts, failures, functions, jax_signatures, jax_stages
+from inspector.linkers.functions import Function
+from inspector.linkers.jax_signatures import Signature
+from inspector.linkers.portrait import Mark
+from inspector.model import Cause, CauseKind, Compilation
+from inspector.model.compilation import Detail
+from inspector.observe import hub
+from inspector.observe.upstream import Private
+from inspector.observe.values import error_text
+
+_cache_size = Private("jaxlib._jax", "PjitFunction._cache_size")
+_PHASES = {
+    "/jax/core/compile/jaxpr_trace_duration": "trace",
+    "/jax/core/compile/jaxpr_to_mlir_module_duration": "lower",
+    "/jax/core/compile/backend_compile_duration": "xla",
+}
+
+# By a function's `vm`: the compilation for each key that was seen while recording.
+_entries: WeakKeyDictionary[Any, dict[Signature, Compilation]] = WeakKeyDictionary()
+
+
+def jitted(fn: Function) -> Any:
+    """The result of `jax.jit`. If sizes are compiled in, the linker wraps it in a closure."""
+    runner = getattr(fn.vm.jit_fn, "fn", fn.vm.jit_fn)
+    enclosed = [cell.cell_contents for cell in getattr(runner, "__closure__", None) or ()]
+    return next(each for each in (runner, *enclosed) if hasattr(each, "trace"))
+
+
+def key_of(fn: Function, inputs: Sequence[Any]) -> Signature:
+    return jax_signatures.signature(inputs, fn.maker.linker.scalar_shape_inputs)
+
+
+def known_keys(fn: Function) -> list[Signature]:
+    """Our linker knows every key. Of a stock function, only those that were recorded are known."""
+    return list(getattr(fn.vm.jit_fn, "seen", None) or _entries.get(fn.vm, ()))
+
+
+def has_unseen_entries(fn: Function) -> bool:
+    return not hasattr(fn.vm.jit_fn, "seen") and _cache_size(jitted(fn)) > len(known_keys(fn))
+
+
+def is_empty(fn: Function) -> bool:
+    return not _cache_size(jitted(fn))
+
+
+def generator_note(fn: Function) -> str:
+    names = [
+        f"`{label}`"
+        for spec, label in zip(fn.maker.inputs, functions.labels(fn), strict=True)
+        if spec.shared and isinstance(spec.variable.type, RandomType)
+    ]
+    if not names:
+        return ""
+    return (
+        f"`{functions.name(fn)}` draws from a copy of the shared random generator "
+        f"{', '.join(names)}. The original never advances, and `set_value` on it has no effect."
+    )
+
+
+def compilation_for(fn: Function, key: Signature) -> Compilation:
+    entries = _entries.setdefault(fn.vm, {})
+    if key not in entries or entries[key].dropped:
+        entries[key] = _read(fn, key)
+    return entries[key]
+
+
+def _read(fn: Function, key: Signature) -> Compilation:
+    """Tracing and lowering again come from JAX's caches, and compile nothing."""
+    device = getattr(fn.vm.jit_fn, "device", None)
+    platform = (device or jax.devices()[0]).platform
+    name = functions.name(fn)
+    compilation = Compilation(accounts.new_id("jax"), name, backend="jax", device=platform)
+    compilation.generated = True
+    portrait = functions.portrait(fn)
+    portrait.add_to(compilation, {})
+    guards = jax_signatures.guards(key, portrait.inputs)
+    compilation._add_step(lambda detail: detail.guards.extend(guards))
+    with hub.contained("JAX's stages"), jax.default_device(device) if device else nullcontext():
+        traced = jitted(fn).trace(*jax_signatures.stand_ins(key))
+        sources = [
+            node
+            for argument, node in zip(key, portrait.inputs, strict=True)
+            for _ in argument.arrays
+        ]
+        jaxpr = jax_stages.jaxpr_stage(traced.jaxpr, portrait, sources)
+        text = traced.lower().as_text(debug_info=True)
+
+        def add_stages(detail: Detail) -> None:
+            detail.stages["jaxpr"] = jaxpr
+            detail.stages["stablehlo"] = jax_stages.stablehlo_stage(text, jaxpr, portrait)
+
+        compilation._add_step(add_stages)
+    return compilation
+
+
+@contextmanager
+def _timings() -> Iterator[dict[str, float]]:
+    """The compile phases that end on this thread. The outermost of each ends last."""
+    timings: dict[str, float] = {}
+    thread = threading.get_ident()
+
+    def listen(event: str, duration_secs: float, **_: Any) -> None:
+        if event in _PHASES and threading.get_ident() == thread:
+            timings[_PHASES[event]] = duration_secs
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield timings
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@contextmanager
+def recorded(
+    fn: Function, args: Sequence[Any], kwargs: Mapping[str, Any], opened: hub.OpenCall
+) -> Iterator[None]:
+    """Fills in `opened` from the call that runs in the block."""
+    key = None
+    with ExitStack() as stack:
+        with hub.contained("Recording JAX calls"):
+            if candidate := _key_of_call(fn, args, kwargs):
+                earlier, unseen = known_keys(fn), has_unseen_entries(fn)
+                timings = stack.enter_context(_timings())
+                texts: list[str] = []
+                if candidate[0] not in earlier:
+                    stack.enter_context(hub.compiling(functions.name(fn)))
+                    if unseen:
+                        texts = stack.enter_context(jax_signatures.explanations())
+                key = candidate[0]
+        try:
+            yield
+        except Exception as error:
+            if key is not None:
+                with hub.contained("Explaining a failed JAX call"):
+                    _failed(fn, opened, error)
+            raise
+    if key is None:
+        return
+    with hub.contained("Recording JAX calls"):
+        if "xla" in timings:
+            opened.built(_built(fn, key, earlier, texts if unseen else None, timings))
+        else:
+            opened.ran(compilation_for(fn, key))
+        if note := generator_note(fn):
+            hub.note(note)
+
+
+def _key_of_call(fn: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Signature]:
+    """Nothing if the arguments are wrong: the call itself is about to say so."""
+    try:
+        return [key_of(fn, functions.bind(fn, args, kwargs))]
+    except (InspectorError, TypeError):
+        return []
+
+
+def _built(
+    fn: Function,
+    key: Signature,
+    earlier: list[Signature],
+    explanations: list[str] | None,
+    timings: dict[str, float],
+) -> Compilation:
+    entries = _entries.setdefault(fn.vm, {})
+    portrait = functions.portrait(fn)
+    previous, causes = jax_signatures.nearest(key, earlier, portrait.inputs)
+    if not earlier and explanations is not None:
+        generated_name = functions.source_function(fn).__name__
+        causes = jax_signatures.explained(explanations, generated_name, portrait.variables)
+    if not causes and (earlier or explanations is not None):
+        reason = (
+            "JAX's settings changed, or its caches were cleared"
+            if earlier
+            else "the entries that JAX compiled before this recording could not be read"
+        )
+        causes = [Cause(CauseKind.OTHER, functions.name(fn), "", "", guard=reason)]
+    compilation = _read(fn, key)
+    compilation.causes, compilation.timings = tuple(causes), dict(timings)
+    compilation.seconds = sum(timings.values())
+    compilation.previous = entries[previous].id if previous in entries else None
+    entries[key] = compilation
+    return compilation
+
+
+def _failed(fn: Function, opened: hub.OpenCall, error: Exception) -> None:
+    portrait, name = functions.portrait(fn), functions.name(fn)
+    if isinstance(error, failures.GraphError):
+        marks, error.recorded = error.marks, True
+    elif path := failures.raised_in(portrait, error):
+        marks = {path: Mark("failed", f"raises {error_text(error, lines=1)}")}
+    else:
+        marks = {}
+    compilation = accounts.graphs_only(name, portrait, marks, error_text(error))
+    opened.failed(compilation)
+    accounts.report(accounts.findings(name, portrait, marks, compilation.id))

@@ -1,0 +1,183 @@
+"""All that PyTensor's side of a function adds to a compilation, as plain data."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from inspector.linkers import generated, history
+from inspector.linkers.graphs import Graph, Names
+from inspector.linkers.sketch import Drawn, Sketch
+from inspector.model import Compilation, Node, NodeKind, Rewrite, Stage
+from inspector.model.compilation import Detail
+from inspector.observe import sources
+
+#: The index of an Apply node in its graph's order, then its index in each inner graph.
+Path = tuple[int, ...]
+Frame = tuple[str, int]
+
+_UNSEEN = (
+    "The graph as written and its rewrites were not seen. To keep them, build the function "
+    "with `mode=inspector.mode()`, or inside the recording."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Mark:
+    """`failed` or `fallback`, and why."""
+
+    kind: str
+    note: str
+
+
+@dataclass
+class Portrait:
+    """The stages `pytensor`, `rewritten` and `funcified`, and how generated code maps to them."""
+
+    stages: dict[str, Stage] = field(default_factory=dict)
+    rewrites: list[Rewrite] = field(default_factory=list)
+    #: The nodes of `rewritten`.
+    applies: dict[Path, Node] = field(default_factory=dict)
+    #: The nodes of `funcified`: by line of generated code, by variable name, and by parameter.
+    lines: dict[Frame, Node] = field(default_factory=dict)
+    variables: dict[str, Node] = field(default_factory=dict)
+    inputs: list[Node] = field(default_factory=list)
+    files: set[str] = field(default_factory=set)
+
+    def at(self, stack: Iterable[Frame]) -> list[Node]:
+        """The nodes of `funcified` that a stack passes through, outermost first."""
+        found = (self.lines.get((file, line)) for file, line in stack)
+        return list({node.name: node for node in found if node}.values())
+
+    def path(self, funcified: Node) -> Path:
+        name = funcified.origins[0][1]
+        return next(path for path, node in self.applies.items() if node.name == name)
+
+    def add_to(self, compilation: Compilation, marks: Mapping[Path, Mark]) -> None:
+        nodes = (node for stage in self.stages.values() for node in stage.nodes)
+        files = {node.location.file for node in nodes if node.location}
+        compilation.sources.update(sources.read(files))
+        compilation._add_step(self._fill)
+        self.mark(compilation, marks)
+
+    def mark(self, compilation: Compilation, marks: Mapping[Path, Mark]) -> None:
+        if marks:
+            now = dict(marks)
+            compilation._add_step(lambda detail: self._mark(detail.stages, now))
+
+    def marked(self, marks: Mapping[Path, Mark]) -> dict[str, Stage]:
+        """Copies of the stages with these nodes marked, to be shown on their own."""
+        detail = Detail()
+        self._fill(detail)
+        self._mark(detail.stages, marks)
+        for stage in detail.stages.values():
+            stage.sources = sources.read({n.location.file for n in stage.nodes if n.location})
+        return detail.stages
+
+    def _fill(self, detail: Detail) -> None:
+        for name, stage in self.stages.items():
+            detail.stages[name] = replace(stage, nodes=[replace(node) for node in stage.nodes])
+        detail.rewrites = list(self.rewrites)
+
+    def _mark(self, stages: dict[str, Stage], marks: Mapping[Path, Mark]) -> None:
+        wanted: dict[tuple[str, str], Mark] = {}
+        for path, mark in marks.items():
+            for depth in range(1, len(path) + 1):
+                node = self.applies[path[:depth]]
+                wanted["rewritten", node.name] = mark
+                written = [self.stages[stage].node(name) for stage, name in node.origins]
+                for source in [each for each in written if each.op == node.op] or written:
+                    wanted["pytensor", source.name] = mark
+        for name in self.stages.keys() & stages.keys():
+            for node in stages[name].nodes:
+                key = node.origins[0] if name == "funcified" else (name, node.name)
+                if key in wanted:
+                    node.mark, node.note = wanted[key].kind, wanted[key].note
+
+
+def paint(fgraph: Any, function: Any = None, labels: Sequence[str] | None = None) -> Portrait:
+    """Reads a rewritten graph, and the function generated from it if there is one."""
+    sketch = Sketch("rewritten", Graph.of(fgraph), labels)
+    portrait = Portrait()
+    if past := history.of(fgraph):
+        past.link(sketch)
+        portrait.stages["pytensor"] = past.sketch.stage
+        portrait.rewrites = past.rewrites
+    else:
+        sketch.stage.note = _UNSEEN
+    portrait.stages["rewritten"] = sketch.stage
+    _number(sketch.drawn, (), portrait.applies)
+    if function is not None:
+        portrait.stages["funcified"] = _Funcified(portrait, sketch).read(function)
+    return portrait
+
+
+def _number(drawn: list[Drawn], above: Path, applies: dict[Path, Node]) -> None:
+    for index, each in enumerate(drawn):
+        applies[(*above, index)] = each.node
+        _number(each.inner, (*above, index), applies)
+
+
+class _Funcified:
+    """Mirrors each node of `rewritten` that generated code has a name for."""
+
+    def __init__(self, portrait: Portrait, sketch: Sketch) -> None:
+        self.portrait = portrait
+        self.sketch = sketch
+        self.names = Names()
+        self.text: list[str] = []
+        self.mirrors: dict[str, Node] = {}
+
+    def read(self, function: Any) -> Stage:
+        listing = generated.Listing.of(function)
+        for node, parameter in zip(self.sketch.inputs, listing.parameters, strict=True):
+            mirror = self.portrait.variables[parameter] = self._mirror(node, parameter, 1, 1)
+            self.portrait.inputs.append(mirror)
+        self._function(function, listing, self.sketch.drawn, outermost=True)
+        last = listing.source.count("\n") + 1
+        self._mirror(self.sketch.output, "output", last, last)
+        names = {name: mirror.name for name, mirror in self.mirrors.items()}
+        nodes = [self.mirrors[each.name] for each in self.sketch.stage.nodes if each.name in names]
+        for node in nodes:
+            node.inputs = tuple(names[name] for name in node.inputs if name in names)
+        return Stage("funcified", "\n".join(self.text).rstrip() + "\n", nodes)
+
+    def _function(
+        self, function: Any, listing: generated.Listing, drawn: list[Drawn], outermost: bool
+    ) -> None:
+        offset = len(self.text)
+        self.text += [*listing.source.split("\n"), "", ""]
+        self.portrait.files.add(listing.file)
+        previous = 1
+        for statement, each in zip(listing.statements, drawn, strict=True):
+            line = offset + statement.line
+            named = [*zip(statement.arguments, each.operands, strict=True)]
+            for name, operand in named:
+                if operand.kind == NodeKind.CONSTANT and operand.name not in self.mirrors:
+                    self.portrait.variables[name] = self._mirror(operand, name, line, line)
+                    self.mirrors[operand.name].spans = ()
+            mirror = self._mirror(each.node, statement.targets[0], offset + previous + 1, line)
+            previous = statement.line
+            self.portrait.lines[listing.file, statement.line] = mirror
+            if outermost:
+                self.portrait.variables.update(dict.fromkeys(statement.targets, mirror))
+            callee = function.__globals__.get(statement.callee)
+            for inner in generated.inside(callee) if each.inner else ():
+                inner_listing = generated.Listing.of(inner)
+                arities = [len(one.arguments) for one in inner_listing.statements]
+                if arities == [len(one.operands) for one in each.inner]:
+                    self._function(inner, inner_listing, each.inner, outermost=False)
+                    break
+
+    def _mirror(self, node: Node, name: str, first: int, last: int) -> Node:
+        self.mirrors[node.name] = replace(
+            node,
+            name=self.names.take(name),
+            spans=((first, last),),
+            origins=(("rewritten", node.name),),
+        )
+        return self.mirrors[node.name]
+
+
+def told(node: Node) -> str:
+    """A node in a sentence: `IfElse` at In[3] line 4."""
+    return f"`{node.op}` at {node.location}" if node.location else f"`{node.op}`"

@@ -1,0 +1,52 @@
+"""Running the code of a stock `mode="PYTORCH"` function aside, as its own linker would."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
+from typing import Any
+
+import pytensor.link.utils
+import torch
+from pytensor.link.pytorch.dispatch import pytorch_typify
+
+from inspector.linkers import functions, torch_code, torch_steps
+from inspector.linkers.functions import Function
+from inspector.linkers.graphs import Graph
+
+
+def tensors(inputs: Sequence[Any]) -> list[Any]:
+    return [pytorch_typify(each) for each in inputs]
+
+
+def find_fault(fn: Function, inputs: Sequence[Any], error: Exception) -> torch_steps.Fault | None:
+    try:
+        operands = tensors(inputs)
+    except Exception:
+        # The stock linker does not take an input, and the error says so.
+        return None
+    function, graph = functions.source_function(fn), Graph.of(fn.maker.fgraph)
+    return torch_steps.find_fault(function, graph, operands, functions.portrait(fn), error)
+
+
+@contextmanager
+def functors_in_place(runner: Any | None) -> Iterator[None]:
+    """Puts a stock runner's functors where its guards look for them, as it does for a call."""
+    namespace = vars(pytensor.link.utils)
+    functors = {name[1:]: functor for name, functor in getattr(runner, "gen_functors", ())}
+    before = {name: namespace[name] for name in functors.keys() & namespace.keys()}
+    try:
+        namespace.update(functors)
+        yield
+    finally:
+        for name in functors:
+            namespace.pop(name, None)
+        namespace.update(before)
+
+
+def run(fn: Function, function: Any, inputs: Sequence[Any], backend: str | None) -> Any:
+    """Runs `function` in the place of the generated one, compiled unless `backend` is None."""
+    runner = copy(fn.vm.jit_fn)
+    runner.fn = function if backend is None else torch.compile(function, backend=backend)
+    # The stock linker set this flag when it built the function, but only on that thread.
+    with functors_in_place(runner), torch_code.sizes_from_data():
+        return runner(*inputs)
