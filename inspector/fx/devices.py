@@ -31,3 +31,17 @@ def resolve(device: "str | torch.device | None") -> torch.device:
     elif parsed.type in choices and not parsed.index:
         return torch.device("mps", 0) if parsed.type == "mps" else torch.device(parsed.type)
     raise InspectorError(f"The device {str(wanted)!r} is not present. {listing}")
+
+
+def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The tensor on `device`, with the same strides wherever its elements do not overlap."""
+    if tensor.device == device:
+        return tensor
+    moved = tensor.to(device)
+    if moved.stride() == tensor.stride():
+        return moved
+    # `to` packs a tensor that has gaps or repeats; the graph was compiled for its own strides.
+    first = tuple(slice(0, 1) if step == 0 else slice(None) for step in tensor.stride())
+    spread = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+    spread[first] = moved[first]
+    return spread

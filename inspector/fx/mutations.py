@@ -161,7 +161,9 @@ class _Fates:
         # Dynamo names a node after the user's variable, with a number if that name is taken.
         words = re.findall(r"\w+", node.location.code) if node and node.location else []
         names = [
-            each for name in (site.owner, site.target) for each in (name, re.sub(r"_\d+$", "", name))
+            each
+            for name in (site.owner, site.target)
+            for each in (name, re.sub(r"_\d+$", "", name))
         ]
         return next((name for name in names if name in words), site.owner)
 

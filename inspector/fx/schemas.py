@@ -24,7 +24,7 @@ _PARSE = Private("torch._C", "parse_schema")
 #: Each mutable operator's name, and that of the form that `register_functional_op` gave it.
 registered_twins: dict[str, str] = {}
 
-_ANNOTATION = re.compile(r"(?<=[\w\]?)])\([\w|*]+!?(?: -> [\w|*]+)?\)")
+_ANNOTATION = re.compile(r"(?<=[\w\]?)])\([\w|*$]+!?(?: -> [\w|*$]*)?\)")
 _TOKEN = re.compile(r"\"(?:\\.|[^\"\\])*\"|'(?:\\.|[^'\\])*'|.", re.DOTALL)
 _AUGMENTED = re.compile(
     r"__i(add|sub|mul|matmul|truediv|floordiv|mod|pow|lshift|rshift|and|xor|or)__"

@@ -1,0 +1,71 @@
+"""Handing a traced graph to a `torch.compile` backend, with no dynamo in front of it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from inspector.errors import InspectorError
+from inspector.fx.annotator import mark_of
+from inspector.fx.recorder import Traced, with_graph
+from inspector.fx.writes import storage_of
+from inspector.observe.upstream import Private
+from inspector.observe.values import describe
+
+_LOOKUP = Private("torch._dynamo.backends.registry", "lookup_backend")
+_FAKE_MODE = Private("torch._subclasses.fake_tensor", "FakeTensorMode")
+_CONTEXT = Private("torch._guards", "TracingContext")
+_TRACING = Private("torch._guards", "tracing")
+_SET_GRAD_ENABLED = Private("torch._C", "_set_grad_enabled")
+
+Backend = Callable[..., Callable[..., Any]]
+
+
+def find(backend: Any) -> Backend:
+    if callable(backend):
+        return backend  # type: ignore[no-any-return]
+    if isinstance(backend, str) and backend in torch.compiler.list_backends(exclude_tags=()):
+        return _LOOKUP(backend)  # type: ignore[no-any-return]
+    raise InspectorError(
+        f"There is no backend {describe(backend)}. Pass 'inductor', 'aot_eager', 'eager', "
+        "another name from torch.compiler.list_backends(), or a function."
+    )
+
+
+def runnable(traced: Traced) -> Traced:
+    """A copy of the graph that turns autograd off and on where the traced function did."""
+    copy = with_graph(traced, traced.module, traced.inputs)
+    graph = copy.module.graph
+    outer = current = torch.is_grad_enabled()
+    for node in list(graph.nodes):
+        if node.op not in ("call_function", "output"):
+            continue
+        wanted = outer if node.op == "output" else mark_of(node).grad
+        if wanted != current:
+            with graph.inserting_before(node):
+                graph.call_function(_SET_GRAD_ENABLED.get(), (wanted,))
+            current = wanted
+    copy.module.recompile()
+    return copy
+
+
+def compile_graph(
+    backend: Backend, traced: Traced, inputs: Sequence[torch.Tensor]
+) -> Callable[..., Any]:
+    """The backend gets a graph of its own, since it may change it."""
+    module = with_graph(traced, traced.module, traced.inputs).module
+    for node in module.graph.nodes:
+        # The rest refers to the fake tensors and symbols of the trace.
+        node.meta = {"stack_trace": node.stack_trace} if node.stack_trace else {}
+    examples = list(inputs)
+    first_captured = len(inputs) - len(traced.captured)
+    arguments = {storage_of(each) for each in inputs[:first_captured]}
+    for index in range(first_captured, len(inputs)):
+        # That an argument is also a global is no part of the key, so it must not be compiled in.
+        if storage_of(inputs[index]) in arguments:
+            examples[index] = inputs[index].clone()
+    # Sizes that depend on data need a shape environment, and so does the disk cache.
+    mode = _FAKE_MODE(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
+    with _TRACING(_CONTEXT(mode)):
+        return backend(module, examples)

@@ -1,0 +1,90 @@
+"""Whether a value departs from eager's by more than rounding, and how."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from inspector.fx.sandbox import BACKWARD
+from inspector.observe.values import describe, error_text
+
+# Relative and absolute. Compiled code sums in another order, and keeps half-precision
+# intermediates in float32, so these are wider than those of `torch.testing`.
+_TOLERANCES = {torch.float64: (1e-9, 1e-11), torch.float32: (1e-4, 1e-5)}
+_HALF_TOLERANCE = (3e-2, 1e-2)
+
+
+def first_departure(expected: Mapping[str, Any], actual: Mapping[str, Any]) -> str | None:
+    for name, wanted in expected.items():
+        if name == BACKWARD:
+            return None  # Eager has no gradients to compare with.
+        if name not in actual:
+            failure = actual.get(BACKWARD)
+            if failure is not None and name.startswith("the gradient"):
+                return f"backward raises {error_text(failure, lines=2)}"
+            return f"{name} is missing"
+        if how := departure(wanted, actual[name]):
+            return f"{name} {how}"
+    extra = [name for name in actual if name not in expected and name != BACKWARD]
+    return f"there is {extra[0]}, which eager does not give" if extra else None
+
+
+def departure(expected: Any, actual: Any, depth: int = 3) -> str | None:
+    """The rest of a sentence about `actual`, or None if it is as good as `expected`."""
+    if isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor):
+        with torch._C.DisableTorchFunction():
+            return _tensor_departure(expected, actual)
+    if type(expected) is not type(actual):
+        return f"is of type {type(actual).__name__}, not {type(expected).__name__}"
+    if isinstance(expected, np.ndarray | np.number) and expected.dtype.kind in "biufc":
+        return departure(*(torch.from_numpy(np.array(each)) for each in (expected, actual)))
+    if isinstance(expected, float):
+        # Such a number is often a float32 tensor's `.item()`.
+        relative, absolute = _TOLERANCES[torch.float32]
+        same = math.isclose(expected, actual, rel_tol=relative, abs_tol=absolute)
+        same = same or (math.isnan(expected) and math.isnan(actual))
+    elif isinstance(expected, int | str | bytes | torch.Size | torch.dtype | torch.device):
+        same = expected == actual
+    elif depth and hasattr(expected, "__dict__") and not callable(expected):
+        held = (pytree.tree_leaves(vars(each)) for each in (expected, actual))
+        found = (departure(*pair, depth - 1) for pair in zip(*held, strict=False))
+        return next((f"holds a value that {how}" for how in found if how), None)
+    else:
+        same = True
+    return None if same else f"is {describe(actual)}, not {describe(expected)}"
+
+
+def _tensor_departure(expected: torch.Tensor, actual: torch.Tensor) -> str | None:
+    if expected.dtype != actual.dtype:
+        return f"has dtype {actual.dtype}, not {expected.dtype}"
+    if expected.shape != actual.shape:
+        return f"has shape {tuple(actual.shape)}, not {tuple(expected.shape)}"
+    if expected.is_meta or not expected.numel():
+        return None
+    dtype = expected.dtype
+    wanted, got = (each.detach().to_dense().cpu() for each in (expected, actual))
+    if dtype.is_floating_point or dtype.is_complex:
+        relative, absolute = _TOLERANCES.get(dtype.to_real(), _HALF_TOLERANCE)
+        wide = torch.complex128 if dtype.is_complex else torch.float64
+        wanted, got = wanted.to(wide), got.to(wide)
+        # An element near zero may be the difference of large ones, and inherits their error.
+        typical = wanted.abs()[wanted.isfinite()].median().nan_to_num().item()
+        wrong = ~got.isclose(wanted, relative, absolute + relative * typical, equal_nan=True)
+    else:
+        wrong = wanted != got
+    if not wrong.any():
+        return None
+    index = tuple(wrong.nonzero()[0].tolist())
+    shown = [
+        f"{value:.7g}" if isinstance(value, float) else str(value)
+        for value in (got[index].item(), wanted[index].item())
+    ]
+    if not index:
+        return f"is {shown[0]}, not {shown[1]}"
+    return (
+        f"differs in {int(wrong.sum())} of {wrong.numel()} elements: "
+        f"at {list(index)} it is {shown[0]}, not {shown[1]}"
+    )

@@ -1,0 +1,94 @@
+"""The `Compilation` of a graph that goes to a backend outside a recorded dynamo compile."""
+
+import inspect
+import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from inspector.dynamo import graph_facts
+from inspector.dynamo.capture import capture
+from inspector.fx import keys, mutations
+from inspector.fx.annotator import mark_of
+from inspector.fx.arguments import function_name
+from inspector.fx.recorder import Traced
+from inspector.fx.tracer import printed
+from inspector.model import Compilation, Guard, NodeKind
+from inspector.model.compilation import Detail
+from inspector.observe import hub, sources
+from inspector.parsing.artifacts import Artifacts
+from inspector.parsing.kernel_text import parse_kernels
+
+#: The first stage of a `jit` compilation, where others have `dynamo`.
+TRACED = "traced"
+
+
+def new_compilation(identifier: str, fn: Any, key: keys.Key) -> Compilation:
+    compilation = Compilation(identifier, function_name(fn), modes=keys.mode_names())
+    code = getattr(inspect.unwrap(getattr(fn, "forward", fn)), "__code__", None)
+    if code is not None:
+        compilation.location = sources.locate(code.co_filename, code.co_firstlineno)
+    guards = [Guard(name, text) for name, text in keys.conditions(key)]
+    compilation._add_step(lambda detail: detail.guards.extend(guards))
+    return compilation
+
+
+@contextmanager
+def observing(
+    compilation: Compilation, module: torch.fx.GraphModule, first: str = TRACED
+) -> Iterator[Artifacts]:
+    """Gathers `module` as the stage `first`, and the stages that the block compiles it to."""
+    with capture(compilation) as artifacts:
+        with hub.contained("Reading a traced graph"):
+            # It stands where dynamo's graph does, and links to the later stages in the same way.
+            artifacts.take("dynamo_output_graph", printed(module))
+            graph_facts.snapshot(artifacts, "dynamo", module)
+        if first != "dynamo":
+            compilation._add_step(partial(_rename, first))
+        yield artifacts
+
+
+def _rename(first: str, detail: Detail) -> None:
+    if "dynamo" in detail.stages:
+        detail.stages[first] = replace(detail.stages.pop("dynamo"), name=first)
+    for stage in detail.stages.values():
+        for node in stage.nodes:
+            node.origins = tuple((first if s == "dynamo" else s, n) for s, n in node.origins)
+
+
+def describe_trace(
+    compilation: Compilation, artifacts: Artifacts, traced: Traced, note: str
+) -> None:
+    """Adds what only the tracer knows: the user's names, and the writes."""
+    with hub.contained("Describing a traced graph"):
+        facts = artifacts.facts["dynamo"]
+        first_captured = len(traced.names) - len(traced.captured)
+        for index, (node, name) in enumerate(zip(traced.inputs, traced.names, strict=True)):
+            captured = index >= first_captured
+            node.meta["is_buffer"] = name in traced.buffers
+            facts[node.name] = replace(facts[node.name], source=name, is_parameter=captured)
+        for node in traced.module.graph.nodes:
+            if module := mark_of(node).module:
+                facts[node.name] = replace(facts[node.name], source=module)
+        mutations.attach(compilation, traced.module, TRACED)
+        compilation._add_step(partial(_annotate, note))
+
+
+def _annotate(note: str, detail: Detail) -> None:
+    detail.stages[TRACED].note = note
+
+
+def loop_nest(artifacts: Artifacts) -> str:
+    """Each generated kernel and library call, or the last graph if no code was generated."""
+    texts = artifacts.texts
+    if "kernels" not in texts:
+        return texts.get("aten") or texts.get("dynamo", "")
+    lines = texts["kernels"].split("\n")
+    nodes = parse_kernels("kernels", texts["kernels"]).stage.nodes
+    spans = dict.fromkeys(n.spans[0] for n in nodes if n.kind == NodeKind.OP and n.spans)
+    parts = (textwrap.dedent("\n".join(lines[first - 1 : last])) for first, last in spans)
+    return "\n\n".join(parts) or texts["kernels"]

@@ -1,0 +1,167 @@
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.eval_frame import _debug_get_cache_entry_list as entries
+from torch.testing import assert_close
+
+import inspector
+
+aten = torch.ops.aten
+
+
+def test_a_sound_module_passes_and_everything_is_left_as_it_was():
+    steps = torch.zeros(())
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.calls = nn.BatchNorm1d(4), 0
+
+        def forward(self, x, seen):
+            self.calls += 1
+            steps.add_(1)
+            seen["count"][1:].add_(1)
+            return nn.functional.dropout(self.norm(x)) + random.random()
+
+    net = Net()
+    compiled = torch.compile(net, backend="eager")
+    x, seen = torch.randn(8, 4, requires_grad=True), {"count": torch.zeros(2)}
+    compiled(x[:5], seen)
+
+    def state():
+        return (
+            [t.clone() for t in (x, seen["count"], steps, *net.state_dict().values())],
+            [torch.get_rng_state(), net.calls, random.getstate()[1], x.grad, net.norm.weight.grad],
+            [len(entries(Net.forward.__code__)), len(vars(net))],
+        )
+
+    before = state()
+    with inspector.record() as rec:
+        result = inspector.check(compiled, x, kwargs={"seen": seen})
+    assert result.ok and (result.stage, result.node, result.notes) == (None, None, [])
+    assert_close(state(), before, rtol=0, atol=0)
+    assert not rec.calls and not rec.compilations
+
+
+def test_a_departure_in_dynamo_and_no_size_history_left_behind():
+    def two_faced(x):
+        y = x.sin()
+        if torch.compiler.is_compiling():
+            y = y * 1.01
+        return y + 1
+
+    compiled = torch.compile(two_faced, backend="eager")
+    result = inspector.check(compiled, torch.ones(3))
+    assert (result.ok, result.stage, result.node.op) == (False, "dynamo", "mul")
+    assert result.node.location.code == "y = y * 1.01" and "3 of 3" in result.message
+    assert entries(two_faced.__code__) == []
+    with inspector.record() as rec:
+        compiled(torch.ones(5))
+    assert rec.compilations[0].symbols == {}
+
+
+@torch.library.custom_op("fx_check::sneaky", mutates_args=["total"])
+def sneaky(total: torch.Tensor, scratch: torch.Tensor) -> None:
+    total.add_(1)
+    scratch.mul_(2)
+
+
+@torch.library.custom_op("fx_check::hidden", mutates_args=[])
+def hidden(x: torch.Tensor) -> None:
+    x.numpy()[:] += 1
+
+
+@torch.library.custom_op("fx_check::honest", mutates_args=["total"])
+def honest(total: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    total.add_(x)
+    return x * 2
+
+
+def test_an_undeclared_write_departs_at_aten():
+    def fn(x):
+        y = x.sin()
+        hidden(y)
+        return y * 2
+
+    hidden.register_fake(lambda x: None)
+    result = inspector.check(torch.compile(fn), torch.ones(3))
+    assert result.stage == "aten" and "hidden" in result.node.op
+    assert "writes its argument `x`" in result.notes[0]
+
+
+@pytest.mark.parametrize("compiler", [torch.compile, inspector.jit])
+def test_a_wrong_inductor_pass_is_traced_to_its_node(compiler):
+    def miscompile(graph):
+        for node in graph.find_nodes(op="call_function", target=aten.cos.default):
+            node.target = aten.sin.default
+
+    def fn(x):
+        wave = (x + 1).cos()
+        return wave * 2
+
+    with torch._inductor.config.patch(post_grad_custom_post_pass=miscompile):
+        result = inspector.check(compiler(fn), torch.ones(3))
+    assert result.stage == result.graph.name == "inductor"
+    assert result.node.location.code == "wave = (x + 1).cos()"
+    assert result.node.op != "aten.add.Tensor" and result.node.mark == "failed"
+
+
+def test_a_wrong_gradient_and_a_wrong_dtype(monkeypatch):
+    class Twice(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * (3 if torch.compiler.is_compiling() else 2)
+
+    x = torch.ones(2, requires_grad=True)
+    assert "gradient of `v`" in inspector.check(torch.compile(lambda v: Twice.apply(v)), x).message
+    wide = torch.compile(lambda v: v.double() if torch.compiler.is_compiling() else v + 0)
+    assert "has dtype torch.float64" in inspector.check(wide, x).message
+
+
+def test_a_custom_backend_is_the_last_stage_and_callees_are_noted():
+    def callee(x):
+        x = x + 1
+        torch._dynamo.graph_break()
+        return x
+
+    def fn(x):
+        return callee(x)
+
+    def failing(graph, inputs):
+        raise ValueError("no such kernel")
+
+    result = inspector.check(torch.compile(fn, backend=failing), torch.ones(3))
+    assert result.stage == "failing" and "no such kernel" in result.message
+    assert "`callee`" in result.notes[0] and entries(fn.__code__) == []
+
+
+@pytest.mark.parametrize(
+    ("op", "count", "named"),
+    [(sneaky, 2, "scratch"), (torch.ops.fx_check.sneaky, 2, "scratch"), (hidden, 1, "x")],
+)
+def test_an_op_that_writes_what_it_does_not_declare(op, count, named):
+    args = [torch.zeros(3) for _ in range(count)]
+    result = inspector.check(op, *args)
+    assert (result.ok, result.stage) == (False, "schema")
+    assert f"writes its argument `{named}`" in result.message
+    assert not any(each.any() for each in args)
+
+
+def test_an_honest_op_passes_with_or_without_a_fake_kernel():
+    x = torch.ones(3)
+    assert inspector.check(honest, x, x).ok
+    honest.register_fake(lambda total, x: torch.empty_like(x))
+    assert inspector.check(honest, torch.zeros(3), x).notes == []
+
+
+def test_bad_input():
+    with pytest.raises(inspector.InspectorError, match="fails in eager mode"):
+        inspector.check(torch.compile(lambda a, b: a @ b), torch.ones(2), torch.ones(3))
+    with pytest.raises(inspector.InspectorError, match="got 3"):
+        inspector.check(3)
