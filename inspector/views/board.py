@@ -76,10 +76,15 @@ class Board:
             )
             widget.observe(self._share, "selection")
             self._widgets.append(widget)
+            self.watch()
+            return widget
+
+    def watch(self) -> None:
+        """Keeps the widgets up to date for as long as the journal is live."""
+        with self._lock:
             if self._journal.live and not self._ticking and _in_kernel():
                 self._ticking = True
                 threading.Thread(target=self._tick, daemon=True).start()
-            return widget
 
     def show(self) -> None:
         """Two outputs: a static copy that outlives the kernel, and the widget that hides it."""

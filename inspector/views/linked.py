@@ -1,6 +1,7 @@
 """What the linked panes ask about one compilation."""
 
 import hashlib
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -17,6 +18,7 @@ from inspector.views.picture import picture
 SOURCE = "source"
 _MOST_MATCHES = 30
 _TEXT_STAGES = ("funcified", "stablehlo", "kernels", "backward_kernels")
+_ARITHMETIC = re.compile(r"\btmp\d+ = ")
 
 Line = tuple[str, int]
 
@@ -90,7 +92,11 @@ class Linked:
         """The node's details, and what lights up in each pane."""
         node = self.outline(stage).nodes[name]
         related = self._relatives(stage, name)
-        family = [node, *(each for nodes in related.values() for each in nodes)]
+        # Later stages fuse in the work of other lines, so they speak only if no earlier one does.
+        earlier = list(related.values())[: list(related).index(stage)]
+        family = [node, *(each for nodes in earlier for each in nodes)]
+        if not any(each.location for each in family):
+            family = [node, *(each for nodes in related.values() for each in nodes)]
         lines = [(each.location.file, each.location.line) for each in family if each.location]
         lines += [frame for each in family for frame in reversed(each.stack)]
         return {
@@ -208,10 +214,24 @@ class Linked:
     def _marks(self, stage: str, nodes: Iterable[Node]) -> dict[str, Any]:
         nodes = list(nodes)
         outline = self.outline(stage)
-        return {
+        marks: dict[str, Any] = {
             "boxes": list(dict.fromkeys(outline.drawn_as(node.name) for node in nodes)),
             "spans": [span for node in nodes for span in node.spans],
         }
+        if kernels := [node for node in nodes if node.fused]:
+            fused = ", ".join(dict.fromkeys(map(short_op, kernels[0].fused)))
+            more = f" (1 of {len(kernels)} kernels)" if len(kernels) > 1 else ""
+            marks["caption"] = f"{title(kernels[0])} computes {fused}{more}"
+            marks["body"] = self._body(stage, kernels[0])
+        return marks
+
+    def _body(self, stage: str, kernel: Node) -> int | None:
+        """The first line of a kernel's arithmetic, which comes after a screen of preamble."""
+        lines = self.listing(stage, "").lines
+        numbers = (
+            n for first, last in kernel.spans for n in range(first, min(last, len(lines)) + 1)
+        )
+        return next((n for n in numbers if _ARITHMETIC.search(lines[n - 1])), None)
 
     def _details(self, stage: str, node: Node, located: Node) -> Element:
         location = located.location

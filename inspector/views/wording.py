@@ -50,6 +50,8 @@ def is_empty(journal: Journal) -> bool:
 def empty_text(journal: Journal) -> str:
     if journal.origin == "peek":
         return "Nothing is compiled yet. Call it once, then look again."
+    if journal.origin == "explore":
+        return "Nothing has run yet. Each press of Run adds a call here."
     if journal.origin == "log":
         return "The log holds no compilation."
     return f"{EMPTY} {HOW_TO_START}"

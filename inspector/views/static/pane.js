@@ -13,6 +13,7 @@ class Pane {
     this.head = h(".pane-head");
     this.notice = h(".notice", { role: "status" });
     this.body = h(".pane-body");
+    this.caption = h(".caption");
     this.matches = h(".matches");
     this.query = h("input.query", {
       type: "search",
@@ -21,7 +22,7 @@ class Pane {
       oninput: () => this.#search(),
     });
     this.finder = h(".finder", { hidden: "", onkeydown: (e) => this.#finderKey(e) }, this.query, this.matches);
-    this.element = h("section.pane", {}, this.head, this.finder, this.notice, this.body);
+    this.element = h("section.pane", {}, this.head, this.finder, this.notice, this.body, this.caption);
   }
 
   close() {
@@ -106,10 +107,11 @@ class Pane {
   #apply(stay) {
     const focus = this.#focus;
     const marks = focus?.marks[this.shows];
+    this.caption.textContent = marks?.caption ?? "";
     if (this.shows === "source") {
       const lines = (focus?.lines ?? []).filter(([file]) => file === this.file);
       this.#view.mark(lines.map(([, line]) => [line, line]), stay);
-    } else if (this.#view instanceof TextView) this.#view.mark(marks?.spans ?? [], stay);
+    } else if (this.#view instanceof TextView) this.#view.mark(marks?.spans ?? [], stay, marks?.body ?? undefined);
     else this.#view.mark(marks, focus?.stage === this.shows ? focus.node : null, stay);
   }
 

@@ -12,7 +12,7 @@ class TextView {
     this.host = host;
     this.#wanted = host.start;
     this.sheet = h(".sheet", {
-      style: `height:${host.length * ROW + 12}px;--ci-digits:${String(host.length).length}`,
+      style: `height:${host.length * ROW + 8}px;--ci-digits:${String(host.length).length}`,
     });
     this.element = h(
       ".text",
@@ -34,15 +34,15 @@ class TextView {
     this.resizes.disconnect();
   }
 
-  /** Lights the lines of `spans`, and scrolls to the first unless told to `stay`. */
-  mark(spans, stay) {
+  /** Lights the lines of `spans`, and scrolls to `line` unless told to `stay`. */
+  mark(spans, stay, line = spans[0]?.[0]) {
     this.#spans = spans;
     this.#light();
     const top = this.element.scrollTop / ROW;
     const bottom = top + this.element.clientHeight / ROW;
-    const isSeen = this.#wanted == null && spans.slice(0, 1).some(([a]) => a - 1 >= top && a + 1 < bottom);
-    if (spans.length && !stay && !isSeen) this.#wanted = Math.max(spans[0][0] - 4, 1);
-    this.alignAt = stay ? null : spans[0]?.[0];
+    const isSeen = this.#wanted == null && line - 1 >= top && line + 1 < bottom;
+    if (spans.length && !stay && !isSeen) this.#wanted = Math.max(line - 4, 1);
+    this.alignAt = stay ? null : line;
     this.#load();
   }
 
@@ -70,7 +70,7 @@ class TextView {
 
   async #fetch(number) {
     const { client, compilation, stage, file, page } = this.host;
-    const element = h(".page", { style: `top:${number * page * ROW + 6}px` }, h(".waiting"));
+    const element = h(".page", { style: `top:${number * page * ROW}px` }, h(".waiting"));
     this.#pages.set(number, element);
     this.sheet.append(element);
     try {
@@ -111,7 +111,7 @@ class TextView {
     const indent = row.textContent.slice(row.dataset.line.length).search(/\S/);
     const digit = row.firstChild.offsetWidth / (String(this.host.length).length + 3);
     const overflows = row.textContent.length * digit > this.element.clientWidth;
-    this.element.scrollLeft = overflows && indent > 8 ? (indent - 4) * digit : 0;
+    this.element.scrollLeft = overflows && indent > 8 ? (indent - 2) * digit : 0;
   }
 
   #pick(row) {

@@ -1,0 +1,253 @@
+"""The explorer's controls, and what its buttons do."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import ipywidgets as widgets
+import torch
+import traitlets
+
+from inspector.api import would_recompile
+from inspector.errors import InspectorError
+from inspector.explorer.inputs import Example, Form
+from inspector.explorer.subjects import Options, Subject
+from inspector.fx import devices
+from inspector.model import Call, CauseKind, Compilation, Journal, Outcome
+from inspector.observe.values import error_text
+from inspector.recording import Recording, record
+from inspector.settings import settings
+from inspector.views import assets, wording
+from inspector.views.markup import Child, chip, el, html, prose
+
+_BACKENDS = ("inductor", "aot_eager", "eager")
+_DYNAMIC = {"automatic": None, "True": True, "False": False}
+_GRAD_MODES: dict[str, Callable[[], AbstractContextManager[Any]]] = {
+    "enable_grad": torch.enable_grad,
+    "no_grad": torch.no_grad,
+    "inference_mode": torch.inference_mode,
+}
+
+
+class Explorer(widgets.VBox):  # type: ignore[misc]
+    """`recording` holds the runs. `selection` is shared with its views."""
+
+    selection = traitlets.Dict()
+
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+        self._journal = Journal(origin="explore")
+        self.recording = Recording(self._journal)
+        #: The entries of the present cache, by torch's id.
+        self._entries: dict[str, Compilation] = {}
+        self._has_run: set[tuple[str, bool | None]] = set()
+        self._at_limit: set[tuple[str, bool | None]] = set()
+
+        self._device = _dropdown("device", devices.present(), str(_first_device(subject)))
+        self._backend = _dropdown("backend", _BACKENDS)
+        self._dynamic = _dropdown("dynamic", list(_DYNAMIC))
+        self._grad_mode = _dropdown("grad mode", list(_GRAD_MODES))
+        self._inputs = [_InputRow(example) for example in subject.arguments.examples]
+        self._buttons = [
+            _button("Run", "Compile if need be, and call", self.run, "primary"),
+            _button("Reset", "Empty this widget's own cache", self.reset),
+        ]
+        self._forecast = widgets.HTML(layout={"flex": "1 1 300px"})
+        self._result = widgets.HTML()
+        choices = [self._device, self._backend, self._dynamic, self._grad_mode]
+        for control in [*choices, *(each for row in self._inputs for each in row.controls)]:
+            control.observe(lambda _: self._predict(), "value")
+        dashboard = self.recording._shown().widget()
+        rows = [
+            _row(*choices),
+            widgets.VBox([row.box for row in self._inputs], layout={"max_height": "220px"}),
+            _row(*self._buttons, self._forecast),
+        ]
+        super().__init__([*rows, self._result, dashboard])
+        traitlets.link((dashboard, "selection"), (self, "selection"))
+        self._predict()
+
+    def __repr__(self) -> str:
+        return f"<Explorer of {self._subject.name}>"
+
+    def run(self) -> None:
+        """Calls the function as the controls say. An error is shown, not raised."""
+        for button in self._buttons:
+            button.disabled = True
+        self._result.value = ""
+        before = len(self._journal.calls)
+        try:
+            with self._prepared() as (compiled, args, kwargs), self._recorded():
+                output = compiled(*args, **kwargs)
+            self._result.value = _said(el("span.dim", "returned "), el("code", _described(output)))
+        except Exception as error:
+            self._result.value = _said(el("pre.pre.failure", error_text(error)))
+        finally:
+            self.recording._shown().refresh()
+            if len(self._journal.calls) > before:
+                self.selection = {"call": len(self._journal.calls) - 1}
+            for button in self._buttons:
+                button.disabled = False
+            self._predict()
+
+    def reset(self) -> None:
+        """Empties this widget's cache, and no other. The calls so far stay in the lanes."""
+        self._subject.reset()
+        self._entries.clear()
+        self._has_run.clear()
+        self._at_limit.clear()
+        self._result.value = ""
+        self._predict()
+
+    @property
+    def _cache(self) -> tuple[str, bool | None]:
+        return self._backend.value, _DYNAMIC[self._dynamic.value]
+
+    @contextmanager
+    def _prepared(self) -> Iterator[tuple[Any, list[Any], dict[str, Any]]]:
+        options = Options(devices.resolve(self._device.value), *self._cache)
+        forms = [row.form for row in self._inputs]
+        args, kwargs = self._subject.arguments.made(forms, options.device)
+        compiled = self._subject.compiled(options)
+        with self._subject.apart(), _GRAD_MODES[self._grad_mode.value]():
+            yield compiled, args, kwargs
+
+    @contextmanager
+    def _recorded(self) -> Iterator[None]:
+        """Hooks are in place only during a run, so the user's other calls are left alone."""
+        with record() as recording:
+            seen = recording._journal
+            self._journal.compiling, self._journal.live = seen.compiling, True
+            self.recording._shown().watch()
+            try:
+                yield
+            finally:
+                self._journal.live = False
+                self._merge(seen)
+
+    def _merge(self, seen: Journal) -> None:
+        journal = self._journal
+        own = {each: self._entry(each) for each in seen.compilations}
+        for each in own.values():
+            if missed := self._entries.get(each.previous or ""):
+                each.previous = missed.id
+        for call in seen.calls:
+            journal.calls.add(replace(call, compilations=[own[each] for each in call.compilations]))
+            if call.outcome != Outcome.ERROR:
+                self._has_run.add(self._cache)
+        if seen.limits:
+            self._at_limit.add(self._cache)
+        journal.limits += seen.limits
+        journal.environment |= seen.environment
+        for site in seen.breaks:
+            journal.add_break(site)
+        for finding in seen.reported:
+            # To the observer, our fresh copy of the code looks like a cell that was run again.
+            if finding.kind != "redefined":
+                journal.report(finding)
+        for note in seen.notes:
+            journal.note(note)
+        for oldest in journal.compilations[: -settings.max_compilations]:
+            oldest._without_detail()
+
+    def _entry(self, seen: Compilation) -> Compilation:
+        """Each run sees earlier entries anew; only the run that built one has timed it."""
+        known = self._entries.get(seen.id)
+        if seen in self._journal.compilations or (known and not seen.seconds):
+            return known or seen
+        self._entries[seen.id] = seen
+        if self._journal.compilation(seen.id):
+            seen.id += f".{len(self._journal.compilations)}"
+        self._journal.compilations.append(seen)
+        return seen
+
+    def _predict(self) -> None:
+        try:
+            with self._prepared() as (compiled, args, kwargs):
+                causes = would_recompile(compiled, *args, **kwargs)
+        except Exception as error:
+            reason = str(error) if isinstance(error, InspectorError) else error_text(error, lines=1)
+            self._forecast.value = _said(chip("will fail", "error"), prose(reason))
+            return
+        why = prose("; ".join(cause.sentence for cause in causes))
+        if not causes:
+            parts = [chip("will hit", "hit"), el("span", "a cached graph fits this call")]
+        elif self._cache not in self._has_run or "nothing is compiled" in causes[0].after:
+            parts = [
+                chip("will compile", "compile"),
+                el("span", "nothing is cached for these options"),
+            ]
+        elif causes[0].kind == CauseKind.UNKNOWN:
+            parts = [chip("may hit"), why]
+        elif self._cache in self._at_limit:
+            parts = [chip("will run eagerly", "eager"), why]
+        else:
+            parts = [chip("will recompile", "recompile"), why]
+        self._forecast.value = _said(*parts)
+
+
+class _InputRow:
+    def __init__(self, example: Example) -> None:
+        sizes, dtype = example.form
+        self._sizes = [
+            widgets.IntText(
+                size,
+                description=f"dim {dim}",
+                tooltip=f"Size {dim} of {example.name}",
+                style={"description_width": "initial"},
+                layout={"width": "120px"},
+            )
+            for dim, size in enumerate(sizes)
+        ]
+        self._dtype = _dropdown("dtype", example.dtypes, dtype)
+        self.controls = [*self._sizes, self._dtype]
+        name = widgets.HTML(html(el("code", example.name)), layout={"min_width": "70px"})
+        self.box = _row(name, *self.controls)
+
+    @property
+    def form(self) -> Form:
+        return tuple(size.value for size in self._sizes), self._dtype.value
+
+
+def _first_device(subject: Subject) -> torch.device:
+    values = [example.value for example in subject.arguments.examples]
+    own = next((value.device for value in values if isinstance(value, torch.Tensor)), None)
+    device = devices.resolve(settings.device or own)
+    return device if device.type == "cuda" else torch.device(device.type)
+
+
+def _dropdown(name: str, options: Any, value: str | None = None) -> Any:
+    return widgets.Dropdown(
+        description=name,
+        options=options,
+        value=value or options[0],
+        style={"description_width": "initial"},
+        layout={"width": "max-content", "margin": "2px 12px 2px 2px"},
+    )
+
+
+def _button(name: str, hint: str, action: Callable[[], None], style: str = "") -> Any:
+    button = widgets.Button(
+        description=name, tooltip=hint, button_style=style, layout={"width": "80px"}
+    )
+    button.on_click(lambda _: action())
+    return button
+
+
+def _row(*children: Any) -> Any:
+    return widgets.HBox(children, layout={"flex_flow": "row wrap", "flex": "none"})
+
+
+def _said(*parts: Child) -> str:
+    # The dashboard below brings the styles.
+    return html(el(".root.bare", el(".heading", *parts)))
+
+
+def _described(output: object) -> str:
+    if isinstance(output, list | tuple):
+        return wording.shortened(f"({', '.join(map(_described, output[:8]))})", 300)
+    if hasattr(output, "shape") and hasattr(output, "dtype"):
+        where = f" on {output.device}" if isinstance(output, torch.Tensor) else ""
+        return f"{str(output.dtype).removeprefix('torch.')}{list(output.shape)}{where}"
+    return "None" if output is None else type(output).__name__
