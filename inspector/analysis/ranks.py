@@ -92,6 +92,7 @@ def _first_difference(usual: list[Compilation], odd: list[Compilation]) -> int |
 def _place(compilation: Compilation) -> tuple[str, int, bool]:
     """Without the file, whose folder may differ between machines."""
     line = compilation.location.line if compilation.location else 0
+    # A compile that a log's end cut short has an error but no time, and did not fail.
     return compilation.function, line, bool(compilation.error and compilation.seconds)
 
 
@@ -168,7 +169,7 @@ def _fix(causes: list[Cause]) -> str:
     cause = causes[0]
     if cause.kind in (CauseKind.SHAPE, CauseKind.RANK):
         fix = f"Give `{cause.name}` the same shape on every rank, by padding or `drop_last=True`"
-        if len(cause.dims) == 1 and cause.detail not in ("zero_one", "branch", "parameter"):
+        if len(cause.dims) == 1 and not cause.detail:
             mark = f"torch._dynamo.mark_dynamic({cause.name}, {cause.dims[0]})"
             fix += f", or call `{mark}` on every rank"
         return fix + "."

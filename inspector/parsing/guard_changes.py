@@ -150,13 +150,20 @@ def _of_source(
     value = new.values.get(source) or seen[1].numbers.get(source)
     if values := _differ(old.values.get(source), value):
         if same_process or not any(" at 0x" in each for each in values):
-            return [Cause(CauseKind.VALUE, user_name(source), *map(shorten, values))]  # type: ignore[arg-type]
+            before, after = map(shorten, values)
+            return [Cause(CauseKind.VALUE, user_name(source), before, after, detail=_role(source))]
     elif same_process and source in old.objects and source in new.objects:
         number, kind = old.objects[source]
         if number != new.objects[source][0]:
             noun = "function" if kind == "code" else kind
             return [Cause(CauseKind.IDENTITY, user_name(source), f"one {noun}", "another")]
     return []
+
+
+def _role(source: str) -> str:
+    if re.fullmatch(r"L\['self'\](\._modules\['\w+'\])*\.\w+", source):
+        return "attribute"
+    return "argument" if re.fullmatch(r"L\['[^\W_]\w*'\]", source) else ""
 
 
 def _differ(old: str | None, new: str | None) -> tuple[str, str] | None:

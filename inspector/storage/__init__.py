@@ -1,1 +1,1 @@
-"""Saved recordings and `TORCH_TRACE` logs. Nothing here imports a compiler or runs what it reads."""
+"""Saved recordings and `TORCH_TRACE` logs. Nothing here imports a compiler or runs its input."""

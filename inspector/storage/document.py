@@ -104,6 +104,9 @@ def _journal(document: dict[str, Any]) -> Journal:
     apart = (*_TRANSIENT, "calls", "compilations")
     rest = {name: value for name, value in document.items() if name not in apart}
     journal: Journal = decoder.record(Journal, rest)
+    for name in ("rank", "world_size", "recompile_limit"):
+        if not re.fullmatch(r"-?[0-9]{1,30}", journal.environment.get(name, "0")):
+            del journal.environment[name]
     journal.compilations = decoder.compilations
     journal.calls = _call_log(member("calls", decoder.reader(SavedCalls)))
     return journal

@@ -114,7 +114,7 @@ def _open_all(folder: Path, paths: list[Path]) -> Journal:
                 found = _read(path, progress)
             except (Unreadable, OSError) as error:
                 # One rank's broken file must not hide the other ranks.
-                ours = rank is not None or path.suffix == ranks.SUFFIX
+                ours = path.suffix == ranks.SUFFIX or (rank is not None and not size_of(path))
                 if ours or not isinstance(error, Foreign):
                     problems.append(f"{name}: {_cause(error)}")
                 continue

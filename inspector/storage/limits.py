@@ -16,7 +16,7 @@ LINE_BYTES = 32 * MIB
 PAYLOAD_BYTES = 256 * MIB
 #: Real files unpack to at most about 50 times their size. Small ones may do as they like.
 EXPANSION = 200
-EXPANSION_FREE_BYTES = 128 * MIB
+EXPANSION_FREE_BYTES = 64 * MIB
 #: Levels of JSON arrays and objects. Real files have fewer than 12.
 NESTING = 100
 

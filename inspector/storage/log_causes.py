@@ -35,15 +35,17 @@ def explain(new: Compile, earlier: Sequence[Compile]) -> tuple[Compile | None, l
         told = parse_reason(re.sub(r"(?<!\[')\b___stack\d+", r"L['\g<0>']", reason))
         causes = _against(old, new, lines, told)
         options.append((old, causes))
-        if len(causes) == 1 and causes[0].kind != CauseKind.OTHER:
+        if _distance(causes, new) == (1, 0):
             break
-    old, causes = min(options, key=lambda option: _distance(option[1]), default=(None, []))
+    old, causes = min(options, key=lambda option: _distance(option[1], new), default=(None, []))
     locate = new.artifacts.read_at
     return old, [replace(cause, location=locate("", cause.location)) for cause in causes]
 
 
-def _distance(causes: list[Cause]) -> tuple[int, int]:
-    return len(causes), sum(cause.kind == CauseKind.OTHER for cause in causes)
+def _distance(causes: list[Cause], new: Compile) -> tuple[int, int]:
+    # Settings are checked first. With no new guards to compare, their failure hides the rest.
+    vague = (CauseKind.OTHER,) if new.artifacts.guard_tree else (CauseKind.OTHER, *_SETTINGS)
+    return len(causes), sum(cause.kind in vague for cause in causes)
 
 
 def _reasons(payload: str) -> list[str]:
@@ -114,11 +116,17 @@ def _failed_condition(told: Cause, old: Compile, new: Compile) -> Cause | None:
                 before, index = old.examples.layouts[source][0], int(dim)
                 if index < min(len(before), len(after)) and before[index] != after[index]:
                     cause = shape_change(user_name(source), before, after, (index,))
-                    detail = cause.detail or "branch"
+                    detail = cause.detail or _circumstance(told)
                     return replace(cause, location=told.location, guard=told.guard, detail=detail)
     for source, was in old.examples.numbers.items():
         now, name = new.examples.numbers.get(source, was), user_name(source)
-        cause = Cause(CauseKind.VALUE, name, was, now, told.location, told.guard, detail="branch")
+        cause = Cause(CauseKind.VALUE, name, was, now, told.location, told.guard)
         if now != was and ".size()" not in source and _covers(cause, told):
-            return cause
+            return replace(cause, detail=_circumstance(told))
     return None
+
+
+def _circumstance(told: Cause) -> str:
+    if told.location and re.search(r"\b(if|elif|while)\b", told.location.code):
+        return "branch"
+    return "tied" if len(set(_SIZE.findall(told.guard))) > 1 else "condition"

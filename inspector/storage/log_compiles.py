@@ -178,6 +178,8 @@ class Process:
             compile_.code = Frame(*where, _text(metrics["co_name"]))
         if version := metrics.get("pytorch_version"):
             self.environment["torch"] = _text(version)
+        if limit := re.search(r'"recompile_limit": (\d{1,9})', metrics.get("dynamo_config") or ""):
+            self.environment["recompile_limit"] = limit[1]
 
     def _backward_metrics(self, compile_: Compile, metrics: Any, _: Record) -> None:
         if not metrics.get("is_runtime") and (seconds := _seconds(metrics)):

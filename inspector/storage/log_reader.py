@@ -22,16 +22,23 @@ NO_HITS = (
     "To see every call, record with `inspector run`."
 )
 CUT = "The log is cut off, as when a job is killed. All that was whole before the cut is shown."
+_NEITHER = "it is neither a recording nor a TORCH_TRACE log"
 _UNFINISHED = "The log ends before this compile does."
 
 
 def read_log(content: Content) -> list[Journal]:
+    # A checkpoint beside the logs is not worth reading to its end.
+    if b"\0" in content.head[:1000] and b'] {"' not in content.head:
+        raise Foreign(_NEITHER)
     scanner = Scanner(content)
     processes: dict[tuple[Label, bytes], Process] = {}
+    labels: dict[bytes, Label] = {}
     for record in scanner:
-        key = record.label, record.process
+        # A bare line belongs with the labelled ones of its process, before it or after.
+        labels[record.process] = record.label or labels.get(record.process)
+        key = labels[record.process], record.process
         if key not in processes:
-            processes[key] = Process()
+            processes[key] = processes.pop((None, record.process), None) or Process()
         processes[key].take(record)
     cut = scanner.cut or content.cut
     if not processes:
@@ -39,7 +46,7 @@ def read_log(content: Content) -> list[Journal]:
             raise Unreadable("it is cut off before the end of its first record")
         if re.search(rb"[VIW]\d{4} [\d:.]+ \d+ \S+\] \[\d+/\d+", content.head):
             raise Foreign("it is torch's text log; set TORCH_TRACE=FOLDER to get one that opens")
-        raise Foreign("it is neither a recording nor a TORCH_TRACE log")
+        raise Foreign(_NEITHER)
 
     parts = [
         _journal(process, rank, compiles)
@@ -169,7 +176,8 @@ class _Teller:
         if self._call is None or not self._call.holds(compile_, owner):
             self.close_call()
             inner = _resumes(compile_) or self._inner.get(key) == code
-            self._call = _OpenCall(owner if owner and inner else name, compile_.callers)
+            function = owner if owner and inner else name.partition(" after line ")[0]
+            self._call = _OpenCall(function, compile_.callers)
         elif not _resumes(compile_):
             self._inner[key] = code
         self._call.frames.add(compile_.frame)
@@ -231,7 +239,7 @@ def _echoes(cause: Cause, call: _OpenCall) -> bool:
 
 
 def _name(compile_: Compile) -> str:
-    """A module goes by its class, which only the guard on `self` tells."""
+    """A method goes by its class, which only the guard on `self` tells."""
     if compile_.code is None:
         return f"frame {compile_.frame}"
     name = plain_function(compile_.code.name)
@@ -240,9 +248,11 @@ def _name(compile_: Compile) -> str:
     tree = compile_.artifacts.guard_tree
     start = tree.find(f"source=L['{holder}'], ")
     found = start >= 0 and re.search(r"type=<class '(?:.*?\.)?(\w+)'>", tree[start : start + 500])
-    if not found or found[1] in ("function", "method"):
-        return name
-    return found[1] if wrapper or name in ("forward", "__call__") else f"{found[1]}.{name}"
+    if found and found[1] not in ("function", "method"):
+        name = f"{found[1]}.{'forward' if wrapper else name}"
+    if _resumes(compile_):
+        name += f" after line {compile_.code.name.rpartition('_')[2]}"
+    return name
 
 
 def _limit(compile_: Compile) -> int | None:

@@ -20,7 +20,7 @@ _CUT_HEADER = re.compile(rb"(?:^|[\s:\]])V(?:\d{0,4}|\d{4} [\d:.]*(?: [^\]]*(?:\
 _UNINDENTED = re.compile(rb"\n(?!\t)")
 _DIGEST = re.compile(rb'"has_payload": "([0-9a-f]{32})"\}\s*$')
 # Labels that torch, torchrun --tee, srun --label and mpirun --tag-output put before each line.
-_LABEL = re.compile(rb"\[(rank|[a-z_]+|\d+,) ?(\d{1,7})\]|^ *()(\d{1,7}): ?$")
+_LABEL = re.compile(rb"\[(rank|default|trainer|worker|\d+,) ?(\d{1,7})\]|^ *()(\d{1,7}): ?$")
 _LONGEST_PREFIX = 200
 
 
@@ -55,9 +55,11 @@ class Record:
     def is_whole(self) -> bool:
         try:
             self.metadata()
+            text, checked = self._payload()
+            # An edited payload fails its check, but JSON shows its own end.
+            return checked or isinstance(limits.parse_json(text), dict | list)
         except ValueError:
             return False
-        return self._payload()[1]
 
     def _payload(self) -> tuple[bytes, bool]:
         """A payload that fails its check is still returned: people edit paths out of logs."""
@@ -106,6 +108,8 @@ class Scanner:
     def __iter__(self) -> Iterator[Record]:
         current: Record | None = None
         for block in self._blocks():
+            if b'] {"' not in block and not (self._open and b"\t" in block):
+                continue
             for segment in _UNINDENTED.split(block):
                 end = segment.find(b"\n")
                 line = segment if end < 0 else segment[:end]
@@ -113,8 +117,7 @@ class Scanner:
                     pass
                 elif header := _HEADER.search(line):
                     label = self._header_label(line[: header.start()])
-                    if label in self._open:
-                        yield self._open[label]
+                    yield from self._ended_by(label, header[1])
                     name = header[2].decode(errors="replace")
                     current = Record(name, line[header.end() :], header[1], label)
                     self._open[label] = current
@@ -128,6 +131,14 @@ class Scanner:
                 yield record
             else:
                 self.cut, self._tail = True, b""
+
+    def _ended_by(self, label: Label, process: bytes) -> Iterator[Record]:
+        """Torch labels a process's lines only once it has joined its group."""
+        for other in (None,) if label else tuple(self._open):
+            if other in self._open and self._open[other].process == process:
+                yield self._open.pop(other)
+        if label in self._open:
+            yield self._open.pop(label)
 
     def _continues(self, line: bytes) -> bool:
         """Takes a payload line that bears the same kind of prefix as the headers."""

@@ -87,8 +87,10 @@ def _merge_notes(
             f"More than one process ran as {ranks_text(repeated)}, as after a restart or a second "
             "run into the same folder. They are shown one after the other."
         )
-    elif not ranks:
+    elif ranks.total() < len(ranked):
         whole.note(f"This holds {len(ranked)} processes, shown one after the other.")
+    if len({part.environment.get("world_size") for _, part in ranked} - {None}) > 1:
+        whole.note("The files come from jobs with different numbers of ranks. Some may be stale.")
     size = as_rank(whole.environment.get("world_size", "")) or 0
     if ranks and (missing := [rank for rank in range(size) if rank not in ranks]):
         whole.note(f"The job had {size} ranks, and there is no file of {ranks_text(missing)}.")
