@@ -173,11 +173,13 @@ def _fast_compile(graph: Graph, values: list[Any], rewrite: bool = True) -> list
     inputs = [each.type() for each in graph.inputs]
     outputs = clone_replace(graph.outputs, dict(zip(graph.inputs, inputs, strict=True)))
     mode = pytensor.compile.mode.get_mode("FAST_COMPILE")
-    function = pytensor.function(
-        inputs,
-        outputs,
-        mode=mode if rewrite else mode.excluding("canonicalize", "stabilize", "specialize"),
-        on_unused_input="ignore",
-        accept_inplace=True,
-    )
-    return list(function(*values))
+    # An OpFromGraph links its inner graph with the default mode.
+    with pytensor.config.change_flags(mode=mode):
+        function = pytensor.function(
+            inputs,
+            outputs,
+            mode=mode if rewrite else mode.excluding("canonicalize", "stabilize", "specialize"),
+            on_unused_input="ignore",
+            accept_inplace=True,
+        )
+        return list(function(*values))

@@ -151,7 +151,11 @@ def _failed_call(fn: Function, opened: hub.OpenCall, error: Exception) -> None:
         known = functions.fallbacks(fn)
         opened.failed(accounts.graphs_only(functions.name(fn), portrait, known, error_text(error)))
     for compilation in opened.compilations:
-        portrait.mark(compilation, marks)
+        if compilation.function == functions.name(fn):
+            if not compilation.generated:
+                # Dynamo hands over only the compiles that gave a graph.
+                Retelling(fn).adopt(compilation)
+            portrait.mark(compilation, marks)
     _report(fn, marks, opened.compilations[-1], fix)
 
 

@@ -75,6 +75,8 @@ def place(functor: Callable[..., Any], node: Apply, host: set[Variable], device:
     """Makes a node's functor take its data from the device, and create its tensors there."""
     if host.intersection(node.outputs):
         return functor
+    if "MakeVector" in _classes(node) and node.inputs:
+        return _stacking_on(device, getattr(torch, node.op.dtype))
     numbers = _numbers(node)
     moved = tuple(each in host and index not in numbers for index, each in enumerate(node.inputs))
     creates = (
@@ -95,6 +97,15 @@ def _creating_on(device: Any, functor: Callable[..., Any]) -> Callable[..., Any]
             return functor(*operands)
 
     return creating
+
+
+def _stacking_on(device: Any, dtype: Any) -> Callable[..., Any]:
+    """The stock conversion reads each element as a Python number."""
+
+    def stacking(*elements: Any) -> Any:
+        return torch.stack([each.to(device, dtype) for each in elements])
+
+    return stacking
 
 
 def _moving_to(device: Any, moved: tuple[bool, ...], functor: Callable[..., Any]) -> Any:

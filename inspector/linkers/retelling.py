@@ -35,7 +35,7 @@ class Retelling:
 
     def adopt(self, compilation: Compilation) -> None:
         portrait = functions.portrait(self._fn)
-        start = compilation.location
+        start, compilation.generated = compilation.location, True
         # After a break inside a node, its functor is a frame of its own, below generated code.
         own_frame = start is not None and start.file not in portrait.files
         callers = _live_stack(portrait) if start and start.file != _outermost(portrait) else []

@@ -1,0 +1,195 @@
+"""Failed builds and calls name their nodes, and `check` finds where results go wrong."""
+
+import pickle
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+import pytest
+import torch
+from linker_graphs import build, checked, if_else, logistic_gradient, shared_updates
+from pytensor.compile.builders import OpFromGraph
+from pytensor.graph.rewriting.basic import in2out, node_rewriter
+
+import inspector
+
+x, y, a, k = pt.dvector("x"), pt.dvector("y"), pt.dmatrix("a"), pt.lvector("k")
+
+
+def eager(**options):
+    return inspector.mode(backend="eager", **options)
+
+
+def failed(stage):
+    return sorted(each.op for each in stage.nodes if each.mark == "failed")
+
+
+def three_problems():
+    factor = pt.linalg.cholesky(a)
+    remainder = x % 2.5
+    inner = OpFromGraph([y], [pt.argmax(y) + 1], inline=False, name="best")
+    return [factor, pt.exp(remainder), inner(x)]
+
+
+def test_one_error_names_every_unconvertible_node_and_its_line():
+    with pytest.raises(inspector.InspectorError) as caught:
+        pytensor.function([a, x], three_problems(), mode=eager())
+    message = str(caught.value)
+    for part in ("`Cholesky`", "factor = pt.linalg", "`Mod`", "x % 2.5", "`Argmax`", "`best`"):
+        assert part in message
+    assert "fallback=True" in message and "Exp" not in message
+    assert failed(caught.value.graph) == ["Argmax", "Cholesky", "Mod", "OpFromGraph"]
+    assert str(pickle.loads(pickle.dumps(caught.value))) == message
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_a_failed_build_is_recorded_with_its_marked_graph(ours):
+    with inspector.record() as rec, pytest.raises(Exception) as caught:
+        mode = eager() if ours else "PYTORCH"
+        pytensor.function([a, x], three_problems(), mode=mode, name="broken")
+    assert isinstance(caught.value, inspector.InspectorError) == ours
+    (call,) = rec.calls
+    assert (call.function, call.outcome) == ("broken", "error")
+    for stage in ("pytensor", "rewritten"):
+        assert {"Cholesky", "Mod"} <= set(failed(call.compilations[0].stages[stage]))
+    assert len([each for each in rec.findings if each.kind == "failed_node"]) == 3
+
+
+def test_a_cell_that_ends_in_the_error_shows_the_graph(monkeypatch):
+    shown = []
+    monkeypatch.setattr("IPython.display.display", shown.append)
+    with pytest.raises(NotImplementedError) as caught:
+        pytensor.function([x], pt.argmax(x), mode=eager())
+    assert "Argmax" in caught.value._render_traceback_()[-1]
+    assert failed(shown[0]) == ["Argmax"]
+
+
+CALLS = {
+    "Dot": (lambda: [pt.exp(x), pt.dot(a, x) + 1], False),
+    "Switch": (lambda: [pt.exp(x), pt.switch(k, x, 0) * 2], True),
+    # This gives a Python bool, and it is a later node that raises.
+    "EQ": (lambda: [pt.exp(x), pt.eq(k, 1).sum()], True),
+}
+
+
+@pytest.mark.parametrize("op", CALLS)
+def test_a_failed_call_names_the_node_that_failed(op):
+    outputs, avoidable = CALLS[op]
+    fn = pytensor.function([x, a, k], outputs(), mode=eager(), on_unused_input="ignore")
+    with inspector.record() as rec, pytest.raises(inspector.InspectorError) as caught:
+        fn(np.ones(3), np.eye(2), [0, 1, 2])
+    assert str(caught.value).startswith(f"`{op}` at test_linker_failures.py line")
+    assert ("fallback=True" in str(caught.value)) == avoidable
+    assert [call.outcome for call in rec.calls] == ["error"]
+    for seen in (rec, inspector.peek(fn)):
+        assert failed(seen.compilations[-1].stages["rewritten"]) == [op]
+
+
+def test_a_failed_assertion_keeps_its_type():
+    fn, _ = build(checked, eager())
+    with pytest.raises(AssertionError, match=r"`Assert`.*x must be positive"):
+        fn([-1.0])
+
+
+def test_a_failure_in_an_inner_graph_is_followed_there():
+    inner = OpFromGraph([a, x], [pt.dot(a, pt.exp(x))], inline=False, name="layer")
+    fn = pytensor.function([a, x], inner(a, x), mode=eager())
+    with pytest.raises(inspector.InspectorError, match=r"`Dot`.*inside `layer`"):
+        fn(np.eye(2), np.ones(3))
+
+
+def test_a_stock_failure_is_explained_in_the_recording_and_raised_unchanged():
+    fn = pytensor.function([x, k], [pt.exp(x), pt.switch(k, x, 0) * 2], mode="PYTORCH")
+    with inspector.record() as rec:
+        with pytest.raises(RuntimeError) as caught:
+            fn(np.ones(3), [0, 1, 2])
+        with pytest.raises(TypeError, match="Missing"):
+            fn(np.ones(3))
+    assert not isinstance(caught.value, inspector.InspectorError)
+    assert [call.outcome for call in rec.calls] == ["error", "error"]
+    assert failed(rec.calls[0].compilations[-1].stages["rewritten"]) == ["Switch"]
+    assert any("`Switch`" in each.message and "fallback=True" in each.fix for each in rec.findings)
+
+
+@pytest.mark.parametrize("graph", [logistic_gradient, if_else])
+def test_check_passes_what_is_right(graph):
+    fn, calls = build(graph, inspector.mode(backend="aot_eager"))
+    result = inspector.check(fn, *calls[0])
+    assert (result.ok, result.stage, result.node) == (True, None, None)
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_check_finds_a_conversion_that_loses_precision(ours):
+    share = k / (k + 3)
+    fn = pytensor.function([k, x], pt.exp(x) * share, mode=eager() if ours else "PYTORCH")
+    result = inspector.check(fn, [1, 2, 4], kwargs={"x": np.ones(3)})
+    assert (result.ok, result.stage, result.node.op) == (False, "funcified", "TrueDiv")
+    assert result.node.location.code == "share = k / (k + 3)"
+    assert "float32" in result.message and failed(result.graph) == ["TrueDiv"]
+    assert bool(result.notes) != ours
+
+
+def test_check_finds_a_node_that_raises_and_passes_it_with_fallback():
+    results = [
+        inspector.check(pytensor.function([k], pt.eq(k, 1).sum(), mode=mode), [0, 1])
+        for mode in (eager(), eager(fallback=True))
+    ]
+    assert [(each.ok, each.node and each.node.op) for each in results] == [
+        (False, "EQ"),
+        (True, None),
+    ]
+
+
+def test_check_finds_a_wrong_rewrite():
+    @node_rewriter([pt.sin])
+    def sine_is_cosine(fgraph, node):
+        return [pt.cos(node.inputs[0])]
+
+    mode = eager().register((in2out(sine_is_cosine), 5))
+    result = inspector.check(pytensor.function([x], pt.sin(pt.exp(x)) + 1, mode=mode), [0.3])
+    assert (result.stage, result.node.op) == ("rewritten", "Cos")
+
+
+def test_check_finds_a_wrong_backend():
+    def backend(module, examples):
+        for node in module.graph.nodes:
+            node.target = torch.cos if node.target is torch.sin else node.target
+        module.recompile()
+        return module
+
+    fn = pytensor.function([x], pt.sin(pt.exp(x)) + 1, mode=inspector.mode(backend=backend))
+    result = inspector.check(fn, [0.3])
+    assert (result.stage, result.node.op) == ("backend", "Sin")
+
+
+def test_check_leaves_everything_as_it_was():
+    fn, calls = build(shared_updates, eager())
+    fn(*calls[0])
+    (weights,) = fn.get_shared()
+    before, arguments = weights.get_value(), [each.copy() for each in calls[2]]
+    random = torch.get_rng_state()
+    with inspector.record() as rec:
+        assert inspector.check(fn, *arguments).ok
+    assert not rec.calls and not rec.compilations
+    assert (weights.get_value() == before).all() and torch.equal(random, torch.get_rng_state())
+    assert all((one == other).all() for one, other in zip(arguments, calls[2], strict=True))
+    assert len(inspector.peek(fn).compilations) == 1
+    assert inspector.would_recompile(fn, *calls[2])
+
+
+def test_check_does_not_advance_a_generator():
+    rng = pytensor.shared(np.random.default_rng(3))
+    advanced, noise = pt.random.normal(x, rng=rng).owner.outputs
+    fn = pytensor.function([x], noise + 1, updates={rng: advanced}, mode=eager(fallback=True))
+    assert inspector.check(fn, np.zeros(2)).ok
+    assert (fn(np.zeros(2)) == np.random.default_rng(3).normal(size=2) + 1).all()
+
+
+def test_check_refuses_what_it_cannot_judge():
+    fn = pytensor.function([a, x], pt.dot(a, x), mode=eager())
+    with pytest.raises(inspector.InspectorError, match="FAST_COMPILE fails"):
+        inspector.check(fn, np.eye(2), np.ones(3))
+    with pytest.raises(inspector.InspectorError, match="Got 3 arguments"):
+        inspector.check(fn, 1, 2, 3)
+    with pytest.raises(inspector.InspectorError, match="no values"):
+        inspector.check(pytensor.function([x], x + 1, mode=eager(device="meta")), [1.0])
