@@ -34,7 +34,7 @@ def _linkers() -> Any:
 
 
 def _refusal(action: str, accepted: str, thing: object) -> InspectorError:
-    return InspectorError(f"{action} takes {accepted}; got a {type(thing).__name__}")
+    return InspectorError(f"{action} takes {accepted}; got {type(thing).__name__}")
 
 
 def peek(compiled: Any, /) -> Recording:

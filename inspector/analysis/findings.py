@@ -67,29 +67,30 @@ def _troubles(journal: Journal) -> dict[tuple[str, str, str], _Trouble]:
 
 def _recompiles(journal: Journal) -> Iterator[Finding]:
     told = {(limit.function, cause.name) for limit in journal.limits for cause in limit.causes}
+    # Changes that came together and have one fix make one finding.
+    together: dict[tuple[str, str, tuple[str, ...]], list[_Trouble]] = defaultdict(list)
     for (function, name, _), trouble in _troubles(journal).items():
-        if (function, name) in told:
-            continue
-        history, first = trouble.history, trouble.history[0]
-        if len(history) == 1:
-            message = f"`{function}` recompiled: {first.sentence}."
-        else:
-            change = _repeated(journal, function, history)
-            message = f"`{function}` recompiled {len(history)} times: {change}."
-        fix = fix_for(history, trouble.compilations[0].generated)
-        where = trouble.compilations[0].id
-        yield Finding(classify(history), message, fix, trouble.seconds, first.location, where)
+        if (function, name) not in told:
+            fix = fix_for(trouble.history, trouble.compilations[0].generated)
+            together[function, fix, tuple(c.id for c in trouble.compilations)].append(trouble)
+    for (function, fix, ids), troubles in together.items():
+        changes = "; ".join(_change(journal, function, each.history) for each in troubles)
+        times = f" {len(ids)} times" if len(ids) > 1 else ""
+        history = troubles[0].history
+        seconds = sum(each.seconds for each in troubles)
+        message = f"`{function}` recompiled{times}: {changes}."
+        yield Finding(classify(history), message, fix, seconds, history[0].location, ids[0])
 
 
-def _repeated(journal: Journal, function: str, history: list[Cause]) -> str:
+def _change(journal: Journal, function: str, history: list[Cause]) -> str:
     first = history[0]
-    if first.kind == CauseKind.OTHER:
+    if len(history) == 1 or first.kind == CauseKind.OTHER:
         return first.sentence
     outcomes = [run.call.outcome for run in journal.calls.runs if run.call.function == function]
     every = bool(outcomes) and Outcome.HIT not in outcomes
     values = [first.before, *(cause.after for cause in history)]
     shown = values if len(values) <= 4 else [*values[:3], "…", values[-1]]
-    how = "changes on every call" if every else "keeps changing"
+    how = "changes on every call" if every else "changed again and again"
     return f"{first.subject} {how} ({' → '.join(shown)})"
 
 
@@ -117,10 +118,7 @@ def _limits(journal: Journal) -> Iterator[Finding]:
             + [cause]
             for cause in limit.causes
         ]
-        changes = [
-            _repeated(journal, function, history) if len(history) > 1 else history[0].sentence
-            for history in histories
-        ]
+        changes = [_change(journal, function, history) for history in histories]
         reached = f"the recompile limit of {limit.limit}" if limit.limit else "the recompile limit"
         message = (
             f"`{function}` stopped being compiled{_at_call(journal, function)}, at {reached}: "
@@ -182,8 +180,8 @@ def _break(journal: Journal, site: Break) -> Finding:
 def _failures(journal: Journal) -> Iterator[Finding]:
     for compilation in journal.compilations:
         if compilation.error and not compilation.error.startswith("KeyboardInterrupt"):
-            headline = " ".join(compilation.error.split("\n")[:2])[:300].strip()
-            message = f"`{compilation.function}` failed to compile: {headline}"
+            headline = " ".join(" ".join(compilation.error.split("\n")[:2]).split())[:300]
+            message = f"`{compilation.function}` failed to compile: {headline.rstrip('.')}."
             fix = "Its stages show how far it got."
             yield Finding(
                 "error", message, fix, compilation.seconds, compilation.location, compilation.id

@@ -104,8 +104,9 @@ def _shape_fix(cause: Cause) -> str:
     match cause.detail:
         case "parameter":
             return (
-                "Parameter shapes are static. To share one graph, set `torch._dynamo.config."
-                "force_parameter_static_shapes = False` and compile with `dynamic=True`."
+                "Parameter shapes are static. To share one graph, compile with `dynamic=True` "
+                "after setting `force_parameter_static_shapes = False` and "
+                "`force_nn_module_property_static_shapes = False` in `torch._dynamo.config`."
             )
         case "zero_one":
             return (
@@ -118,6 +119,12 @@ def _shape_fix(cause: Cause) -> str:
             return (
                 f"The code branches on this size{where}, and each side needs its own graph. "
                 "Move the branch out of the compiled function, or accept the recompile."
+            )
+        case "pinned":
+            where = f" at {cause.location}" if cause.location else ""
+            return (
+                f"The code{where} needs this size as a constant, so marking it dynamic would fail. "
+                f"Pad `{cause.name}` to a few fixed sizes, or write that line with tensor ops."
             )
         case "tied":
             return (
@@ -141,6 +148,8 @@ def _value_fix(cause: Cause, kind: str) -> str:
         return f"{NEEDED} for each value of {name}. If it takes many, use it outside the compiled code."
     if cause.detail == "branch":
         return f"The code branches on {name}. Move the branch out of the compiled function."
+    if cause.detail == "after_break":
+        return f"Keep {name} a tensor: as a Python number it is a constant of the next graph."
     if cause.name.endswith("['lr']"):
         return f"Give the optimizer its rate as a tensor: `lr=torch.tensor({cause.before})`."
     if cause.detail == "attribute":

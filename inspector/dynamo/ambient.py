@@ -1,6 +1,6 @@
 """The settings around a call, and how they differ from those of a cache entry."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,8 @@ _state_guard = Private("torch._C._dynamo.guards", "GlobalStateGuard")
 _mode_stack = Private("torch.overrides", "_get_current_function_mode_stack")
 _default_device = Private("torch.utils._device", "CURRENT_DEVICE")
 
+_DEVICE_MODE = "DeviceContext"
+
 
 @dataclass(frozen=True)
 class Ambient:
@@ -22,6 +24,8 @@ class Ambient:
     inference: bool
     modes: tuple[str, ...]
     device: str
+    #: The device of `with torch.device(...)`, which is a mode.
+    mode_device: str = ""
 
 
 def current() -> Ambient:
@@ -30,6 +34,7 @@ def current() -> Ambient:
         torch.is_inference_mode_enabled(),
         tuple(type(mode).__name__ for mode in _mode_stack()),
         repr(_default_device.get()),
+        next((str(m.device) for m in _mode_stack()[::-1] if type(m).__name__ == _DEVICE_MODE), ""),
     )
 
 
@@ -60,7 +65,7 @@ def changes(before: Ambient, after: Ambient) -> list[Cause]:
         told = ("off", "on") if after.inference else ("on", "off")
         causes.append(Cause(CauseKind.INFERENCE_MODE, "inference mode", *told, detail="setting"))
     if before.modes != after.modes:
-        old, new = (_stack_text(each.modes, each.device) for each in (before, after))
+        old, new = (_stack_text(each) for each in (before, after))
         name = "the __torch_function__ mode stack"
         guard = "___check_torch_function_mode_stack()"
         causes.append(Cause(CauseKind.FUNCTION_MODE, name, old, new, guard=guard))
@@ -76,6 +81,6 @@ def _device_text(device: str) -> str:
     return device.split("'")[1] + (index and f":{index}") if "'" in device else "unset"
 
 
-def _stack_text(modes: Iterable[str], device: str) -> str:
-    default = f"DeviceContext (default device {_device_text(device)})"
-    return ", ".join(default if mode == "DeviceContext" else mode for mode in modes) or "empty"
+def _stack_text(ambient: Ambient) -> str:
+    default = f"{_DEVICE_MODE} (default device {ambient.mode_device or 'set'})"
+    return ", ".join(default if m == _DEVICE_MODE else m for m in ambient.modes) or "empty"

@@ -255,8 +255,8 @@ class Calls:
     def _add_entries(self, call: hub.OpenCall, codes: list[CodeType], frame: FrameType) -> None:
         starting = _first_frame(frame) if call.frontend is None else None
         values = starting.locals if starting else {}
-        for code in codes:
-            compilation = self.compiles.compilation_of(code, values)
+        ran = [self.compiles.compilation_of(code, values) for code in codes]
+        for code, compilation in zip(codes, ran, strict=True):
             if compilation is None or compilation in call.compilations:
                 continue
             call.ran(compilation)
@@ -264,6 +264,7 @@ class Calls:
             if found and torch.utils.hooks.RemovableHandle.next_id and (known := recall(*found)):
                 namespace = found[1].guard_manager.global_scope["G"]
                 report_ignored_hooks(known, compilation, Scope(values, namespace))
+        call.compilations.sort(key=lambda each: ran.index(each) if each in ran else len(ran))
 
 
 def _raised_in(frame: FrameType) -> str:

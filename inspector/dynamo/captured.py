@@ -6,19 +6,21 @@ from types import CodeType
 from typing import Any
 
 from inspector.dynamo.ambient import Ambient
-from inspector.model import Break
+from inspector.model import Break, Location
 from inspector.parsing.artifacts import Artifacts
 
 
 @dataclass(eq=False)
 class Captured(Artifacts):
     ambient: Ambient | None = None
-    #: The value that each size or scalar in a symbolic condition had at compile time.
+    #: The value that each size or scalar in a condition had at compile time.
     terms: dict[str, str] = field(default_factory=dict)
     #: The functions and objects that guards know only by `id`.
     objects: dict[int, str] = field(default_factory=dict)
     #: Each symbolic size, and its source.
     symbols: dict[str, str] = field(default_factory=dict)
+    #: By the source of a symbolic size or number: the line that put a condition on it.
+    conditions: dict[str, Location] = field(default_factory=dict)
     breaks: list[Break] = field(default_factory=list)
     code: "weakref.ref[CodeType] | None" = None
     transformed: "weakref.ref[CodeType] | None" = None

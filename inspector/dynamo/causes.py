@@ -36,6 +36,12 @@ class Miss:
     #: The guards that could not be judged without running the user's code.
     unjudged: list[str] = field(default_factory=list)
 
+    @property
+    def distance(self) -> float:
+        # Another type or object counts for more, since it hides whatever changed inside it.
+        hiding = sum(cause.kind in (CauseKind.TYPE, CauseKind.IDENTITY) for cause in self.causes)
+        return len(self.causes) + 0.5 * hiding + 0.25 * bool(self.unjudged)
+
 
 @dataclass
 class Frame:
@@ -55,10 +61,10 @@ def nearest(frame: Frame, entries: Sequence[Any], stop_at: int = 1) -> Miss:
     misses = []
     for entry in entries:
         misses.append(_Comparison(frame, entry, aliases, now).miss)
-        if len(misses[-1].causes) == stop_at and not misses[-1].unjudged:
+        if misses[-1].distance == stop_at:
             break
     # A frame that missed did not match any entry, so no cause there means that one was hidden.
-    return min(misses, key=lambda m: (stop_at > 0 and not m.causes, len(m.causes), len(m.unjudged)))
+    return min(misses, key=lambda miss: (stop_at > 0 and not miss.causes, miss.distance))
 
 
 class _Comparison:
@@ -73,7 +79,7 @@ class _Comparison:
         if invalidated:
             self.checks = [Check(guard) for guard in parse_tree(self.known.guard_tree)]
         else:
-            self.checks = flatten(manager)
+            self.checks = flatten(manager, self.known.terms)
         self.scope = Scope(frame.locals, frame.globals, manager.closure_vars)
         self.aliases = aliases
         #: Sources whose value is another thing altogether, so that guards below them say nothing.
@@ -100,13 +106,11 @@ class _Comparison:
                 continue
             try:
                 if guard.kind == "NO_TENSOR_ALIASING":
-                    continue
-                if guard.kind == "OBJECT_ALIASING" or not guard.source:
+                    self._compare_distinct(guard, distinct)
+                elif guard.kind == "OBJECT_ALIASING" or not guard.source:
                     self._compare_relation(check)
                 else:
                     self._compare_value(check)
-                if guard.kind == "TENSOR_MATCH":
-                    self._compare_distinct(guard, distinct)
             except Missing:
                 self._add_missing(guard)
             except Unreadable:
@@ -123,7 +127,8 @@ class _Comparison:
         return any(re.search(re.escape(source) + r"(?!\w)", text) for source in self.replaced)
 
     def _add(self, cause: Cause, guard: RawGuard, source: str = "") -> None:
-        self.found.append(replace(cause, guard=guard.code, location=self._locate(guard, source)))
+        location = cause.location or self._locate(guard, source)
+        self.found.append(replace(cause, guard=guard.code, location=location))
 
     def _compare_value(self, check: Check) -> None:
         guard = check.guard
@@ -140,7 +145,11 @@ class _Comparison:
             if cause.kind == CauseKind.IDENTITY and not self.known.objects:
                 # Only now is the name there to tell a new definition by.
                 cause = value_causes.explain(check, name, self.scope, {})[0]
-            if cause.kind in (CauseKind.TYPE, CauseKind.IDENTITY):
+            if mode := re.match(r"___get_torch_function_mode_stack_at\(\d+\)", guard.source):
+                owner = type(self.scope.get(mode[0])).__name__
+                attribute = user_name(guard.source.removeprefix(mode[0]))
+                cause = replace(cause, kind=CauseKind.FUNCTION_MODE, name=owner + attribute)
+            elif cause.kind in (CauseKind.TYPE, CauseKind.IDENTITY):
                 if not self._is_tensor(guard.source) or not self._has_tensor_guard(guard.source):
                     self.replaced.append(guard.source.removesuffix(".__code__"))
             elif cause.kind == CauseKind.VALUE:
@@ -155,6 +164,8 @@ class _Comparison:
 
     def _kind_of_value(self, source: str) -> str:
         """Where a value lives, which decides how to keep it from being a constant."""
+        if source.startswith("L['___stack"):
+            return "after_break"
         access = _ACCESS.fullmatch(source)
         if access and issubclass(type(self.scope.get(access[1])), torch.nn.Module):
             return "attribute"
@@ -203,14 +214,12 @@ class _Comparison:
             self._add(Cause(CauseKind.CONTAINER, self.name(source), "present", "missing"), guard)
 
     def _compare_distinct(self, guard: RawGuard, seen: dict[int, str]) -> None:
-        required = self.miss.entry.guard_manager.no_tensor_aliasing_sources
-        if self._is_tensor(guard.source) and (guard.source in required or not required):
-            first = seen.setdefault(id(self.scope.read(guard.source)), guard.source)
-            if first != guard.source and (required or self.miss.entry.code is None):
-                first, second = sorted((first, guard.source), key=self._argument_order)
-                before, after = "a separate tensor", f"the same tensor as `{self.name(first)}`"
-                cause = Cause(CauseKind.ALIASING, self.name(second), before, after.replace("`", ""))
-                self._add(cause, replace(guard, code=f"{first} is not {second}"))
+        first = seen.setdefault(id(self.scope.read(guard.source)), guard.source)
+        if first != guard.source and self._is_tensor(first):
+            first, second = sorted((first, guard.source), key=self._argument_order)
+            after = f"the same tensor as {self.name(first)}"
+            cause = Cause(CauseKind.ALIASING, self.name(second), "a separate tensor", after)
+            self._add(cause, replace(guard, code=f"{first} is not {second}"), second)
 
     def _argument_order(self, source: str) -> int:
         names = [f"L['{name}']" for name in self.frame.code.co_varnames]
@@ -234,7 +243,7 @@ class _Comparison:
             if all((c.kind, c.name) != (cause.kind, cause.name) for c in self.found):
                 self._add(cause, guard, second)
         else:
-            causes = size_causes.explain(guard, self.scope, self.known.terms, self.name)
+            causes = size_causes.explain(guard, self.scope, self.known, self.name)
             for cause in causes or [Cause(CauseKind.OTHER, self.name(guard.code), "true", "false")]:
                 if not any(self._implies(known, cause, guard) for known in self.found):
                     self._add(cause, guard)

@@ -6,6 +6,7 @@ import time
 import weakref
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from types import CodeType
 from typing import Any
 
@@ -23,6 +24,7 @@ from inspector.observe.upstream import Private
 from inspector.observe.values import describe, shorten
 from inspector.parsing.break_text import parse_break
 from inspector.parsing.metrics import timings
+from inspector.parsing.names import user_name
 from inspector.parsing.reasons import parse_reasons
 
 _compile_frame = Private("torch._dynamo.convert_frame", "_compile")
@@ -78,6 +80,9 @@ class Compiles:
             self._add_break(running, event.payload or "")
         elif event.name == "create_symbol":
             running.captured.symbols[event.data["symbol"]] = event.data["source"]
+        elif event.name in ("guard_added_fast", "guard_added"):
+            with hub.contained("Locating conditions on sizes"):
+                size_causes.note_condition(running.captured, event.data["expr"])
         else:
             graph_module = absorb(event, running.captured, running.compilation)
             if event.name == "dynamo_output_graph":
@@ -192,6 +197,10 @@ class Compiles:
                 if running.graph_module is not None:
                     adopt.find_mutations(compilation, running.graph_module)
                 self._register(compilation, captured)
+                name = partial(user_name, aliases=captured.aliases)
+                compilation.causes = tuple(
+                    size_causes.in_hindsight(cause, captured, name) for cause in compilation.causes
+                )
                 call.built(compilation)
                 if not compilation.causes and not call.frontend:
                     with hub.contained("Noticing re-run cells"):
@@ -302,8 +311,11 @@ def _snapshot_guards(captured: Captured) -> None:
     frame = _compile_variables()[1]
     assert frame is not None
     scope = Scope(frame.locals, frame.globals, builder.guard_manager.closure_vars)
-    conditions = re.findall(r"^\+- LAMBDA_GUARD: (.*?)(?:  #.*)?$", captured.guard_tree, re.M)
+    conditions = size_causes.conditions_in(captured.guard_tree)
     captured.terms = size_causes.term_values("\n".join(conditions), scope)
+    for source in re.findall(r"DictGuardManager: source=(.*?), (?:acc|type=)", captured.guard_tree):
+        if isinstance(mapping := scope.get(source), dict):
+            captured.terms[f"len({source})"] = str(dict.__len__(mapping))
     captured.aliases |= hidden_aliases(captured.guard_tree, scope)
     captured.objects = {
         key: describe(held) for key, ref in builder._weakrefs.items() if (held := ref()) is not None

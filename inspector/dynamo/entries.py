@@ -91,10 +91,20 @@ def display_name(callee: object) -> str:
         callee = closure_of(callee)["fn"]
     while isinstance(callee, functools.partial):
         callee = callee.func
+    if isinstance(callee, FunctionType) and _only_forwards(callee):
+        inner = [each for each in closure_of(callee).values() if isinstance(each, FunctionType)]
+        callee = inner[0] if len(inner) == 1 else callee
     if inspect.isroutine(callee) or isinstance(callee, type):
         name = callee.__name__ if inspect.isbuiltin(callee) else callee.__qualname__
         return name.rpartition("<locals>.")[2]
     return type(callee).__name__
+
+
+def _only_forwards(function: FunctionType) -> bool:
+    """A decorator's `wrapper(*args)` that did not take the name of what it wraps."""
+    code = function.__code__
+    unnamed = function.__name__ == code.co_name and not code.co_argcount
+    return unnamed and bool(code.co_flags & inspect.CO_VARARGS)
 
 
 def first_frame(callee: object) -> tuple[FunctionType, tuple[object, ...]] | None:

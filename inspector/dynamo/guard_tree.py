@@ -1,6 +1,6 @@
 """A live cache entry's guard tree as a flat list."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from inspector.parsing.guard_text import RawGuard, raw_guard
@@ -12,16 +12,19 @@ class Check(NamedTuple):
     test: Callable[[Any], bool] | None = None
 
 
-def flatten(guard_manager: Any) -> list[Check]:
-    """Parents come before their children, and conditions on several values last."""
-    checks = list(_walk(guard_manager.root, source=""))
+def flatten(guard_manager: Any, sizes: Mapping[str, str]) -> list[Check]:
+    """Parents come before their children, and conditions on several values last.
+
+    `sizes` holds `len(source)` of dicts, where the compile was seen.
+    """
+    checks = list(_walk(guard_manager.root, "", sizes))
     for leaf in guard_manager.root.get_epilogue_lambda_guards():
         parts = leaf.verbose_code_parts()
         checks += [Check(raw_guard("LAMBDA_GUARD", "", part)) for part in parts]
     return checks
 
 
-def _walk(manager: Any, source: str) -> Iterator[Check]:
+def _walk(manager: Any, source: str, sizes: Mapping[str, str]) -> Iterator[Check]:
     kind = manager.get_type_of_guarded_value() if source else None
     module = getattr(kind, "__module__", "builtins")
     type_name = getattr(kind, "__qualname__", "")
@@ -33,15 +36,8 @@ def _walk(manager: Any, source: str) -> Iterator[Check]:
     if hasattr(manager, "get_key_value_managers"):
         pairs = manager.get_key_value_managers()
         # Such a manager checks the dict's size itself, with no leaf that says so.
-        code = f"len({source}) == {max(pairs, default=-1) + 1}"
-        guard = RawGuard("DICT_SIZE", source, code, value_type=type_name)
-        yield Check(guard, lambda value: _size_fits(manager, value))
+        size = sizes.get(f"len({source})", max(pairs, default=-1) + 1)
+        yield Check(RawGuard("DICT_LENGTH", source, f"len({source}) == {size}", "", type_name))
         children += [each for pair in pairs.values() for each in pair if each is not None]
     for child in children:
-        yield from _walk(child, child.get_source())
-
-
-def _size_fits(manager: Any, value: object) -> bool:
-    verdict = manager.check_verbose(value)
-    prefix = f"len({manager.get_source()})"
-    return not any(part.startswith(prefix) for part in verdict.verbose_code_parts)
+        yield from _walk(child, child.get_source(), sizes)

@@ -6,6 +6,7 @@ import inspect
 import linecache
 import re
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
@@ -114,11 +115,14 @@ def _stack_names(code: CodeType) -> dict[str, str]:
         return {}
     instructions = list(dis.get_instructions(code))
     jump = next((each for each in instructions if each.opname == "JUMP_FORWARD"), None)
-    at = next((i for i, each in enumerate(instructions) if jump and each.offset == jump.argval), 0)
-    if not at:
+    following = next((each for each in instructions if jump and each.offset == jump.argval), None)
+    if following is None:
         return {}
-    names = _pending_expressions(code.co_filename, instructions[at - 1].positions)
-    following = instructions[at]
+    # The code that is jumped over has lost its columns, but the original still has them.
+    names: list[str] = []
+    for call, after in pairwise(dis.get_instructions(resumed_code(code))):
+        if call.opname.startswith("CALL") and after.positions == following.positions:
+            names = _pending_expressions(code.co_filename, call.positions)
     if following.opname.startswith(("STORE_FAST", "STORE_DEREF")):
         stored = following.argval
         names[-1:] = [stored if isinstance(stored, str) else stored[0]]

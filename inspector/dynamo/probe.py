@@ -11,6 +11,7 @@ from inspector.errors import InspectorError
 from inspector.model import Break, BreakKind, Cause, CauseKind, Journal
 from inspector.observe import hub, sources
 from inspector.observe.upstream import Private
+from inspector.parsing.reasons import parse_reason
 
 _stance = Private("torch._dynamo.eval_frame", "_stance")
 
@@ -82,6 +83,9 @@ def would_recompile(
         return miss.causes
     if miss.unjudged:
         return unknown("judging one of its guards would run your code")
+    if not miss.entry.guard_manager.check(values):
+        failed = miss.entry.guard_manager.check_verbose(values).verbose_code_parts
+        return [parse_reason(next(iter(failed), ""))]
     if _resumes(miss.entry) or not entries.has_graph(miss.entry.code):
         return unknown("the code after its graph break sees values that only a run can give")
     return []

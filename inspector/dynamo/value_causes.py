@@ -80,9 +80,7 @@ def explain(check: Check, name: str, scope: Scope, objects: Mapping[int, str]) -
     if old_type != new_type and guard.value_type:
         return type_change()
     if (size := expected_length(guard)) is not None:
-        if length(value) == size or (
-            guard.kind == "DICT_SIZE" and check.test and check.test(value)
-        ):
+        if length(value) == size:
             return []
         return [Cause(CauseKind.CONTAINER, name, str(size), str(length(value)), aspect="length")]
     if guard.kind in ("DICT_CONTAINS", "SET_CONTAINS", "NO_HASATTR") and (

@@ -152,6 +152,11 @@ class _Builder:
         names = {node.name for node in earlier.nodes}
         facts = self.artifacts.facts.get(stage.name, {})
         known = {name: each.origin for name, each in facts.items() if each.origin in names}
+        known.pop("output", None)
+        if stage.name == "backward":
+            # A node that sums gradients has a leftover sequence number, but the right line.
+            cited = {node.name: node.location for node in (*earlier.nodes, *stage.nodes)}
+            known = {name: of for name, of in known.items() if cited.get(name) == cited[of]}
         if not facts:
             stage.note = _MATCHED
         if all(op.name in known for op in graph_links.operations(stage) if op.location):
@@ -182,7 +187,7 @@ class _Builder:
         for node in stage.nodes:
             cited = node.location
             origin = sources.get(origins.get(node.name, ""))
-            if node.kind == NodeKind.OUTPUT and "backward" not in stage.name:
+            if node.kind == NodeKind.OUTPUT and stage.name != "backward":
                 origin = origin or sources.get(node.name)
             if origin is None and cited and "." in node.name:
                 origin = current.get(cited.code)
@@ -217,7 +222,8 @@ class _Builder:
             ]
             if node.kind == NodeKind.OP:
                 made_from = [each for each in made_from if each.kind == NodeKind.OP]
-                node.fused = tuple(short_op(each.op) for each in made_from)
+                ops = [short_op(each.op) for each in made_from]
+                node.fused = tuple(op for op in ops if op not in kernel_links.VIEWS) or tuple(ops)
                 node.module = _common_module(made_from)
             node.origins = tuple((graph.name, each.name) for each in made_from)
             if made_from:

@@ -17,7 +17,7 @@ _KINDS = [
         ("dynamic_shape", r"Dynamic shape operator|output shape depends|Dynamic slicing"),
         (
             "side_effect",
-            r"operator `(print|open|input)`|\blogging\b|\bLogger\b|warnings\.warn|\bpprint\b"
+            r"operator `(print|open|input)`|\blogging\b|\bLogger\b|`_?warnings\.warn|\bpprint\b"
             r"|TextIO|StringIO|BufferedWriter|`write`|\btqdm\b",
         ),
         (
@@ -52,6 +52,8 @@ def parse_break(payload: str) -> tuple[Break, list[tuple[str, int]]]:
     names = function_names(user_trace)
     skipped = (names[-1] if names else "the function") if _SKIPS.search(head) else ""
     internal = kind == BreakKind.EXPLICIT and bool(stack) and in_package(stack[-1][0], "torch")
+    # A scheduler wraps its optimizer's step in code that torch has chosen not to trace.
+    internal = internal or bool(re.search(r"torch[/\\]optim[/\\].* should not be traced", head))
     return Break(kind, reason, location, skipped=skipped, internal=internal), stack
 
 

@@ -105,44 +105,39 @@ def align_backward(
 ) -> dict[str, str]:
     """Assigns each backward operation to a forward one that cites the same line.
 
-    `cited` holds what the forward text cites. Where a line ran many times, the saved tensors
-    that the backward reads tell which run is meant.
+    `cited` holds what the forward text cites. A gradient reads the values that its forward
+    operation read, which tells apart the calls on one line and the runs of that line.
     """
     forward = operations(aten)
     position = {node.name: index for index, node in enumerate(forward)}
     on_line: dict[Location | None, list[int]] = defaultdict(list)
-    first_use: dict[str, int] = {}
+    users: dict[str, list[int]] = defaultdict(list)
+    sizes = {node.name for node in aten.nodes if node.type.startswith("Sym")}
     for index, node in enumerate(forward):
         on_line[cited[node.name]].append(index)
-        for name in node.inputs:
-            first_use.setdefault(name, index)
-    ops = operations(backward)
-    origins = {}
+        for name in set(node.inputs) - sizes:
+            users[name].append(index)
+    found: dict[str, int] = {}
     cursor = len(forward)
-    start = 0
-    while start < len(ops):
-        end = start + 1
-        while end < len(ops) and ops[end].location == ops[start].location:
-            end += 1
-        peers = on_line.get(ops[start].location, []) if ops[start].location else []
-        saved = [
-            position.get(name, first_use.get(name))
-            for op in ops[start:end]
-            for name in (op.name, *op.inputs)
-            if name in position or (name in first_use and not name.startswith("s"))
-        ]
-        anchor = max((index for index in saved if index is not None), default=None)
-        for op in ops[start:end] if peers else ():
-            if op.name in position:
-                origins[op.name] = op.name
-            elif anchor is not None:
-                cursor = min(peers, key=lambda index: abs(index - (anchor or 0)))
-                origins[op.name] = forward[cursor].name
-            else:
-                cursor = peers[max(bisect_right(peers, cursor) - 1, 0)]
-                origins[op.name] = forward[cursor].name
-        start = end
-    return origins
+    gradients = [op for op in operations(backward) if op.name not in position]
+    for op in gradients:
+        peers = on_line.get(op.location, []) if op.location else []
+        if not peers:
+            continue
+        readers = [index for name in op.inputs for index in users.get(name, ())]
+        results = [position[name] for name in op.inputs if name in position and name not in sizes]
+        handed_on = [found[name] for name in op.inputs if name in found]
+        on_this_line = (
+            [index for index in group if cited[forward[index].name] == op.location]
+            for group in (readers, results, handed_on)
+        )
+        if candidates := next(filter(None, on_this_line), None):
+            cursor = min(candidates, key=lambda index, near=cursor: abs(index - near))  # type: ignore[misc]
+        else:
+            cursor = peers[max(bisect_right(peers, min(handed_on, default=cursor)) - 1, 0)]
+        found[op.name] = cursor
+    origins = {name: forward[index].name for name, index in found.items()}
+    return origins | {op.name: op.name for op in operations(backward) if op.name in position}
 
 
 def align_passes(after: Stage, before: Stage) -> dict[str, str]:

@@ -58,8 +58,9 @@ def parse_tree(text: str) -> list[RawGuard]:
             managers.pop()
         if leaf := _LEAF.match(content):
             _, source, value_type = managers[-1] if managers else (0, "", "")
-            if leaf[2]:
-                guards.append(raw_guard(leaf[1], source, leaf[2], value_type))
+            # A check on several values is spelt out only where it first appears.
+            if leaf[2] or leaf[1] == "NO_TENSOR_ALIASING":
+                guards.append(raw_guard(leaf[1], source, leaf[2] or "", value_type))
         elif manager := _MANAGER.search(content):
             managers.append((depth, manager[1], manager[2]))
     return guards

@@ -21,6 +21,8 @@ _INTERNAL = re.compile(
     r"G\['__(?:builtins|optimizer|import_torch)|G\['torch'\]|\.__(?:dict|mro|class)__$"
     r"|\._(?:modules|parameters|buffers|\w*_hooks)$|^list\(dict\.keys|\.__(?:kw)?defaults__$"
 )
+# What a library reads of its own functions and globals, and not of the user's objects.
+_PLUMBING = re.compile(r"G\[|\.__\w+__|^L\['(?:args|kwargs)'\]$|^(?:dict\(|type\()")
 
 
 def sources_in(expression: str) -> list[str]:
@@ -41,6 +43,8 @@ def readable_guards(
         text, boilerplate = _wording(guard, aliases)
         location = read_at(guard.source, guard.cited)
         boilerplate = boilerplate or any(_INTERNAL.search(source) for source in subjects)
+        if location and "site-packages" in location.file and _PLUMBING.search(guard.source):
+            boilerplate = True
         by_name.setdefault(name, []).append(Guard(name, text, guard.code, location, boilerplate))
     flat = [guard for group in by_name.values() for guard in group]
     return sorted(flat, key=lambda guard: (guard.boilerplate, guard.name == "settings"))
@@ -51,7 +55,7 @@ def _wording(guard: RawGuard, aliases: Mapping[str, str]) -> tuple[str, bool]:
     kind = guard.value_type.rpartition(".")[2]
     if tensor := parse_tensor(guard.code):
         text = (
-            f"is a {tensor.dtype} {tensor.type} on {tensor.device}, "
+            f"is a {tensor.type} of {tensor.dtype} on {tensor.device}, "
             f"shape {changes.sizes_text(tensor.sizes)}, strides {changes.sizes_text(tensor.strides)}"
         )
         return text + (

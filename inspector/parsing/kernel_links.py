@@ -11,7 +11,7 @@ from inspector.model import Node, NodeKind, Stage
 from inspector.parsing.fx_text import short_op
 from inspector.parsing.kernel_text import Launch, Wrapper, split_arguments
 
-_VIEWS = {
+VIEWS = {
     *("view", "reshape", "permute", "expand", "unsqueeze", "squeeze", "slice", "select"),
     *("t", "transpose", "alias", "split", "split_with_sizes", "getitem", "as_strided"),
 }
@@ -49,7 +49,7 @@ class _Flow:
 
     def _base(self, name: str) -> str:
         """The node whose storage a chain of views reads."""
-        while (node := self.nodes[name]).inputs and short_op(node.op) in _VIEWS:
+        while (node := self.nodes[name]).inputs and short_op(node.op) in VIEWS:
             if node.inputs[0] not in self.nodes:
                 break
             name = node.inputs[0]
@@ -90,13 +90,15 @@ class _Flow:
     def members(self) -> dict[str, set[str]]:
         found = {kernel: {name} for kernel, name in self.external.items()}
         claimed: set[str] = set()
+        pinned = {self._base(name) for name in self.holds.values()}
         for launch in self.launches:
             if launch.external:
                 continue
             stored = self._readable(launch, found)
             targets = {self.holds[each] for each in launch.writes if each in self.holds}
+            stored -= targets | set(map(self._base, targets))
             if any(each not in self.holds for each in launch.writes):
-                targets |= self._computable(stored) - claimed
+                targets |= self._computable(stored) - claimed - pinned
             found[launch.node.name] = self._ancestors(targets, stored)
             claimed |= found[launch.node.name]
         return found
@@ -131,7 +133,7 @@ class _Flow:
                 known.add(node.name)
                 if not stored or dependent.intersection(inputs):
                     dependent.add(node.name)
-        return {n for n in dependent - stored if short_op(self.nodes[n].op) not in _VIEWS}
+        return {n for n in dependent - stored if short_op(self.nodes[n].op) not in VIEWS}
 
     def _ancestors(self, targets: set[str], stored: set[str]) -> set[str]:
         members: set[str] = set()

@@ -12,7 +12,10 @@ def timings(metrics: Mapping[str, Any]) -> dict[str, float]:
     # Each of these spans holds the next.
     spans = [
         ("dynamo", seconds("entire_frame_compile_time_s")),
-        ("AOTAutograd", seconds("backend_compile_time_s")),
+        (
+            "AOTAutograd" if seconds("inductor_compile_time_s") else "backend",
+            seconds("backend_compile_time_s"),
+        ),
         ("inductor passes", seconds("inductor_compile_time_s")),
         ("code generation", seconds("code_gen_time_s")),
         ("", 0.0),

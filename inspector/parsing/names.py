@@ -19,6 +19,7 @@ _REWRITES = [
         (r"\.(?:_modules|_parameters|_buffers)(?=\[|$|\))", ""),
         (r"\.(?:__code__|__func__|fget|cell_contents)\b|\.__mro__\[\d+\]", ""),
         (r"\.__dict__\b", ""),
+        (r"\._(name|value)_\b", r".\1"),
         (rf"\b(?:___from_numpy|___as_tensor|dict|type|list)\(({_PATH})\)(?:\.item\(\))?", r"\1"),
         (rf"list\(dict\.keys\(({_PATH})\)\)\[(\d+)\]", r"\1.keys[\2]"),
         (rf"\b(?:dict\.__getitem__|___\w+_getitem)\(({_PATH}), ([^()]+)\)", r"\1[\2]"),

@@ -1,0 +1,120 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.utils.capture import capture_output
+from traitlets.config import Config
+
+import inspector
+from inspector.observe import hub
+from inspector.settings import settings
+
+pytestmark = pytest.mark.portable
+
+CELL = """%%inspect -o rec
+
+@torch.compile(backend="eager")
+def wave(signal):
+    return signal.sin() + 1
+wave(torch.ones(4))
+"""
+
+
+@pytest.fixture
+def shell():
+    main = sys.modules["__main__"]
+    shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
+    shell.user_ns["torch"] = torch
+    shell.run_line_magic("load_ext", "inspector")
+    yield shell
+    shell.extension_manager.unload_extension("inspector")
+    InteractiveShell.clear_instance()
+    sys.modules["__main__"] = main
+
+
+def test_the_cell_runs_as_usual(shell):
+    shell.run_cell("1", store_history=True)
+    result = shell.run_cell(CELL + "{'last': 7}", store_history=True)
+    assert result.result == {"last": 7} and "wave" in shell.user_ns
+    location = shell.user_ns["rec"].compilations[0].stages["dynamo"].node("sin").location
+    assert (str(location), location.code) == ("In[2] line 5", "return signal.sin() + 1")
+
+
+def test_after_an_exception_the_recording_is_shown_and_bound(shell):
+    with capture_output() as captured:
+        result = shell.run_cell(CELL + "1 / 0")
+    assert isinstance(result.error_in_exec, ZeroDivisionError)
+    assert len(shell.user_ns["rec"].calls) == 1
+    assert "wave" in str([output.data for output in captured.outputs])
+
+
+def test_other_magics_work_inside(shell):
+    assert shell.run_cell("%%inspect\n%%time\nanswer = 42").success
+    assert shell.user_ns["answer"] == 42
+
+
+def test_recording_across_cells(shell):
+    shell.run_cell("f = torch.compile(lambda x: x + 1, backend='eager')")
+    for cell in ("%inspect on", "f(torch.ones(2))", "f(torch.ones(2))", "%inspect off"):
+        assert shell.run_cell(cell).success
+    shell.run_cell("f(torch.ones(2))")
+    with capture_output() as captured:
+        shell.run_cell("%inspect")
+    assert "2 calls" in str([output.data for output in captured.outputs])
+
+
+@pytest.mark.parametrize(
+    ("expression", "shown"), [("wave", "wave"), ("rec", "1 call"), ("torch.ops.aten.add_", "alpha")]
+)
+def test_inspecting_an_expression(shell, expression, shown):
+    shell.run_cell(CELL)
+    with capture_output() as captured:
+        shell.run_line_magic("inspect", expression)
+    assert shown in str([output.data for output in captured.outputs])
+
+
+@pytest.mark.parametrize(
+    ("line", "cell", "message"),
+    [
+        ("--output x", "1", "only -o NAME"),
+        ("-o 3x", "1", "only -o NAME"),
+        ("", "await f()", "%inspect on"),
+        ("3", None, "takes a compiled function.*got int"),
+        ("nowhere", None, "on, off or an expression"),
+        ("off", None, "nothing is being recorded"),
+        ("", None, "nothing is recorded yet"),
+    ],
+)
+def test_mistakes_get_one_line(shell, line, cell, message):
+    with pytest.raises(UsageError, match=message) as raised:
+        shell.find_cell_magic("inspect")(line, cell)
+    assert "\n" not in str(raised.value)
+
+
+def test_config_and_unloading(shell):
+    shell.run_line_magic("config", "Inspector.max_compilations = 7")
+    assert settings.max_compilations == 7
+    shell.run_line_magic("inspect", "on")
+    shell.run_line_magic("reload_ext", "inspector")
+    assert not hub.journals and shell.configurables.count(settings) == 1
+    shell.run_line_magic("unload_ext", "inspector")
+    assert shell.find_line_magic("inspect") is shell.find_cell_magic("inspect") is None
+    assert "inspector." not in repr(shell.configurables) + repr(shell.magics_manager.registry)
+    assert settings.max_compilations == 200
+
+
+def test_loading_imports_no_compiler():
+    program = (
+        "import sys, IPython; IPython.InteractiveShell().run_line_magic('load_ext', 'inspector');"
+        "print({'torch', 'pytensor', 'jax'} & sys.modules.keys())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+def test_an_empty_recording_says_how_to_start():
+    with inspector.record() as rec:
+        pass
+    assert "torch.compile" in str(rec)

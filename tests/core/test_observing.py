@@ -1,0 +1,206 @@
+import contextlib
+import gc
+import logging
+import subprocess
+import sys
+import tracemalloc
+import weakref
+
+import pytest
+import torch
+
+import inspector
+from inspector.observe.upstream import Private
+from inspector.settings import settings
+
+X = torch.ones(4)
+
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.proj = torch.nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.proj(x).relu()
+
+
+def outcomes(rec):
+    return [call.outcome for call in rec.calls]
+
+
+def test_results_and_compiles_are_the_same_with_and_without():
+    def run(recorder):
+        torch._dynamo.reset()
+        torch.manual_seed(0)
+        graphs = []
+
+        def backend(graph, inputs):
+            graphs.append(graph.code)
+            return graph
+
+        def step(x, scale):
+            y = x + torch.rand(())
+            return y * scale if y.sum() > 5 else y
+
+        compiled = torch.compile(step, backend=backend)
+        with recorder():
+            results = [compiled(torch.ones(n), s).tolist() for n in (2, 6, 1) for s in (1, 2.0)]
+        return results, graphs
+
+    assert run(inspector.record) == run(contextlib.nullcontext)
+
+
+def test_every_hook_is_restored():
+    import pytensor  # noqa: F401
+
+    def hooks():
+        names = {str(n): n.get() for n in Private.declared if n.module.startswith(("torch", "pyt"))}
+        callback = torch._C._dynamo.eval_frame.get_bytecode_debugger_callback()
+        handlers = [
+            h for h in logging.getLogger("torch.__trace").handlers if "inspector" in repr(type(h))
+        ]
+        return (
+            {key: id(value) for key, value in names.items() if callable(value)},
+            callback,
+            handlers,
+            list(sys.meta_path),
+        )
+
+    with inspector.record():
+        torch.compile(lambda x: x + 1, backend="eager")(X)
+    before = hooks()
+    with pytest.raises(ZeroDivisionError), inspector.record():
+        assert hooks() != before
+        raise ZeroDivisionError
+    assert hooks() == before
+    assert before[1:3] == (None, [])
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_recording_keeps_no_tensor_or_module(backend):
+    net, tensors = Net(), [torch.ones(4), torch.ones(4), torch.ones(2, 4)]
+    references = [weakref.ref(each) for each in (net, net.proj.weight, *tensors)]
+    compiled = torch.compile(net, backend=backend)
+    with inspector.record() as rec:
+        for tensor in tensors:
+            compiled(tensor)
+        del tensor, tensors
+        gc.collect()
+        assert [reference() for reference in references[2:]] == [None] * 3
+    del net, compiled
+    torch._dynamo.reset()
+    gc.collect()
+    assert [reference() for reference in references[:2]] == [None] * 2
+    assert rec.compilations[0].stages["aten"].nodes
+
+
+def test_modules_methods_and_module_compile():
+    class Model:
+        @torch.compile(backend="eager")
+        def predict(self, x):
+            return x * 2
+
+    in_place = Net()
+    in_place.compile(backend="eager")
+    builtins = [torch.compile(m, backend="eager") for m in (torch.nn.ReLU(), torch.nn.Tanh())]
+    with inspector.record() as rec:
+        for compiled in (in_place, Model().predict, *builtins):
+            compiled(X), compiled(X)
+    assert outcomes(rec) == ["compile", "hit"] * 4
+    names = ["Net.forward", "Model.predict", "ReLU.forward", "Tanh.forward"]
+    assert [call.function for call in rec.calls[::2]] == names
+
+
+def test_entries_from_before_the_recording():
+    compiled = torch.compile(lambda signal: signal.sin() + 1)
+    compiled(X)
+    with inspector.record() as rec:
+        compiled(X), compiled(torch.ones(6))
+    assert outcomes(rec) == ["hit", "recompile"]
+    old, new = rec.compilations
+    assert rec.calls[0].compilations == [old] and new.previous == old.id
+    assert {"dynamo", "inductor", "kernels"} <= old.stages.keys()
+    assert old.related("dynamo", "sin")["kernels"]
+    assert "before recording" in rec.notes[0]
+
+
+def test_a_call_lists_the_entries_that_ran():
+    def clip(x):
+        if x.sum() > 0:
+            return x.sin()
+        return x.cos()
+
+    compiled = torch.compile(clip, backend="eager")
+    with inspector.record() as rec:
+        for x in (X, -X, X, -X):
+            compiled(x)
+    head, sine, cosine = rec.compilations
+    assert [call.compilations for call in rec.calls] == [[head, sine], [head, cosine]] * 2
+    assert all(call.seconds > 0 for call in rec.calls)
+
+
+def test_errors_are_calls_but_a_handled_exception_is_not():
+    def fail(x, really):
+        x = x + 1
+        torch._dynamo.graph_break()
+        if really:
+            raise KeyError("boom")
+        return x
+
+    compiled = torch.compile(fail, backend="eager")
+    with inspector.record() as rec:
+        try:
+            compiled(X, True)
+        except KeyError:
+            compiled(X, False), compiled(X, False)
+    assert outcomes(rec) == ["error", "hit", "hit"]
+    assert rec.calls[0].error == "KeyError: 'boom'"
+
+
+def test_a_hit_takes_few_bytes():
+    compiled = torch.compile(lambda x: x + 1, backend="eager")
+    with inspector.record() as rec:
+        compiled(X), compiled(X)
+        tracemalloc.start()
+        for _ in range(5000):
+            compiled(X)
+        held = tracemalloc.take_snapshot().filter_traces(
+            [tracemalloc.Filter(True, "*/inspector/*")]
+        )
+        tracemalloc.stop()
+    assert len(rec.calls) == 5002
+    assert sum(trace.size for trace in held.traces) / 5000 < 32
+
+
+def test_old_detail_is_dropped_at_the_cap(monkeypatch):
+    monkeypatch.setattr(settings, "max_compilations", 2)
+    compiled = torch.compile(lambda x, tag: x + len(tag), backend="eager")
+    with inspector.record() as rec:
+        for tag in "abcd":
+            compiled(X, tag)
+    assert [bool(each.stages) for each in rec.compilations] == [False, False, True, True]
+    assert rec.calls[1].causes and "max_compilations" in rec.notes[0]
+    assert "4 calls" in str(rec)
+
+
+def test_a_compiler_imported_inside_the_recording_is_observed():
+    program = """
+import sys, inspector
+with inspector.record() as rec:
+    assert not {"torch", "pytensor"} & sys.modules.keys()
+    import torch
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(2))
+assert "inspector" not in repr(sys.meta_path) + repr(torch._dynamo.__loader__)
+print(rec.calls[0].outcome, rec.notes)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "compile []\n", done.stderr
+
+
+def test_the_public_surface():
+    records = "Break Call Cause Check Compilation Dispatch Finding Location Mutation Node OpSchema"
+    functions = "record peek load would_recompile mode check trace jit schema explore"
+    others = "register_functional_op Recording Stage InspectorError"
+    assert sorted(inspector.__all__) == sorted(f"{records} {functions} {others}".split())
+    assert all(callable(getattr(inspector, name)) for name in inspector.__all__)

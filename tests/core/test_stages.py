@@ -1,0 +1,145 @@
+"""Stages and their links on the real inductor, cold and from its disk cache."""
+
+import importlib.util
+from pathlib import Path
+
+import pytest
+import torch
+from torch._inductor.utils import clear_caches
+
+import inspector
+
+SOURCE = """
+import torch
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = torch.nn.LayerNorm(8)
+        self.up = torch.nn.Linear(8, 16)
+        self.down = torch.nn.Linear(16, 8)
+    def forward(self, x):
+        h = torch.nn.functional.gelu(self.up(self.norm(x)))
+        return x + self.down(h).sin()
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = torch.nn.ModuleList([Block(), Block()])
+    def forward(self, tokens):
+        for block in self.blocks:
+            tokens = block(tokens)
+        return tokens.square().mean()
+"""
+
+
+def train_from(path, source):
+    path.write_text(source)
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    torch._dynamo.reset()
+    clear_caches()
+    with inspector.record() as rec:
+        torch.compile(module.Model())(torch.ones(2, 3, 8)).backward()
+    assert rec.notes == []
+    return rec.compilations[0]
+
+
+@pytest.fixture(scope="module")
+def cold_and_warm(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stages")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(folder / "cache"))
+        cold = train_from(folder / "first.py", SOURCE)
+        entries = sorted((folder / "cache").glob("[af]*graph*/*"))
+        warm = train_from(folder / "moved.py", "\n" * 20 + SOURCE)
+        assert entries == sorted((folder / "cache").glob("[af]*graph*/*"))
+    return cold, warm
+
+
+def test_a_training_step_has_every_stage(cold_and_warm):
+    for compilation, verdict in zip(cold_and_warm, ("miss", "hit"), strict=True):
+        assert compilation.disk_cache == verdict
+        names = "dynamo aten backward inductor kernels backward_inductor backward_kernels"
+        assert list(compilation.stages) == names.split()
+        for stage in compilation.stages.values():
+            seen = set()
+            for node in stage.nodes:
+                assert seen.issuperset(node.inputs) and node.name not in seen
+                seen.add(node.name)
+
+
+def test_a_line_links_to_its_kernel_and_back(cold_and_warm):
+    for compilation in cold_and_warm:
+        sine = [node for node in compilation.stages["dynamo"].nodes if node.op == "sin"][1]
+        assert (sine.module, sine.type) == ("blocks.1", "f32[2, 3, 8]")
+        related = compilation.related("dynamo", sine.name)
+        assert [node.op for node in related["aten"]] == ["aten.sin.default"]
+        assert related["aten"][0].schema.startswith("aten::sin(")
+        assert "aten.cos.default" in [node.op for node in related["backward"]]
+        (kernel,) = related["kernels"]
+        first, last = kernel.spans[0]
+        assert "sin" in kernel.fused
+        assert "sin" in "".join(compilation.stages["kernels"].text.split("\n")[first:last])
+        assert sine in compilation.related("kernels", kernel.name)["dynamo"]
+        labels = {node.label for node in compilation.stages["aten"].nodes}
+        assert {"tokens", "self.blocks[0].up.weight"} <= labels
+
+
+def test_a_warm_cache_cites_todays_lines(cold_and_warm):
+    cold, warm = cold_and_warm
+    for name, stage in warm.stages.items():
+        assert "first.py" not in stage.text
+        for node, twin in zip(stage.nodes, cold.stages[name].nodes, strict=True):
+            if node.location:
+                assert Path(node.location.file).name == "moved.py"
+                assert (
+                    warm.sources[node.location.file][node.location.line - 1].strip()
+                    == node.location.code
+                )
+            if node.location and twin.location and "kernels" not in name:
+                assert node.location.line == twin.location.line + 20
+
+
+@pytest.mark.parametrize(
+    ("stage", "agreement"),
+    [("aten", 1), ("inductor", 1), ("kernels", 0.9), ("backward", 0.8), ("backward_kernels", 0.7)],
+)
+def test_links_matched_from_text_agree_with_the_live_ones(cold_and_warm, stage, agreement):
+    live, matched = (
+        {
+            (node.name, call.name)
+            for node in each.stages[stage].nodes
+            for call in each.related(stage, node.name).get("dynamo", ())
+        }
+        for each in cold_and_warm
+    )
+    assert len(live & matched) >= agreement * max(len(live), len(matched)), live ^ matched
+
+
+def test_a_missing_compiler_is_an_error_call_with_its_stages(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    clear_caches()
+    missing = torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)})
+    with missing, inspector.record() as rec, pytest.raises(Exception, match="compiler"):
+        torch.compile(lambda x: x.erf() * 7)(torch.ones(3))
+    (call,) = rec.calls
+    assert call.outcome == "error"
+    assert {"dynamo", "aten"} <= call.compilations[0].stages.keys()
+    assert rec.findings[0].kind == "error"
+
+
+def test_statements_and_inner_graphs_become_nodes():
+    def fn(x):
+        y = -x[1:] @ x.T
+        y += 1
+        y[0] = 2
+        return torch.cond(y.sum() >= 0, lambda t: t.sin(), lambda t: t.cos(), (y,))
+
+    with inspector.record() as rec:
+        torch.compile(fn, backend="aot_eager")(torch.ones(3, 3))
+    stages = rec.compilations[0].stages
+    ops = {node.op for node in stages["dynamo"].nodes}
+    assert {"getitem", "neg", "matmul", "iadd", "setitem", "ge", "higher_order.cond"} <= ops
+    for stage in stages.values():
+        (cosine,) = [node for node in stage.nodes if node.op in ("cos", "aten.cos.default")]
+        assert "false" in cosine.module and "t.cos()" in cosine.location.code
