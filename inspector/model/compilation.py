@@ -75,6 +75,8 @@ class Compilation:
     sources: dict[str, list[str]] = field(default_factory=dict)
     #: True once the graphs and guards were let go to bound memory.
     dropped: bool = False
+    #: From a log: the printed guards, to compare ranks without building the detail. Never saved.
+    guard_tree: str = field(default="", repr=False, compare=False)
 
     def __post_init__(self) -> None:
         self._steps: list[Step] = []
