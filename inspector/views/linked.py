@@ -17,6 +17,8 @@ from inspector.views.picture import picture
 
 SOURCE = "source"
 _MOST_MATCHES = 30
+# A line number past this comes from a damaged file.
+_LAST_LINE = 200_000
 _TEXT_STAGES = ("funcified", "stablehlo", "kernels", "backward_kernels")
 _ARITHMETIC = re.compile(r"\btmp\d+ = ")
 
@@ -162,7 +164,8 @@ class Linked:
         """The file, or where it was not kept, the lines of it that locations quote."""
         if file in self._compilation.sources:
             return self._compilation.sources[file]
-        known = {each.line: each.code for each in self._locations(file) if each.code}
+        quoted = [each for each in self._locations(file) if each.line <= _LAST_LINE]
+        known = {each.line: each.code for each in quoted if each.code}
         return [known.get(number, "") for number in range(1, max(known, default=0) + 1)]
 
     def _source(self, file: str) -> Listing:
@@ -267,10 +270,11 @@ class Linked:
 
 def _stage_listing(stage: Stage) -> Listing:
     spans = [(first, last, node) for node in stage.nodes for first, last in node.spans]
+    lines = stage.text.rstrip("\n").split("\n")
     targets, badges = {}, {}
     # The narrowest span wins a line, and an operation wins over the inputs that share it.
     for first, last, node in sorted(spans, key=lambda s: (s[0] - s[1], s[2].kind == NodeKind.OP)):
-        targets.update(dict.fromkeys(range(first, last + 1), node.name))
+        targets.update(dict.fromkeys(range(first, min(last, len(lines)) + 1), node.name))
         if node.mark in ("failed", "fallback"):
             badges[first] = node.mark
-    return Listing(stage.text.rstrip("\n").split("\n"), stage.language, targets, badges)
+    return Listing(lines, stage.language, targets, badges)
