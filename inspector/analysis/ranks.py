@@ -1,11 +1,14 @@
 """Where the ranks of one job compiled differently."""
 
+import re
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from inspector.model import Cause, CauseKind, Compilation, Finding, Journal
 from inspector.parsing.guard_changes import guard_changes
-from inspector.parsing.guard_text import RawGuard
+from inspector.parsing.guard_text import raw_guard
 
 _RISK = (
     "While one rank compiles, the others wait for it in the next collective, and graphs that "
@@ -13,6 +16,10 @@ _RISK = (
 )
 _MOST_CAUSES = 3
 _MOST_GROUPS = 4
+_CHECK = re.compile(r"\+- [A-Z_]+: (.*)")
+_ADDRESS = re.compile(r", \d{6,}\)")
+# Ranks share most of their guards, and findings are worked out again for every view.
+_codes: WeakKeyDictionary[Compilation, dict[str, None]] = WeakKeyDictionary()
 
 
 def ranks_text(ranks: Iterable[int]) -> str:
@@ -96,13 +103,23 @@ def _place(compilation: Compilation) -> tuple[str, int, bool]:
     return compilation.function, line, bool(compilation.error and compilation.seconds)
 
 
+def _guard_codes(compilation: Compilation) -> dict[str, None]:
+    """Its guards without their addresses, which differ between any two processes."""
+    if compilation not in _codes:
+        checks = _CHECK.findall(compilation.guard_tree) or [g.raw for g in compilation.guards]
+        codes = "\n".join(check.partition("  # ")[0].rstrip() for check in checks)
+        lines = _ADDRESS.sub(", 0)", codes).splitlines()
+        _codes[compilation] = dict.fromkeys(map(sys.intern, lines))
+    return _codes[compilation]
+
+
 def _changes(usual: Compilation, odd: Compilation) -> list[Cause]:
-    ours, theirs = ({guard.raw: guard for guard in each.guards} for each in (usual, odd))
+    ours, theirs = _guard_codes(usual), _guard_codes(odd)
     if not (ours and theirs):
         return []
     return guard_changes(
-        [RawGuard("", "", raw) for raw in ours if raw not in theirs],
-        [RawGuard("", "", raw) for raw in theirs if raw not in ours],
+        [raw_guard("", "", raw) for raw in ours if raw not in theirs],
+        [raw_guard("", "", raw) for raw in theirs if raw not in ours],
         same_process=False,
     )
 

@@ -213,6 +213,7 @@ class _Teller:
             timings=compile_.timings,
             disk_cache=artifacts.disk_cache,
             error=error,
+            guard_tree=artifacts.guard_tree,
         )
         compilation._add_step(partial(_build, artifacts))
         self._journal.compilations.append(compilation)

@@ -108,7 +108,8 @@ class Scanner:
     def __iter__(self) -> Iterator[Record]:
         current: Record | None = None
         for block in self._blocks():
-            if b'] {"' not in block and not (self._open and b"\t" in block):
+            payload_mark = b"\t" if self._forms else b"\n\t"
+            if b'] {"' not in block and not (self._open and payload_mark in block):
                 continue
             for segment in _UNINDENTED.split(block):
                 end = segment.find(b"\n")
