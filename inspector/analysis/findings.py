@@ -87,7 +87,7 @@ def _change(journal: Journal, function: str, history: list[Cause]) -> str:
     if len(history) == 1 or first.kind == CauseKind.OTHER:
         return first.sentence
     outcomes = [run.call.outcome for run in journal.calls.runs if run.call.function == function]
-    every = bool(outcomes) and Outcome.HIT not in outcomes
+    every = bool(outcomes) and Outcome.HIT not in outcomes and journal.origin != "log"
     values = [first.before, *(cause.after for cause in history)]
     shown = values if len(values) <= 4 else [*values[:3], "…", values[-1]]
     how = "changes on every call" if every else "changed again and again"
@@ -141,7 +141,7 @@ def _at_call(journal: Journal, function: str) -> str:
     for run in journal.calls.runs:
         if run.call.function == function:
             if run.call.outcome == Outcome.EAGER and run.call.causes:
-                return f" at call {run.first + 1}" if before else ""
+                return f" at call {run.first + 1}" if before and journal.origin != "log" else ""
             before += run.count
     return ""
 
@@ -153,7 +153,7 @@ def _near_limit(journal: Journal) -> Iterator[Finding]:
     newest = {c.id.partition("/")[0]: c for c in journal.compilations if c.causes and "/" in c.id}
     for compilation in newest.values():
         index = compilation.id.partition("/")[2].partition(".")[0]
-        count = int(index) + 1 if index.isdecimal() else 0
+        count = int(index) + 1 if index.isdecimal() and len(index) < 10 else 0
         if limit - _NEAR <= count <= limit and compilation.function not in reached:
             message = (
                 f"`{compilation.function}` holds {count} graphs, and the recompile limit is "

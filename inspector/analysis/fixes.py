@@ -15,6 +15,7 @@ def is_counter(history: Sequence[Cause]) -> bool:
         all(
             cause.before.isdecimal()
             and cause.after.isdecimal()
+            and len(cause.before + cause.after) < 100
             and int(cause.after) > int(cause.before)
             for cause in history
         )

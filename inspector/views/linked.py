@@ -232,7 +232,9 @@ class Linked:
         """The first line of a kernel's arithmetic, which comes after a screen of preamble."""
         lines = self.listing(stage, "").lines
         numbers = (
-            n for first, last in kernel.spans for n in range(first, min(last, len(lines)) + 1)
+            n
+            for first, last in kernel.spans
+            for n in range(max(first, 1), min(last, len(lines)) + 1)
         )
         return next((n for n in numbers if _ARITHMETIC.search(lines[n - 1])), None)
 
