@@ -1,7 +1,7 @@
 """The Diff tab."""
 
 from collections import Counter
-from itertools import groupby
+from itertools import groupby, zip_longest
 
 from inspector.analysis.diff import (
     Change,
@@ -13,13 +13,17 @@ from inspector.analysis.diff import (
 )
 from inspector.model import Compilation, Node, NodeKind
 from inspector.views import wording
-from inspector.views.markup import Child, Element, button, chip, el, fold, message, prose, table
+from inspector.views.markup import Child, Element, button, chip, el, fold, message, table
 from inspector.views.outline import title
 from inspector.views.panels import DROPPED, marked_difference
 
 _MOST_ROWS = 300
-_SIGNS = {Change.ADDED: "+", Change.REMOVED: "−", Change.CHANGED: "≠", Change.RETYPED: "~"}
-_TONES = {Change.ADDED: "hit", Change.REMOVED: "eager", Change.CHANGED: "recompile"}
+_TONES = {
+    Change.ADDED: "hit",
+    Change.REMOVED: "eager",
+    Change.CHANGED: "recompile",
+    Change.RETYPED: "compile",
+}
 
 
 def shared_stages(before: Compilation, after: Compilation) -> list[str]:
@@ -70,13 +74,9 @@ def _guards(changes: list[GuardChange], before: str, after: str) -> list[Element
     def listed(changes: list[GuardChange]) -> Element:
         rows = []
         for change in changes:
-            if len(change.before) == len(change.after) == 1:
-                sides = _pair(change.before[0].replace("`", ""), change.after[0].replace("`", ""))
-            else:
-                sides = [
-                    el("div", *(el("div", prose(text, tag)) for text in texts))
-                    for tag, texts in (("del", change.before), ("ins", change.after))
-                ]
+            texts = ([t.replace("`", "") for t in side] for side in (change.before, change.after))
+            pairs = [_pair(old, new) for old, new in zip_longest(*texts, fillvalue="")]
+            sides = [el("div", *(el("div", pair[side]) for pair in pairs)) for side in (0, 1)]
             rows.append([el("code", change.name), *sides])
         return table(["variable", before, after], rows, 60)
 
@@ -91,8 +91,8 @@ def _guards(changes: list[GuardChange], before: str, after: str) -> list[Element
 def _graph(changes: list[NodeChange], after: Compilation, stage: str) -> list[Element]:
     counts = Counter(row.change for row in changes)
     chips = [
-        chip(f"{counts[change]:,} {change}", _TONES.get(change, "compile"))
-        for change in _SIGNS
+        chip(f"{counts[change]:,} {change}", tone)
+        for change, tone in _TONES.items()
         if counts[change]
     ]
     heading = el(".heading", el("h4", f"Graph at {stage}"), *chips)
@@ -105,13 +105,13 @@ def _graph(changes: list[NodeChange], after: Compilation, stage: str) -> list[El
     rows: list[list[Child]] = []
     for is_quiet, run in groupby(changes, key=lambda row: row.change in quiet):
         group = list(run)
-        if is_quiet and len(group) > 2:
+        if is_quiet and len(group) > 1:
             retyped = any(row.change == Change.RETYPED for row in group)
             text = f"{len(group):,} nodes the same{', types aside' if retyped else ''}"
-            rows.append(["", el("span.dim", f"… {text}"), "", ""])
+            rows.append([el("span.dim", f"… {text}"), "", "", ""])
         else:
             rows += [_row(row, after.id, stage) for row in group[:_MOST_ROWS]]
-    return [heading, table(["", "node", "was", "now"], rows, _MOST_ROWS)]
+    return [heading, table(["node", "was", "now", ""], rows, _MOST_ROWS)]
 
 
 def _row(row: NodeChange, compilation: str, stage: str) -> list[Child]:
@@ -121,9 +121,9 @@ def _row(row: NodeChange, compilation: str, stage: str) -> list[Child]:
         selection = {"compilation": compilation, "stage": stage, "node": row.after.name}
         name = button("link", selection, title(row.after), data_tab="graph")
     if row.change == Change.SAME:
-        return ["", name, el("span.mono.dim", old), el("span.mono.dim", new)]
-    sign = el("b", _SIGNS[row.change], title=row.change)
-    return [sign, name, *(el("span.mono", side) for side in _pair(old, new))]
+        return [name, el("span.mono.dim", old), el("span.mono.dim", new), ""]
+    sides = (el("span.mono", side) for side in _pair(old, new))
+    return [name, *sides, chip(row.change, _TONES[row.change])]
 
 
 def _describe(node: Node | None, change: Change) -> str:

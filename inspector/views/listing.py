@@ -1,7 +1,7 @@
 """Text in pages of highlighted lines."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby
 from typing import Any
 
@@ -10,8 +10,6 @@ from pygments.token import Comment, Keyword, Name, Number, Operator, String
 
 PAGE = 200
 _LONGEST_LINE = 1000
-# Lexing a whole file keeps docstrings right across pages, but takes a second per 5,000 lines.
-_MOST_LEXED_AT_ONCE = 3000
 _STYLES = (
     (Comment, "comment"),
     (String, "string"),
@@ -50,17 +48,20 @@ class Listing:
 
     def page(self, number: int) -> dict[str, Any]:
         start, end = number * PAGE, min((number + 1) * PAGE, len(self.lines))
-        is_whole = self._language == "source" and len(self.lines) <= _MOST_LEXED_AT_ONCE
+        first = self._outside_docstring(start)
         numbers = range(start + 1, end + 1)
         return {
-            "lines": self._whole[start:end] if is_whole else list(self._tokens(start, end)),
+            "lines": list(self._tokens(first, end))[start - first :],
             "targets": {str(n): self._targets[n] for n in numbers if n in self._targets},
             "badges": {str(n): self._badges[n] for n in numbers if n in self._badges},
         }
 
-    @cached_property
-    def _whole(self) -> list[list[Token]]:
-        return list(self._tokens(0, len(self.lines)))
+    def _outside_docstring(self, start: int) -> int:
+        """Where to start lexing a page: at the top of the docstring that it opens in, if any."""
+        if self._language != "source":
+            return start
+        quotes = [number for number in range(start) if self.lines[number].count('"""') % 2]
+        return quotes[-1] if len(quotes) % 2 else start
 
     @cached_property
     def _lexers(self) -> list[str]:
@@ -71,7 +72,14 @@ class Listing:
 
     def _tokens(self, start: int, end: int) -> Iterator[list[Token]]:
         for lexer, numbers in groupby(range(start, end), key=self._lexers.__getitem__):
-            yield from _lex([self.lines[number] for number in numbers], lexer)
+            lines = [self.lines[number] for number in numbers]
+            yield from _lex(list(map(_narrowed, lines)) if lexer == "cpp" else lines, lexer)
+
+
+def _narrowed(line: str) -> str:
+    """Generated loops nest so deep that their indent alone would fill a pane."""
+    code = line.lstrip(" ")
+    return " " * ((len(line) - len(code)) // 4) + code
 
 
 def _embedded_languages(lines: list[str]) -> Iterator[str]:
@@ -85,10 +93,15 @@ def _embedded_languages(lines: list[str]) -> Iterator[str]:
             yield inside or "python"
 
 
+@cache
+def _style(kind: object) -> str:
+    return next((name for family, name in _STYLES if kind in family), "")
+
+
 def _lex(lines: list[str], lexer: str) -> list[list[Token]]:
     rows: list[list[Token]] = [[]]
     for _, kind, text in get_lexer_by_name(lexer).get_tokens_unprocessed("\n".join(lines) + "\n"):
-        style = next((name for family, name in _STYLES if kind in family), "")
+        style = _style(kind)
         for index, part in enumerate(text.split("\n")):
             if index:
                 rows.append([])

@@ -44,7 +44,7 @@ class Pane {
       this.panes.resizer(this) ?? "",
     );
     this.head.children[hadFocus]?.focus();
-    this.notice.textContent = notice || stage?.note || "";
+    this.notice.textContent = notice;
     this.body.replaceChildren(this.#view.element);
     this.#apply(false);
   }
@@ -63,6 +63,7 @@ class Pane {
     };
     return [
       h("span.dim.size", {}, stage.drawable ? stage.size : ""),
+      stage.note && tool("ⓘ", stage.note, () => (this.notice.textContent = this.notice.textContent ? "" : stage.note)),
       stage.drawable && tool("search", "Search", () => this.#toggleFinder()),
       stage.drawable && tool(textual ? "graph" : "text", `Show as ${textual ? "graph" : "text"}`, flip),
     ];
@@ -111,7 +112,7 @@ class Pane {
     if (this.shows === "source") {
       const lines = (focus?.lines ?? []).filter(([file]) => file === this.file);
       this.#view.mark(lines.map(([, line]) => [line, line]), stay);
-    } else if (this.#view instanceof TextView) this.#view.mark(marks?.spans ?? [], stay, marks?.body ?? undefined);
+    } else if (this.#view instanceof TextView) this.#view.mark(marks?.spans ?? [], stay, marks?.body);
     else this.#view.mark(marks, focus?.stage === this.shows ? focus.node : null, stay);
   }
 
@@ -263,6 +264,7 @@ class Panes {
       (this.#panes[1] ?? this.#panes[0]).show(stage);
     }
     this.#panes.forEach((pane) => pane.mark(focus, pane === origin));
-    patch(this.details, [focus?.details ?? say(hint)]);
+    const notes = new Set(contents.stages.map(({ note }) => note).filter(Boolean));
+    patch(this.details, focus ? [focus.details] : [hint, ...notes].map(say));
   }
 }

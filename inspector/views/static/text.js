@@ -1,6 +1,8 @@
 // Highlighted text. Only the pages near the viewport are asked for and kept in the document.
 
 const ROW = 20;
+// Inductor names every value that a kernel computes tmp0, tmp1 and so on.
+const ARITHMETIC = /\btmp(_acc)?\d|extern_kernels\./;
 
 class TextView {
   #pages = new Map();
@@ -34,8 +36,10 @@ class TextView {
     this.resizes.disconnect();
   }
 
-  /** Lights the lines of `spans`, and scrolls to `line` unless told to `stay`. */
-  mark(spans, stay, line = spans[0]?.[0]) {
+  /** Lights the lines of `spans` and, unless told to `stay`, scrolls to them or to a kernel's `body`. */
+  mark(spans, stay, body) {
+    const line = body ?? spans[0]?.[0];
+    this.element.classList.toggle("ci-in-kernel", body != null);
     this.#spans = spans;
     this.#light();
     const top = this.element.scrollTop / ROW;
@@ -88,7 +92,7 @@ class TextView {
 
   #row(line, tokens, { targets, badges }) {
     return h(
-      line in targets ? ".row.mapped" : ".row",
+      `.row.${line in targets ? "mapped" : ""}.${ARITHMETIC.test(tokens.flat().join(" ")) ? "arithmetic" : ""}`,
       { "data-line": line, "data-node": targets[line] || null },
       h("span.gutter", {}, String(line)),
       ...tokens.map((token) => (typeof token === "string" ? token : h(`span.${token[0]}`, {}, token[1]))),

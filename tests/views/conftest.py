@@ -1,0 +1,20 @@
+import pytest
+
+
+# By module, because Playwright keeps an event loop running that other tests must not meet.
+@pytest.fixture(scope="module")
+def browser(need):
+    from view_browser import chromium
+
+    with chromium(need("chromium", "chromium-browser", "google-chrome")) as started:
+        yield started
+
+
+@pytest.fixture
+def page(browser):
+    from view_browser import Watched
+
+    watched = Watched(browser)
+    yield watched.page
+    watched.page.close()
+    assert watched.complaints == []

@@ -1,0 +1,178 @@
+"""`explore`, driven through its controls as a user would, on the real compilers."""
+
+import re
+
+import ipywidgets
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import inspector
+from inspector import InspectorError
+
+
+class Driver:
+    def __init__(self, fn, *args, **options):
+        self.widget = inspector.explore(fn, *args, **options)
+        self.set("backend", "eager")
+
+    def controls(self, box=None):
+        for child in (box or self.widget).children:
+            yield from self.controls(child) if isinstance(child, ipywidgets.Box) else [child]
+
+    def named(self, name):
+        return next(each for each in self.controls() if getattr(each, "description", "") == name)
+
+    def set(self, name, value):
+        self.named(name).value = value
+
+    @property
+    def text(self):
+        shown = " ".join(each.value for each in self.controls() if type(each) is ipywidgets.HTML)
+        return re.sub(r"<[^>]*>", "", shown)
+
+    def run(self, forecast):
+        """Checks the forecast, presses Run and gives the call."""
+        assert forecast in self.text
+        self.named("Run").click()
+        return self.widget.recording.calls[-1]
+
+
+def wave(signal, gain=2):
+    return signal.sin() * gain
+
+
+def broken(signal):
+    signal = signal.sin()
+    torch._dynamo.graph_break()
+    return signal.cos()
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(3, 3)
+
+    def forward(self, features):
+        return self.fc(features).relu()
+
+
+def test_each_forecast_comes_true():
+    driver = Driver(wave, torch.ones(4))
+    assert driver.run("will compile").outcome == "compile"
+    assert driver.run("will hit").outcome == "hit"
+    for control, value, kind in [
+        ("dim 0", 6, "shape"),
+        ("dtype", "float64", "dtype"),
+        ("grad mode", "no_grad", "grad_mode"),
+        ("device", "meta", "device"),
+    ]:
+        driver.set(control, value)
+        call = driver.run("will recompile")
+        assert (call.outcome, [cause.kind for cause in call.causes]) == ("recompile", [kind])
+    driver.set("dim 0", 9)
+    assert driver.run("will hit").outcome == "hit"
+    assert "float64[9] on meta" in driver.text
+    driver.set("backend", "aot_eager")
+    assert driver.run("will compile").outcome == "compile"
+    ids = [each.id for each in driver.widget.recording.compilations]
+    assert len(ids) == len(set(ids)) == 6
+    assert driver.widget.selection == {"call": 7}
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: wave, Net, lambda: nn.Sequential(Net()), lambda: torch.sin]
+)
+def test_its_cache_and_the_users_are_apart(make):
+    theirs = torch.compile(make(), backend="eager")
+    theirs(torch.ones(2, 3))
+    driver = Driver(theirs, torch.ones(2, 3))
+    assert driver.run("will compile").outcome == "compile"
+    driver.set("dim 0", 5)
+    (cause,) = driver.run("will recompile").causes
+    assert cause.name in ("signal", "features", "input", "args_0")
+    driver.named("Reset").click()
+    call = driver.run("will compile")
+    assert call.outcome == "compile" and not call.compilations[0].symbols
+    with inspector.record() as rec:
+        theirs(torch.ones(2, 3))
+    assert [each.outcome for each in rec.calls] == ["hit"]
+    assert len(inspector.peek(theirs).compilations) == 1
+    assert "redefined" not in [finding.kind for finding in driver.widget.recording.findings]
+
+
+def test_a_graph_break_makes_a_hit_uncertain_and_reset_clears_both_halves():
+    driver = Driver(lambda x: broken(x) + 1, torch.ones(4))
+    built = len(driver.run("will compile").compilations)
+    assert driver.run("may hit").outcome == "hit"
+    driver.named("Reset").click()
+    driver.run("will compile")
+    assert len(driver.widget.recording.compilations) == 2 * built
+
+
+def test_the_users_module_and_arguments_stay_as_they_were():
+    net, given = Net(), torch.ones(2, 3)
+    driver = Driver(net, given)
+    driver.set("device", "meta")
+    assert driver.run("will compile").outcome == "compile"
+    Driver(lambda x: x.add_(1), given).run("will compile")
+    assert net.fc.weight.device.type == "cpu" and given.eq(1).all()
+
+
+def test_nested_keyword_and_transposed_inputs_resize_with_valid_values():
+    def look_up(batch, *, table):
+        return table[batch["ids"]]
+
+    ids = torch.tensor([[0, 1, 2], [2, 1, 0]]).T
+    driver = Driver(look_up, {"ids": ids}, kwargs={"table": torch.rand(3, 5)})
+    driver.run("will compile")
+    driver.set("dim 0", 50)
+    assert [cause.kind for cause in driver.run("will recompile").causes] == ["shape"]
+    assert "float32[50, 2, 5]" in driver.text
+
+
+def test_errors_appear_in_the_widget():
+    driver = Driver(Net(), torch.ones(2, 3))
+    driver.set("dim 1", 4)
+    assert driver.run("will compile").outcome == "error"
+    assert "Error" in driver.text
+    driver.set("dim 1", -1)
+    assert "will fail" in driver.text and "negative size" in driver.text
+    driver.set("dim 1", 10**12)
+    assert "elements" in driver.text
+    driver.set("dim 1", 3)
+    assert driver.run("will compile").outcome == "compile"
+
+
+def test_runs_inside_another_recording_appear_in_both():
+    with inspector.record() as rec:
+        driver = Driver(wave, torch.ones(4))
+        driver.run("will compile")
+        driver.run("will hit")
+    for recording in (rec, driver.widget.recording):
+        assert [call.outcome for call in recording.calls] == ["compile", "hit"]
+        assert len(recording.compilations) == 1
+
+
+def test_a_pytensor_function():
+    import pytensor
+    import pytensor.tensor as pt
+
+    v = pt.dvector("v")
+    driver = Driver(pytensor.function([v], pt.exp(v).sum(), mode="PYTORCH"), np.zeros(3))
+    assert "rewritten" in driver.run("will compile").compilations[0].stages
+    assert driver.run("will hit").outcome == "hit"
+    driver.set("dim 0", 5)
+    assert [cause.name for cause in driver.run("will recompile").causes] == ["v"]
+    driver.named("Reset").click()
+    assert driver.run("will compile").outcome == "compile"
+
+
+def test_what_cannot_be_explored_is_refused():
+    with pytest.raises(InspectorError, match="explore takes"):
+        inspector.explore(3)
+    with pytest.raises(InspectorError, match="wave cannot take these arguments"):
+        inspector.explore(wave)
+    with pytest.raises(TypeError, match="devcie"):
+        inspector.explore(wave, torch.ones(1), devcie="cpu")
