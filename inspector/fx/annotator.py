@@ -94,16 +94,14 @@ class Annotator:
         """Makes a fake tensor off the record, and a placeholder that stands for it."""
         with _UNTRACED():
             fake = make()
-        proxy = self._tracer.create_proxy("placeholder", f"captured{id(fake)}", (), {})
-        _TRACK(fake, proxy, constant=None, tracer=self._tracer)
+            proxy = self._tracer.create_proxy("placeholder", f"captured{id(fake)}", (), {})
+            _TRACK(fake, proxy, constant=None, tracer=self._tracer)
         return fake, proxy.node
 
-    def add_opaque(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Calls `function`, and records the call as one node in the place of its operations."""
-        grad = self.grad
+    def add_opaque(self, function: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+        """Records one call of `function` in the place of the operations that `run` does."""
         with _UNTRACED():
-            result = function(*args, **kwargs)
-        self.grad = grad
+            result = run()
 
         def proxy_of(value: Any) -> Any:
             slot = _PROXY_OF(value, self._tracer, None)
@@ -111,7 +109,8 @@ class Annotator:
 
         proxies = pytree.tree_map_only(torch.Tensor, proxy_of, (args, kwargs))
         call = self._tracer.create_proxy("call_function", function, *proxies)
-        return _TRACK(result, call, constant=None, tracer=self._tracer)
+        with _UNTRACED():
+            return _TRACK(result, call, constant=None, tracer=self._tracer)
 
     def _create_marked(self, *args: Any, **kwargs: Any) -> Any:
         node = self._create(*args, **kwargs)

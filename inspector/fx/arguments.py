@@ -1,6 +1,7 @@
 """A call's nested arguments as a flat list of leaves, each named as the user would write it."""
 
 import inspect
+import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ from inspector.errors import InspectorError
 from inspector.observe.values import describe
 
 _Build = Callable[[Iterator[Any]], Any]
-_SCALARS = (torch.Tensor, int, float, str, type(None))
+_FUNCTIONAL_CALL = inspect.unwrap(torch.func.functional_call).__code__
+_SCALARS = (torch.Tensor, torch.Size, int, float, str, type(None))
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -167,6 +169,14 @@ def own_tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
                 yield name, value
 
 
+def require_initialized(module: torch.nn.Module) -> None:
+    if any(torch.nn.parameter.is_lazy(tensor) for _, tensor in own_tensors(module)):
+        raise InspectorError(
+            f"{type(module).__name__} has parameters that are not initialized yet. "
+            "Call the module once first."
+        )
+
+
 class ModuleState:
     """Remembers what the attributes of modules are bound to, and binds them to that again."""
 
@@ -174,8 +184,12 @@ class ModuleState:
         self._saved: dict[int, tuple[str, Any, list[tuple[Any, Any]]]] = {}
 
     def watch(self, name: str, root: torch.nn.Module) -> None:
+        # Inside `functional_call` a module holds borrowed tensors, and gets its own back anyway.
+        lent = any(frame.f_code is _FUNCTIONAL_CALL for frame, _ in traceback.walk_stack(None))
         for path, module in root.named_modules(prefix=name):
-            if id(module) not in self._saved:
+            if lent:
+                self._saved.setdefault(id(module), (path, module, []))
+            elif id(module) not in self._saved:
                 tables = [vars(module), *(v for v in vars(module).values() if _is_table(v))]
                 self._saved[id(module)] = path, module, [(each, each.copy()) for each in tables]
 

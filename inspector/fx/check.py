@@ -203,7 +203,7 @@ class _Checker:
 
     def _intermediates(self, backend: backends.Backend) -> list[tuple[_Place, torch.Tensor]]:
         values: list[tuple[_Place, torch.Tensor]] = []
-        built = []
+        built: list[Any] = []
 
         def spying(module: torch.fx.GraphModule, inputs: Any) -> Any:
             number, names = len(built), _expose(module)

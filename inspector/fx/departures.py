@@ -50,7 +50,7 @@ def departure(expected: Any, actual: Any, depth: int = 3) -> str | None:
         same = expected == actual
     elif depth and hasattr(expected, "__dict__") and not callable(expected):
         held = (pytree.tree_leaves(vars(each)) for each in (expected, actual))
-        found = (departure(*pair, depth - 1) for pair in zip(*held, strict=False))
+        found = (departure(one, other, depth - 1) for one, other in zip(*held, strict=False))
         return next((f"holds a value that {how}" for how in found if how), None)
     else:
         same = True

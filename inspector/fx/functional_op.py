@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from itertools import combinations
 from typing import Any
@@ -64,7 +65,8 @@ class _Registration:
     def destroy(self) -> None:
         schemas.registered_twins.pop(self.op, None)
         for library in self.libraries:
-            library._destroy()
+            with suppress(ValueError):  # At exit, torch has already taken its kernels back.
+                library._destroy()
         self.libraries = ()
 
 

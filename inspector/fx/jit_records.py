@@ -1,6 +1,7 @@
 """The `Compilation` of a graph that goes to a backend outside a recorded dynamo compile."""
 
 import inspect
+import re
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,9 @@ from inspector.parsing.kernel_text import parse_kernels
 
 #: The first stage of a `jit` compilation, where others have `dynamo`.
 TRACED = "traced"
+
+# The Python around a kernel's source.
+_WRAPPING = re.compile(r"\A.*?'{3}\s*(#include[^\n]*\s*)*|\s*'{3}[^\n]*\)\s*\Z", re.DOTALL)
 
 
 def new_compilation(identifier: str, fn: Any, key: keys.Key) -> Compilation:
@@ -91,4 +95,4 @@ def loop_nest(artifacts: Artifacts) -> str:
     nodes = parse_kernels("kernels", texts["kernels"]).stage.nodes
     spans = dict.fromkeys(n.spans[0] for n in nodes if n.kind == NodeKind.OP and n.spans)
     parts = (textwrap.dedent("\n".join(lines[first - 1 : last])) for first, last in spans)
-    return "\n\n".join(parts) or texts["kernels"]
+    return "\n\n".join(_WRAPPING.sub("", part) for part in parts) or texts["kernels"]

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils import _pytree as pytree
 
 from inspector.errors import InspectorError
-from inspector.fx.arguments import Arguments, Nesting, own_tensors, submodules
+from inspector.fx.arguments import Arguments, Nesting, own_tensors, require_initialized, submodules
 from inspector.fx.writes import storage_of
 from inspector.model import Cause, CauseKind
 from inspector.observe.upstream import Private
@@ -95,11 +96,12 @@ def value_field(name: str, value: Any, static: bool = False) -> ValueField:
 
 
 def module_tensors(modules: Mapping[str, torch.nn.Module]) -> dict[str, torch.Tensor]:
-    return {
-        f"{path}.{name}": tensor
-        for path, module in submodules(modules)
-        for name, tensor in own_tensors(module)
-    }
+    tensors = {}
+    for path, module in submodules(modules):
+        if isinstance(module, LazyModuleMixin):
+            require_initialized(module)
+        tensors.update({f"{path}.{name}": tensor for name, tensor in own_tensors(module)})
+    return tensors
 
 
 def make_key(
@@ -127,7 +129,9 @@ def make_key(
         elif first != name:
             pairs.append((name, first, False))
     for path, module in submodules(modules):
-        key[f"{path}.training"] = value_field(path, module.training)
+        for name, value in vars(module).items():  # Such as `training`, or dropout's `p`.
+            if isinstance(value, int | float | str) and not name.startswith("_"):
+                key[f"{path}.{name}"] = value_field(name, value)
     key[_ALIASING] = Aliasing(frozenset(pairs))
     key.update(_settings())
     return key

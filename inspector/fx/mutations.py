@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -16,9 +16,9 @@ from inspector.model import Compilation, Mutation, Node, NodeKind, OpSchema, Sta
 from inspector.model.compilation import Detail
 from inspector.parsing.fx_text import short_op
 
-_VIEWS = frozenset(
-    "alias as_strided detach diagonal expand getitem permute reshape select slice split "
-    "split_with_sizes squeeze t transpose unbind unfold unsqueeze view _unsafe_view".split()
+_VIEW = re.compile(
+    r"alias|as_strided|detach|diagonal|expand|getitem|permute|reshape|select|slice"
+    r"|split(_with_sizes)?|(un)?squeeze|t|transpose|unbind|unfold|(_unsafe_)?view"
 )
 # Inductor calls a library for these, so it cannot have them store straight into an input.
 _LIBRARY_CALLS = frozenset(["addmm", "baddbmm", "bmm", "convolution", "mm"])
@@ -136,6 +136,11 @@ def _by_origin(stage: Stage | None) -> dict[str, list[Node]]:
     return products
 
 
+def _is_functional_form(op: OpSchema, node: Node) -> bool:
+    wraps_it = node.arguments.partition(",")[0] == f"torch.ops.{op.name}"
+    return node.op == op.twin or ("auto_functionalized" in node.op and wraps_it)
+
+
 class _Fates:
     """Reads the printed stages, since on a hit of the disk cache there are no live graphs."""
 
@@ -151,6 +156,8 @@ class _Fates:
             for node in self.aten.values()
             if short_op(node.op) == "copy_" and node.inputs
         }
+        # By a custom op's call in the first stage: its functional form, and its call in place.
+        self.forms: dict[str, Node] = {}
         self.calls: dict[str, Node] = {}
         self.clones: dict[str, str] = {}
 
@@ -173,12 +180,38 @@ class _Fates:
         return next((node for node in made if node.kind == NodeKind.INPUT), None)
 
     def _steps(self, site: _Site) -> list[Node]:
-        made = self.aten_from.get(site.node, [])
+        """The operations of the `aten` stage that compute the new value."""
+        if not site.op.name.startswith("aten."):
+            form = self._claim(site, self.aten, self.forms, partial(_is_functional_form, site.op))
+            if form is not None:
+                return [form]
+        made = list(self.aten_from.get(site.node, []))
+        # Links that were matched from text may credit the view that was taken for the write.
+        write, view = self.written.get(site.node), self.written.get(site.target)
+        if site.kind == "view" and write and view and view.location == write.location:
+            made = [*self.aten_from.get(view.name, []), *made]
         return [node for node in made if node.kind == NodeKind.OP and short_op(node.op) != "copy_"]
+
+    def _claim(
+        self,
+        site: _Site,
+        stage: dict[str, Node],
+        claimed: dict[str, Node],
+        fits: Callable[[Node], bool],
+    ) -> Node | None:
+        """The node that stands for a call of a custom op: the first free one, best on its line."""
+        if site.node not in claimed:
+            taken = {node.name for node in claimed.values()}
+            free = [node for node in stage.values() if fits(node) and node.name not in taken]
+            if not free:
+                return None
+            line = getattr(self.written.get(site.node), "location", None)
+            claimed[site.node] = next((node for node in free if node.location == line), free[0])
+        return claimed[site.node]
 
     def became(self, site: _Site) -> tuple[str, ...]:
         ops = [short_op(node.op) for node in self._steps(site)]
-        ops = [op for op in ops if op not in _VIEWS] or ops
+        ops = [op for op in ops if not _VIEW.fullmatch(op)] or ops
         written = self._input(site)
         if written is not None and written.name in self.closing:
             ops.append("copy_")
@@ -196,6 +229,8 @@ class _Fates:
             return self._custom_op_copied(site)
         if not site.owner_is_input:
             return False
+        if not self.aten:
+            return None
         return any(
             short_op(node.op) in _LIBRARY_CALLS or _PARTIAL.fullmatch(short_op(node.op))
             for step in self._steps(site)
@@ -203,7 +238,7 @@ class _Fates:
         )
 
     def _custom_op_copied(self, site: _Site) -> bool:
-        call = self._call(site)
+        call = self._claim(site, self.inductor, self.calls, lambda node: node.op == site.op.name)
         if call is None:
             # An op with a Functionalize kernel of its own stays functional, and so clones.
             return any(node.op == site.op.twin for node in self.inductor.values())
@@ -211,21 +246,6 @@ class _Fates:
             if short_op(node.op) == "clone":
                 return self.clones.setdefault(node.name, site.node) == site.node
         return False
-
-    def _call(self, site: _Site) -> Node | None:
-        """The node of inductor's graph that calls the op in place again."""
-        if site.node not in self.calls:
-            taken = {node.name for node in self.calls.values()}
-            free = [
-                node
-                for node in self.inductor.values()
-                if node.op == site.op.name and node.name not in taken
-            ]
-            line = getattr(self.written.get(site.node), "location", None)
-            if not free:
-                return None
-            self.calls[site.node] = next((n for n in free if n.location == line), free[0])
-        return self.calls[site.node]
 
     def _operand(self, call: Node, site: _Site) -> Node | None:
         try:
@@ -245,5 +265,5 @@ class _Fates:
         """A node, then what it is a view of, and so on."""
         while node is not None:
             yield node
-            is_view = short_op(node.op) in _VIEWS and node.inputs
+            is_view = _VIEW.fullmatch(short_op(node.op)) and node.inputs
             node = self.inductor.get(node.inputs[0]) if is_view else None

@@ -3,8 +3,8 @@
 import re
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from inspector.errors import InspectorError
+from inspector.fx import custom_functions
 from inspector.fx.annotator import Annotator, is_users, mark_of
 from inspector.fx.arguments import (
     Arguments,
@@ -22,6 +23,7 @@ from inspector.fx.arguments import (
     function_name,
     modules_of,
     own_tensors,
+    require_initialized,
 )
 from inspector.fx.devices import move
 from inspector.observe import sources
@@ -31,7 +33,6 @@ from inspector.observe.values import error_text
 _FAKE_TENSOR = Private("torch._subclasses.fake_tensor", "FakeTensor")
 _FAKE_MODE = Private("torch._guards", "detect_fake_mode")
 _DYNAMO_CONFIG = Private("torch._dynamo.config", "patch")
-_FUNCTION_BASE = Private("torch.autograd.function", "_SingleLevelFunction")
 _IN_TRANSFORM = Private("torch._C", "_are_functorch_transforms_active")
 _IS_WRAPPED = Private("torch._C._functorch", "is_functorch_wrapped_tensor")
 _NO_TRANSFORMS = Private("torch._C", "_DisableFuncTorch")
@@ -116,6 +117,9 @@ def record(
         raise
     finally:
         recorder.modules.restore()
+        # Backward reaches a real leaf that was handed straight to an `autograd.Function`.
+        for leaf, gradient in recorder.gradients:
+            leaf.grad = gradient
     return recorder.finish(module, list(tensors))
 
 
@@ -164,7 +168,10 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
         self.captured: dict[Any, torch.Tensor] = {}
         self.detaches: set[Any] = set()
         self.busy = False
-        self.outer_grad = torch.is_grad_enabled()
+        self.thread = threading.get_ident()
+        # Around the call, and as the traced code last set it.
+        self.outer_grad = self.grad = torch.is_grad_enabled()
+        self.gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self.results: list[Any] = []
         self.spec = None
         for name, module in modules_of(fn, arguments).items():
@@ -182,13 +189,17 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
             # Autocast would keep the fake casts of weights, and hand them to later eager calls.
             stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             torch.set_autocast_cache_enabled(False)
-            stack.enter_context(self._watching_functions())
+            if self.to_run:
+                stack.enter_context(custom_functions.intercepting(self._forward))
+                # MKL-DNN's recurrent layers cannot be differentiated again from a trace.
+                mkldnn = torch.backends.mkldnn
+                stack.callback(setattr, mkldnn, "enabled", mkldnn.enabled)
+                mkldnn.enabled = False
             if self.device is not None:
                 stack.enter_context(self.device)
-            self.thread = threading.get_ident()
             with self:
                 result = self.fn(*args, **kwargs)
-            leaves, self.spec = pytree.tree_flatten(result)
+            leaves, self.spec = pytree.tree_flatten(result, is_leaf=_is_fixed_size)
             leaves = [self._stand_in(leaf) for leaf in leaves]
         computed = [isinstance(leaf, (torch.Tensor, *_SYMBOLS)) for leaf in leaves]
         self.results = [COMPUTED if c else leaf for c, leaf in zip(computed, leaves, strict=True)]
@@ -214,44 +225,30 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
         grad = torch.is_grad_enabled() and (self.outer_grad or not _IN_TRANSFORM())
         if func is torch.autograd.grad:
             grad = self.outer_grad and bool(kwargs.get("create_graph"))
-        self.annotator.grad, busy, self.busy = grad, self.busy, True
+        busy, self.busy = self.busy, True
+        if not busy:
+            self.annotator.grad = grad
         start = self.annotator.last_node()
         try:
             result = func(*args, **kwargs)
         finally:
             self.busy = busy
+        if name == "_set_grad_enabled" and not busy:
+            self.grad = torch.is_grad_enabled()
         if name in ("detach", "data") and self.annotator.last_node() is not start:
             self.detaches.add(self.annotator.last_node())
         return result
 
-    @contextmanager
-    def _watching_functions(self) -> Iterator[None]:
-        """`autograd.Function.apply` reaches no mode, so its call of its base class is replaced."""
-        base = _FUNCTION_BASE.get()
-        outer = vars(base).get("apply")
-
-        def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-            inherited = outer.__get__(None, cls) if outer else super(base, cls).apply
-            if self.busy or threading.get_ident() != self.thread or _IN_TRANSFORM():
-                return inherited(*args, **kwargs)
-            args, kwargs = pytree.tree_map(self._stand_in, (args, kwargs))
-            if not (self.to_run and torch.is_grad_enabled()):
-                return inherited(*args, **kwargs)
-            # Its operations alone would be differentiated without the user's `backward`.
-            self.annotator.grad, self.busy = True, True
-            try:
-                return self.annotator.add_opaque(_applier(cls), *args, **kwargs)
-            finally:
-                self.busy = False
-
-        base.apply = classmethod(apply)
+    def _forward(self, cls: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for the `forward` of every `autograd.Function`."""
+        if self.busy or not self.grad or threading.get_ident() != self.thread or _IN_TRANSFORM():
+            return forward(*args, **kwargs)
+        args, kwargs = pytree.tree_map(self._stand_in, (args, kwargs))
+        self.annotator.grad = self.busy = True
         try:
-            yield
+            return custom_functions.record_whole(self.annotator, cls, forward, args, kwargs)
         finally:
-            if outer:
-                base.apply = outer
-            else:
-                del base.apply
+            self.busy = False
 
     def _stand_in(self, value: Any) -> Any:
         """A real tensor that the code reaches on its own becomes one more input of the graph."""
@@ -263,6 +260,8 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
             self._find_name(value)
             with torch._C.DisableTorchFunction(), _NO_TRANSFORMS():
                 fake, node = self.annotator.add_input(lambda: self._fake(value))
+                if value.is_leaf and value.requires_grad:
+                    self.gradients.append((value, value.grad))
             self.stand_ins[id(value)], self.captured[node] = fake, value
         return self.stand_ins[id(value)]
 
@@ -277,7 +276,10 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
         return fake
 
     def _meet(self, module: torch.nn.Module, _: Any) -> None:
-        if threading.get_ident() == self.thread and self.modules.path(module) is None:
+        if threading.get_ident() != self.thread:
+            return
+        require_initialized(module)
+        if self.modules.path(module) is None:
             self._find_name(module)
             if self.modules.path(module) is None:
                 self._learn(type(module).__name__.lower(), module)
@@ -365,12 +367,8 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
             )
 
 
-def _applier(function: Any) -> Callable[..., Any]:
-    def apply(*args: Any, **kwargs: Any) -> Any:
-        return function.apply(*args, **kwargs)
-
-    apply.__name__ = apply.__qualname__ = f"{function.__name__}_apply"
-    return apply
+def _is_fixed_size(value: Any) -> bool:
+    return isinstance(value, torch.Size) and all(isinstance(each, int) for each in value)
 
 
 def with_graph(
@@ -381,7 +379,9 @@ def with_graph(
     copies = {}
     for node, name in zip(inputs, traced.names, strict=True):
         identifier = re.sub(r"\W+", "_", name.removeprefix("self."), flags=re.ASCII).strip("_")
-        copy = copies[node] = graph.placeholder(identifier or "input")
+        copy = copies[node] = graph.placeholder(
+            identifier if identifier not in ("", "self") else "input"
+        )
         copy.target = copy.name
         copy.meta = dict(node.meta)
     for node in module.graph.nodes:

@@ -3,12 +3,13 @@
 import copy
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -50,7 +51,7 @@ def _tensors(values: Any) -> list[torch.Tensor]:
 
 
 class Sandbox:
-    """The first run must be `eager`: it finds the tensors outside the arguments that get written."""
+    """The first run must be `eager`: it finds what gets written outside the arguments."""
 
     def __init__(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._signature = Signature(fn)
@@ -59,12 +60,15 @@ class Sandbox:
         modules = modules_of(fn, self._arguments)
         for name, module in modules.items():
             self._modules.watch(name, module)
-        self._names = {id(tensor): name for name, tensor in module_tensors(modules).items()}
+        self._names: dict[int, str] = {}
         #: Tensors that outlive the call and are written in it, with their values before it.
         self._outside: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         #: Leaves of autograd outside the arguments, with their `.grad` before the call.
         self._leaves: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
         self._generators: dict[int, tuple[torch.Generator, torch.Tensor]] = {}
+        self._optimizers: dict[Any, dict[Any, dict[str, Any]]] = {}
+        self._explored = False
+        self._learn(modules)
 
     def eager(self, fn: Callable[..., Any], *, fingerprints: bool = False) -> Run:
         run = Run()
@@ -72,21 +76,34 @@ class Sandbox:
         @contextmanager
         def watching(own: set[int | None]) -> Iterator[None]:
             meet = torch.nn.modules.module.register_module_forward_pre_hook(self._meet)
-            with meet, torch.compiler.set_stance("force_eager"):
-                with _Watcher(self, own, run, fingerprints):
-                    yield
+            step = register_optimizer_step_pre_hook(self._meet_optimizer)
+            watcher = _Watcher(self, own, run, fingerprints)
+            with meet, step, torch.compiler.set_stance("force_eager"), watcher:
+                yield
 
-        return self._run(fn, run, watching)
+        self._run(fn, run, watching)
+        self._explored = True
+        return run
 
     def compiled(self, fn: Callable[..., Any]) -> Run:
-        return self._run(fn, Run(), lambda _: suppress())
+        return self._run(fn, Run(), nullcontext)
 
     def _meet(self, module: torch.nn.Module, _: Any) -> None:
         if self._modules.path(module) is None:
             name = type(module).__name__.lower()
             self._modules.watch(name, module)
-            for path, tensor in module_tensors({name: module}).items():
-                self._names.setdefault(id(tensor), path)
+            self._learn({name: module})
+
+    def _learn(self, modules: Mapping[str, torch.nn.Module]) -> None:
+        for path, tensor in module_tensors(modules).items():
+            self._names.setdefault(id(tensor), path)
+            if _is_tracked_leaf(tensor):
+                self._leaves.setdefault(id(tensor), (tensor, tensor.grad))
+
+    def _meet_optimizer(self, optimizer: Any, *_: Any) -> None:
+        """An optimizer makes its state on its first step."""
+        state = {parameter: dict(held) for parameter, held in optimizer.state.items()}
+        self._optimizers.setdefault(optimizer, state)
 
     def _run(self, fn: Callable[..., Any], run: Run, watching: Callable[..., Any]) -> Run:
         copier = _Copier()
@@ -135,12 +152,11 @@ class Sandbox:
         for each in pytree.tree_leaves(operands):
             if isinstance(each, torch.Generator):
                 self._generators.setdefault(each._cdata, (each, each.get_state()))
-            elif isinstance(each, torch.Tensor) and each.requires_grad and each.is_leaf:
-                if writes.storage_of(each) not in own and id(each) not in self._leaves:
-                    self._leaves[id(each)] = each, each.grad
+            elif _is_tracked_leaf(each) and writes.storage_of(each) not in own:
+                self._leaves.setdefault(id(each), (each, each.grad))
 
     def note_write(self, tensor: torch.Tensor, before: Callable[[], torch.Tensor]) -> None:
-        if id(tensor) not in self._outside:
+        if id(tensor) not in self._outside and not self._explored:
             self._outside[id(tensor)] = tensor, before()
 
     @contextmanager
@@ -154,18 +170,30 @@ class Sandbox:
             random.setstate(python)
             np.random.set_state(numpy)
             self._modules.restore()
+            for optimizer, before in self._optimizers.items():
+                optimizer.state.clear()
+                optimizer.state.update({key: dict(held) for key, held in before.items()})
             for generator, state in self._generators.values():
                 generator.set_state(state)
             for leaf, gradient in self._leaves.values():
                 leaf.grad = gradient
             # Latest first, since a later snapshot may hold an earlier write to the same memory.
-            for tensor, before in reversed(self._outside.values()):
+            for tensor, value in reversed(self._outside.values()):
                 with torch.inference_mode(tensor.is_inference()):
-                    tensor.data.copy_(before)
+                    if tensor.shape == value.shape:
+                        tensor.data.copy_(value)
+                    else:
+                        tensor.data = value.clone()
 
 
 #: In the place of the gradients, where backward raised.
 BACKWARD = "backward"
+
+
+def _is_tracked_leaf(value: Any) -> bool:
+    # A view taken under `no_grad` claims to be one too.
+    is_whole = isinstance(value, torch.Tensor) and value._base is None
+    return bool(is_whole and value.requires_grad and value.is_leaf)
 
 
 def _frozen(value: Any) -> Any:
@@ -186,7 +214,7 @@ class _Copier:
                 self._memo[id(value)] = self._tensor(value)
                 self.made.append(self._memo[id(value)])
             return self._memo[id(value)]
-        if callable(value) or type(value) is object:
+        if callable(value) or type(value) is object or isinstance(value, torch.optim.Optimizer):
             return value
         for held in pytree.tree_leaves(getattr(value, "__dict__", None)):
             if isinstance(held, torch.Tensor):

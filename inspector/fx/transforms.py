@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 from inspector.errors import InspectorError
-from inspector.fx import schemas, writes
+from inspector.fx import custom_functions, schemas, writes
 from inspector.fx.annotator import Annotator, Mark, mark_of
 from inspector.fx.recorder import Traced, lock, with_graph
 from inspector.observe.upstream import Private
@@ -34,7 +35,7 @@ def decomposition_table(decompose: Any) -> Table:
             f"decompose must be True, False or a dict from operators to functions, "
             f"but is {describe(decompose)}."
         )
-    table = {}
+    table: Table = {}
     for op, function in decompose.items():
         if not schemas.is_op(op) or not callable(function):
             raise InspectorError(
@@ -87,8 +88,8 @@ class _Replay(torch.fx.Interpreter):  # type: ignore[misc]
             return super().run_node(node)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if getattr(target, "__module__", "") == Traced.__module__:
-            return self.annotator.add_opaque(target, *args, **kwargs)
+        if custom_functions.is_whole(target):
+            return self.annotator.add_opaque(target, args, kwargs, partial(target, *args, **kwargs))
         return target(*args, **kwargs)
 
 

@@ -23,7 +23,7 @@ def test_a_sound_module_passes_and_everything_is_left_as_it_was():
             self.calls += 1
             steps.add_(1)
             seen["count"][1:].add_(1)
-            return nn.functional.dropout(self.norm(x)) + random.random()
+            return nn.functional.dropout(self.norm(x)) + random.uniform(0, 1)
 
     net = Net()
     compiled = torch.compile(net, backend="eager")
@@ -43,6 +43,22 @@ def test_a_sound_module_passes_and_everything_is_left_as_it_was():
     assert result.ok and (result.stage, result.node, result.notes) == (None, None, [])
     assert_close(state(), before, rtol=0, atol=0)
     assert not rec.calls and not rec.compilations
+
+
+def test_a_training_step_is_undone():
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+    def step(x):
+        loss = model(x).square().sum()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    weight = model.weight.detach().clone()
+    result = inspector.check(torch.compile(step), torch.ones(2))
+    assert result.ok, result
+    assert torch.equal(model.weight, weight) and model.weight.grad is None and not optimizer.state
 
 
 def test_a_departure_in_dynamo_and_no_size_history_left_behind():

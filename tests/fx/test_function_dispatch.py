@@ -40,7 +40,7 @@ class Child(Parent):
 
 def recorded(fn, *args):
     with inspector.record() as rec:
-        torch.compile(fn, backend="aot_eager")(*args)
+        torch.compile(fn, backend="eager")(*args)
     return rec
 
 

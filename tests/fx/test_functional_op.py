@@ -101,6 +101,7 @@ def test_a_custom_op_of_another_namespace_is_linked_while_the_library_lives():
         x.mul_(2)
 
     for _ in range(2):
+        torch._dynamo.reset()
         with torch.library._scoped_library("fx_link", "FRAGMENT") as library:
             inspector.register_functional_op(library, "doubled", double)
             x = torch.ones(2)

@@ -58,6 +58,7 @@ def test_running_statistics_are_buffers_and_evaluation_writes_nothing():
     found = mutations(model, torch.randn(3, 2), backend="aot_eager")
     buffers = {m.target.rpartition(".")[2] for m in found if m.target_kind == "buffer"}
     assert buffers == {"running_mean", "running_var", "num_batches_tracked"}
+    torch._dynamo.reset()
     assert mutations(model.eval(), torch.randn(3, 2), backend="aot_eager") == []
 
 

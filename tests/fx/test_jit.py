@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch import nn
 from torch.testing import assert_close
 
@@ -141,6 +142,34 @@ class Reverse(torch.autograd.Function):
 WEIGHT = torch.full((3,), 2.0, requires_grad=True)
 
 
+class Flip(torch.autograd.Function):
+    @staticmethod
+    def forward(value, factor=3):
+        return value
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.factor = inputs[1]
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -ctx.factor * gradient, None
+
+
+flip = Flip.apply
+
+
+def defined_inside(v):
+    class Local(Reverse):
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * 5, None
+
+    with torch.no_grad():
+        still = flip(v.cos())
+    return Local.apply(v, v * 2) * still
+
+
 def held_still(v):
     with torch.no_grad():
         scale = v.exp()
@@ -158,6 +187,9 @@ def written_in_place(v):
     "fn",
     [
         held_still,
+        defined_inside,
+        lambda v: flip(v) * v.sin(),
+        lambda v: torch.utils.checkpoint.checkpoint(torch.sin, v * WEIGHT, use_reentrant=False),
         written_in_place,
         lambda v: nn.functional.silu(v * WEIGHT),
         lambda v: Reverse.apply(v.sin(), WEIGHT).cos(),
@@ -190,6 +222,42 @@ def test_a_module_trains_and_follows_its_state():
     assert [call.outcome for call in rec.calls] == ["compile", "hit", "recompile"]
     assert [cause.name for cause in rec.calls[2].causes] == ["self.training"]
     assert ("self.1.running_mean", "buffer") in {(m.target, m.target_kind) for m in rec.mutations}
+
+
+LAYER = nn.Linear(3, 2)
+
+
+def borrowed_loss(parameters):
+    return torch.func.functional_call(LAYER, parameters, (x,)).sin().sum()
+
+
+@pytest.mark.parametrize(
+    ("fn", "argument"),
+    [
+        (torch.func.grad(borrowed_loss), dict(LAYER.named_parameters())),
+        (torch.func.jacfwd(lambda v: LAYER(v).sin()), x[0]),
+        (lambda v: torch.func.grad(lambda w: (w * v).sin().sum())(LAYER.weight), x[0]),
+        (torch.inference_mode()(lambda v: LAYER(v)), x),
+        (nn.LSTM(3, 2), x),
+        (lambda v: torch.cond(v.sum() > 0, torch.sin, torch.cos, (v,)), x),
+        (lambda v: (v.shape, v.max(0), v + torch.tensor([1.0, 2, 3])), x),
+    ],
+)
+def test_transforms_and_library_code_match_eager(fn, argument):
+    weight = LAYER.weight
+    result, expected = jit(fn)(argument), fn(argument)
+    assert_close(result, expected)
+    assert str(result).count("Size") == str(expected).count("Size") and LAYER.weight is weight
+
+
+def test_a_modules_numbers_and_a_captured_tensors_dtype_are_followed():
+    leaky, scale = nn.LeakyReLU(0.5), nn.Parameter(torch.ones(()))
+    jitted = jit(lambda v, layer: layer(v)[0, 0] * scale, "eager")
+    jitted(-x, leaky)
+    leaky.negative_slope, scale.data = 0.25, scale.data.double()
+    causes = inspector.would_recompile(jitted, -x, leaky)
+    assert {cause.name for cause in causes} == {"layer.negative_slope", "scale"}
+    assert_close(jitted(-x, leaky), -0.25 * scale)
 
 
 def test_an_argument_that_is_also_a_global():
@@ -273,6 +341,7 @@ def test_inductor_is_the_default_and_the_table_shows_its_loops():
     table = jitted._cache_table()
     assert [row.hits for row in table.rows] == [2, 0]
     assert table.differing == ["v.shape"]
+    assert table.rows[1].code.startswith('extern "C"') and table.rows[1].code.endswith("}")
     assert "for(" in table.rows[1].code and "sin" in table.rows[1].code
     compilation = rec.compilations[0]
     assert list(compilation.stages) == ["traced", "aten", "inductor", "kernels"]
@@ -327,6 +396,7 @@ class Box:
         (lambda v: v, {"mask": {1}}, r"`v\['mask'\]` is unhashable"),
         (lambda v: v, np.ones(2), "`v` is unhashable"),
         (lambda v: v, x.to_sparse(), "dense"),
+        (nn.LazyLinear(2), x, "not initialized"),
         (lambda v: v.append(v[0] + 1), [x], "resizes `v`"),
         (lambda v: Box(v + 1), x, "inside a Box"),
         (lambda v: v.sum().backward(), WEIGHT, "backward"),

@@ -131,6 +131,11 @@ def test_functionalization_of_buffers_and_mutable_custom_ops():
     assert written == {"x", "norm.running_mean", "norm.running_var", "norm.num_batches_tracked"}
 
 
+def test_awkward_names():
+    stage = inspector.trace(lambda self, σ, input: self + σ + input, *torch.ones(3))
+    assert [node.label for node in stage.nodes[:3]] == ["self", "σ", "input"]
+
+
 def test_a_compiled_function_is_traced_through():
     compiled = torch.compile(lambda x: x.sin(), backend="eager")
     assert ops(inspector.trace(compiled, torch.ones(2))) == ["sin"]
