@@ -3,7 +3,10 @@
 import itertools
 from collections.abc import Mapping
 
-from inspector.linkers import failures
+from pytensor.tensor.random.type import RandomType
+
+from inspector.linkers import failures, functions
+from inspector.linkers.functions import Function
 from inspector.linkers.portrait import Mark, Path, Portrait, told
 from inspector.model import Compilation, Finding
 from inspector.observe import hub
@@ -55,3 +58,18 @@ def report(found: list[Finding]) -> None:
         for finding in found:
             if all(finding.message != known.message for known in journal.reported):
                 journal.report(finding)
+
+
+def generator_note(fn: Function) -> str:
+    """What the JAX linker did to the function's shared random generators, if it has any."""
+    names = [
+        f"`{label}`"
+        for spec, label in zip(fn.maker.inputs, functions.labels(fn), strict=True)
+        if spec.shared and isinstance(spec.variable.type, RandomType)
+    ]
+    if not names:
+        return ""
+    return (
+        f"On JAX, a function draws from a copy of the shared random generator {', '.join(names)}. "
+        "The original never advances, and `set_value` on it has no effect."
+    )

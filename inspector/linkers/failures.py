@@ -2,14 +2,15 @@
 
 import traceback
 import warnings
+from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from inspector.errors import InspectorError
 from inspector.linkers import graphs
 from inspector.linkers.graphs import Apply, Graph
 from inspector.linkers.portrait import Frame, Mark, Path, Portrait, told
-from inspector.model import Stage
+from inspector.model import Location, Node, NodeKind, Stage
 from inspector.observe import sources
 from inspector.observe.values import error_text
 
@@ -47,6 +48,9 @@ class GraphError(InspectorError):
             if not sources.in_package(frame.filename, *packages)
         ]
         return [*lines, f"{type(self).__name__}: {self}"]
+
+
+_Error = TypeVar("_Error", bound=GraphError)
 
 
 class ConversionError(GraphError, NotImplementedError):
@@ -87,10 +91,34 @@ def listing(portrait: Portrait, marks: Mapping[Path, Mark]) -> str:
     entries = []
     for path, mark in marks.items():
         node = portrait.applies[path]
-        within = f", inside `{node.module}`," if node.module else ""
-        code = f"\n      {node.location.code}" if node.location and node.location.code else ""
-        entries.append(f"  {told(node)}{within} {mark.note}{code}")
+        within = f", inside `{node.module}`" if node.module else ""
+        location = node.location or _upstream(portrait.stages["rewritten"], node)
+        derived = f", which PyTensor derived from {location}" if location != node.location else ""
+        code = f"\n      {location.code}" if location and location.code else ""
+        asides = "".join(filter(None, (_written_as(portrait, node), derived, within)))
+        entries.append(f"  {told(node)}{asides}{',' * bool(asides)} {mark.note}{code}")
     return "\n".join(dict.fromkeys(entries))
+
+
+def _written_as(portrait: Portrait, node: Node) -> str:
+    """The user's Ops, if rewrites turned them into another."""
+    ops = [portrait.stages[stage].node(name).op for stage, name in node.origins]
+    shown = [f"`{op}`" for op in dict.fromkeys(ops) if op != "DimShuffle"]
+    if node.op in ops or node.module or not shown:
+        return ""
+    return f", rewritten from {' and '.join(shown[:3])}"
+
+
+def _upstream(stage: Stage, node: Node) -> Location | None:
+    """The nearest line before a node that has none, as those of a gradient often do not."""
+    nodes = {each.name: each for each in stage.nodes}
+    pending = deque(node.inputs)
+    while pending:
+        if source := nodes.pop(pending.popleft(), None):
+            if source.location and source.kind == NodeKind.OP:
+                return source.location
+            pending += source.inputs
+    return None
 
 
 def conversion_error(
@@ -109,14 +137,14 @@ def call_error(
     message = f"{listing(portrait, marks).strip()}\n{advice}".strip()
     try:
         kind: Any = type(type(cause).__name__, (GraphError, type(cause)), {})
-        error = kind.__new__(kind)
+        error: GraphError = kind.__new__(kind)
         error.args = (message,)
     except TypeError:
         error = GraphError(message)
     return _with_graph(error, portrait, marks)
 
 
-def _with_graph(error: Any, portrait: Portrait, marks: Mapping[Path, Mark]) -> Any:
+def _with_graph(error: _Error, portrait: Portrait, marks: Mapping[Path, Mark]) -> _Error:
     error.marks, error.graph = marks, portrait.marked(marks)["rewritten"]
     return error
 

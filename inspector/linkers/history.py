@@ -35,6 +35,9 @@ class History(Feature):  # type: ignore[misc]
         #: For a variable of the live graph, the one of `written` whose value it should have.
         self.stands_for = {out: copies[out] for node in graph.nodes for out in node.outputs}
         self._sources: dict[Apply, list[Drawn]] = {each.apply: [each] for each in self.sketch.drawn}
+        #: For a fused node, the sources of the nodes that went into it, by their Op.
+        self._parts: dict[Apply, dict[str, list[Drawn]]] = {}
+        self._made_by: dict[Apply, Any] = {}
         self._imported: list[Apply] = []
         self._pruned: list[Apply] = []
         self._heirs: list[Apply] = []
@@ -45,9 +48,17 @@ class History(Feature):  # type: ignore[misc]
         """A copy of the graph is not followed."""
         return Feature()
 
+    def on_detach(self, fgraph: Any) -> None:
+        """Lets go of what the rewrites threw away."""
+        self.stands_for = {k: v for k, v in self.stands_for.items() if k in fgraph.variables}
+        self._sources = {k: v for k, v in self._sources.items() if k in fgraph.apply_nodes}
+        self._parts = {k: v for k, v in self._parts.items() if k in fgraph.apply_nodes}
+        self._logged, self._made_by, self._heirs, self._replacing = {}, {}, [], None
+
     def on_import(self, fgraph: Any, node: Apply, reason: Any) -> None:
         if node not in self._sources:
             self._imported.append(node)
+            self._made_by[node] = reason
 
     def on_prune(self, fgraph: Any, node: Apply, reason: Any) -> None:
         self._pruned.append(node)
@@ -68,15 +79,24 @@ class History(Feature):  # type: ignore[misc]
         if self._replacing != (old, new):
             self._replacing = old, new
             self._heirs = self._imported
-            if not self._heirs and old.owner and new.owner and old.owner.op == new.owner.op:
-                self._heirs = [new.owner]
+            if not self._heirs and old.owner and new.owner:
+                merged = old.owner.op == new.owner.op
+                # A node with several outputs comes in with the first that it replaces.
+                if merged or self._made_by.get(new.owner, self) is reason:
+                    self._heirs = [new.owner]
             if old in self.stands_for:
                 self.stands_for.setdefault(new, self.stands_for[old])
             self._log(old, new, reason)
-        gone = [each for node in (old.owner, *self._pruned) for each in self._sources.get(node, ())]
+        gone = [node for node in (old.owner, *self._pruned) if node in self._sources]
+        inherited = [each for node in gone for each in self._sources[node]]
         for heir in self._heirs:
-            known = self._sources.get(heir, []) + gone
-            self._sources[heir] = list({id(each): each for each in known}.values())
+            self._sources[heir] = _distinct(self._sources.get(heir, []) + inherited)
+            if graphs.op_name(heir) == "Composite":
+                parts = self._parts.setdefault(heir, {})
+                for node in gone:
+                    own = self._parts.get(node, {graphs.op_name(node): self._sources[node]})
+                    for op, sources in list(own.items()):
+                        parts[op] = _distinct(parts.get(op, []) + sources)
 
     def _log(self, old: Variable, new: Variable, reason: Any) -> None:
         if isinstance(old, Constant) and isinstance(new, Constant):
@@ -98,7 +118,17 @@ class History(Feature):  # type: ignore[misc]
         for node, source in ends:
             _descend(node, [source])
         for drawn in rewritten.drawn:
-            _link(drawn, self._sources.get(drawn.apply, []))
+            sources, parts = self._sources.get(drawn.apply, []), self._parts.get(drawn.apply, {})
+            _link(drawn, sources)
+            if any(each.node.op in parts for each in drawn.inner):
+                # Through the fused node, each of its sources would lead to all that it computes.
+                drawn.node.origins = ()
+                for each in drawn.inner:
+                    _link(each, parts.get(each.node.op, sources))
+
+
+def _distinct(sources: list[Drawn]) -> list[Drawn]:
+    return list({id(each): each for each in sources}.values())
 
 
 def _link(drawn: Drawn, sources: list[Drawn]) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
-from pytensor.tensor.random.type import RandomType
 
 from inspector.errors import InspectorError
 from inspector.linkers import accounts, failures, functions, jax_signatures, jax_stages
@@ -53,20 +52,6 @@ def has_unseen_entries(fn: Function) -> bool:
 
 def is_empty(fn: Function) -> bool:
     return not _cache_size(jitted(fn))
-
-
-def generator_note(fn: Function) -> str:
-    names = [
-        f"`{label}`"
-        for spec, label in zip(fn.maker.inputs, functions.labels(fn), strict=True)
-        if spec.shared and isinstance(spec.variable.type, RandomType)
-    ]
-    if not names:
-        return ""
-    return (
-        f"`{functions.name(fn)}` draws from a copy of the shared random generator "
-        f"{', '.join(names)}. The original never advances, and `set_value` on it has no effect."
-    )
 
 
 def compilation_for(fn: Function, key: Signature) -> Compilation:
@@ -153,7 +138,7 @@ def recorded(
             opened.built(_built(fn, key, earlier, texts if unseen else None, timings))
         else:
             opened.ran(compilation_for(fn, key))
-        if note := generator_note(fn):
+        if note := accounts.generator_note(fn):
             hub.note(note)
 
 

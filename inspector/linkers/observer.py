@@ -34,7 +34,7 @@ def install(patches: Patches) -> None:
     with hub.contained("Recording PyTensor calls"):
         patches.replace(_call, _recording_calls)
     with hub.contained("Recording failed PyTensor builds"):
-        patches.replace(_link, _recording_failed_builds)
+        patches.replace(_link, _recording_builds)
     with hub.contained("Following the rewrites of stock PyTensor modes"):
         maker, name = _rewrite.locate()
         # `Patches.replace` would put the static method back as a plain function.
@@ -58,16 +58,21 @@ def _following_rewrites(original: Callable[..., None]) -> Callable[..., None]:
     return prepare_fgraph
 
 
-def _recording_failed_builds(original: Callable[..., Any]) -> Callable[..., Any]:
+def _recording_builds(original: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def create(maker: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            return original(maker, *args, **kwargs)
+            fn = original(maker, *args, **kwargs)
         except Exception as error:
             if hub.listening() and functions.target_of(maker.linker):
                 with hub.contained("Recording a failed PyTensor build"):
                     _failed_build(maker, error)
             raise
+        if hub.listening() and functions.target_of(maker.linker) == "jax":
+            with hub.contained("Noting copied random generators"):
+                if note := accounts.generator_note(fn):
+                    hub.note(note)
+        return fn
 
     return create
 
@@ -114,7 +119,7 @@ def _recording_calls(original: Callable[..., Any]) -> Callable[..., Any]:
                 with hub.contained("Explaining a failed PyTensor call"):
                     _failed_call(fn, opened, error)
                 raise
-            if not opened.compilations or getattr(fn.vm.jit_fn, "fallbacks", 0):
+            if not opened.compilations or functions.fallbacks(fn):
                 with hub.contained("Recording a PyTensor call"):
                     _finished_call(fn, opened)
             return result

@@ -24,6 +24,7 @@ _NUMBERS = {
     "IfElse": slice(1),
 }
 _READS_VECTORS = {"Reshape", "Split"}
+_TAKES_INTS = {"Alloc", "AllocEmpty", "ARange", "SortOp", "ArgSortOp", "Subtensor", "IncSubtensor"}
 _MEASURES = {"Shape", "Shape_i"}
 _CREATES = {"Alloc", "AllocEmpty", "ARange", "Eye"}
 
@@ -69,6 +70,23 @@ def on_host(graph: Graph) -> set[Variable]:
         else:
             host.update(able.intersection(node.inputs[index] for index in _numbers(node)))
     return host
+
+
+def with_numbers(functor: Callable[..., Any], node: Apply) -> Callable[..., Any]:
+    """Hands a functor its constant sizes, axes and bounds as Python numbers.
+
+    As tensors they would break the graph under inductor.
+    """
+    positions = _numbers(node) if _classes(node) & _TAKES_INTS else ()
+    known = {i: int(node.inputs[i].data) for i in positions if isinstance(node.inputs[i], Constant)}
+    if not known:
+        return functor
+    numbers = tuple(known.get(index) for index in range(len(node.inputs)))
+
+    def numbered(*operands: Any) -> Any:
+        return functor(*[operands[i] if each is None else each for i, each in enumerate(numbers)])
+
+    return numbered
 
 
 def place(functor: Callable[..., Any], node: Apply, host: set[Variable], device: Any) -> Any:

@@ -83,7 +83,7 @@ def _peek_jax(fn: Function) -> Journal:
             "JAX does not list what it has compiled. To see the stages `jaxpr` and `stablehlo`, "
             'call the function in a recording, or build it with `mode=inspector.mode("jax")`.'
         )
-    if note := jax_calls.generator_note(fn):
+    if note := accounts.generator_note(fn):
         journal.note(note)
     return journal
 

@@ -45,9 +45,11 @@ class Retelling:
         compilation.location = _first_location(within[::-1] or portrait.stages["rewritten"].nodes)
         compilation.causes = self._at_their_source(compilation.causes, own_frame, within)
         if not own_frame:
+            constants = {n for n, of in portrait.variables.items() if of.kind == NodeKind.CONSTANT}
             compilation.symbols = {
                 symbol: _renamed(meaning, portrait)
                 for symbol, meaning in compilation.symbols.items()
+                if meaning.removesuffix(".item()") not in constants
             }
 
     def _at_their_source(

@@ -8,14 +8,14 @@ import torch
 
 def to_tensor(value: Any, device: Any = None) -> Any:
     """Shares the array's memory where torch can. Generators, slices and the like pass through."""
-    if isinstance(value, np.generic | bool | int | float | complex):
-        value = np.asarray(value)
     if isinstance(value, np.ndarray):
         try:
             value = torch.from_numpy(value if value.flags.writeable else value.copy())
         except ValueError:
             # Negative strides, or a foreign byte order.
             value = torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
+    elif isinstance(value, np.generic | int | float | complex):
+        value = torch.from_numpy(np.asarray(value))
     elif not isinstance(value, torch.Tensor):
         return value
     return value if device is None else value.to(device)

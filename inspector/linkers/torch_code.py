@@ -25,6 +25,7 @@ from inspector.linkers.tensors import to_array, to_tensor
 from inspector.observe.upstream import Private
 
 _patch_config = Private("torch._dynamo", "config.patch")
+_HELPERS = ("indices_from_subtensor", "unflatten_index_variables", "check_negative_steps")
 _serial = itertools.count(1)
 
 
@@ -106,7 +107,7 @@ class Code:
         if index not in self.fallbacks:
             self._converting.append(node)
             try:
-                functor = pytorch_funcify(op, node=node, **kwargs)
+                functor = placement.with_numbers(pytorch_funcify(op, node=node, **kwargs), node)
             except Exception as error:
                 if index is None:
                     raise
@@ -171,11 +172,24 @@ def _own_copy(functor: Any, copies: dict[int, Any]) -> Any:
         copies[id(functor)] = functor
         cells = tuple(_own_cell(cell, copies) for cell in functor.__closure__ or ())
         code, defaults = _renamed(functor.__code__), functor.__defaults__
-        copy = FunctionType(code, functor.__globals__, functor.__name__, defaults, cells)
+        copy = FunctionType(code, _own_globals(functor, copies), functor.__name__, defaults, cells)
         copy.__kwdefaults__ = functor.__kwdefaults__
         vars(copy).update(vars(functor))
         copies[id(functor)] = copy
     return copies[id(functor)]
+
+
+def _own_globals(functor: FunctionType, copies: dict[int, Any]) -> dict[str, Any]:
+    """The conversions of indexing break the graph in helpers, which then become frames too."""
+    namespace = functor.__globals__
+    helpers = {
+        name: _own_copy(namespace[name], copies)
+        for name in functor.__code__.co_names
+        if name in _HELPERS and name in namespace
+    }
+    if not helpers:
+        return namespace
+    return {name: value for name, value in (namespace | helpers).items() if name != "__name__"}
 
 
 def _own_cell(cell: CellType, copies: dict[int, Any]) -> CellType:
@@ -200,16 +214,16 @@ class _Identifiers:
 
     def __call__(self, thing: Any, force_unique: bool = False) -> str:
         if thing not in self._given or force_unique:
-            owner = getattr(thing, "owner", None)
-            wanted = getattr(thing, "name", None) or (
-                graphs.snake_case(graphs.op_name(owner))
-                if owner
-                else "constant"
-                if isinstance(thing, Constant)
-                else "operand"
-            )
-            self._given[thing] = self._taken.take(_identifier(str(wanted)))
+            self._given[thing] = self._taken.take(_identifier(_wanted(thing)))
         return self._given[thing]
+
+
+def _wanted(variable: Variable) -> str:
+    if name := getattr(variable, "name", None):
+        return str(name)
+    if owner := getattr(variable, "owner", None):
+        return graphs.snake_case(graphs.op_name(owner))
+    return "constant" if isinstance(variable, Constant) else "operand"
 
 
 def _identifier(wanted: str) -> str:

@@ -42,6 +42,11 @@ def test_one_error_names_every_unconvertible_node_and_its_line():
     assert str(pickle.loads(pickle.dumps(caught.value))) == message
 
 
+def test_a_node_that_a_rewrite_made_is_told_as_what_was_written():
+    with pytest.raises(inspector.InspectorError, match="rewritten from `Pow`"):
+        pytensor.function([x], x**3, mode=eager())
+
+
 @pytest.mark.parametrize("ours", [True, False])
 def test_a_failed_build_is_recorded_with_its_marked_graph(ours):
     with inspector.record() as rec, pytest.raises(Exception) as caught:

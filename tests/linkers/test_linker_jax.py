@@ -55,14 +55,15 @@ def test_results_are_numpy_and_every_operation_is_linked(graph):
 
 
 def test_an_op_links_to_its_own_equation_and_instruction(mode):
-    fn = pytensor.function([x], pt.sin(x).sum() * 2, mode=mode)
     with inspector.record() as rec:
+        fn = pytensor.function([x], pt.exp(pt.sin(x)).sum() * 2, mode=mode)
         fn(np.ones(3))
     (compilation,) = rec.compilations
     sine = next(each for each in compilation.stages["stablehlo"].nodes if each.op == "sine")
     related = compilation.related("stablehlo", sine.name)
     assert [each.op for each in related["jaxpr"]] == ["sin"]
     assert "Sin" in [each.op for each in related["rewritten"]]
+    assert [each.op for each in related["pytensor"]] == ["Sin"]
     assert sine.type == "f64[3]" and "pt.sin(x)" in sine.location.code
     assert "loc(" not in compilation.stages["stablehlo"].text
 

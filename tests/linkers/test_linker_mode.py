@@ -103,6 +103,23 @@ def test_a_mask_does_not_break_the_graph():
     assert not rec.breaks
 
 
+def test_constant_sizes_and_axes_do_not_break_the_graph():
+    x = pt.dvector("x")
+    output = pt.set_subtensor(pt.alloc(x[0], 5)[1:4], pt.sort(x))
+    fn = pytensor.function([x], output, mode=inspector.mode(backend="aot_eager", fullgraph=True))
+    assert fn([3.0, 1.0, 2.0]).tolist() == [3, 1, 2, 3, 3]
+
+
+def test_functions_that_break_at_a_slice_share_no_frames():
+    x, n = pt.dvector("x"), pt.lscalar("n")
+    with inspector.record() as rec:
+        for _ in range(2):
+            assert pytensor.function([x, n], pt.exp(x)[:n], mode=eager())(np.zeros(3), 2).size == 2
+    first, second = (call.compilations for call in rec.calls)
+    assert [call.outcome for call in rec.calls] == ["compile", "compile"]
+    assert len(first) == len(second) and not set(first) & set(second)
+
+
 def test_awkward_names_and_arrays():
     inputs = [pt.dvector(name) for name in ("a", "a_1", "a", "µ", "μ", "class", "9\nlives", None)]
     fn = pytensor.function(inputs, pt.add(*(v * 2**i for i, v in enumerate(inputs))), mode=eager())
