@@ -38,7 +38,7 @@ def read_log(content: Content) -> list[Journal]:
         labels[record.process] = record.label or labels.get(record.process)
         key = labels[record.process], record.process
         if key not in processes:
-            processes[key] = processes.pop((None, record.process), None) or Process()
+            processes[key] = processes.pop((None, record.process), Process())
         processes[key].take(record)
     cut = scanner.cut or content.cut
     if not processes:
@@ -78,7 +78,9 @@ def _journal(process: Process, rank: int | None, compiles: list[Compile]) -> Jou
         journal.environment["rank"] = str(rank)
     teller = _Teller(journal)
     for each in compiles:
-        teller.tell(each)
+        # `torch.export` takes an id for its records without dynamo compiling anything.
+        if each.started or each.finished or each.reasons:
+            teller.tell(each)
     teller.close_call()
     if process.damaged:
         journal.note(f"Records of the log that are damaged and were left out: {process.damaged}.")
@@ -126,8 +128,8 @@ class _Teller:
         self._names: dict[Compile, str] = {}
         #: The compiled callable in whose call a function was last compiled.
         self._owners: dict[tuple[str, str], str] = {}
-        #: Functions that were compiled inside the call of another.
-        self._inner: dict[tuple[str, str], Frame] = {}
+        #: Whether a function was first compiled inside the call of another.
+        self._is_inner: dict[Frame, bool] = {}
         self._ids: Counter[str] = Counter()
 
     def tell(self, compile_: Compile) -> None:
@@ -173,13 +175,12 @@ class _Teller:
         code = compile_.code or Frame("", 0, "")
         key = code.file, plain_function(code.name)
         owner = self._owners.get(key)
-        if self._call is None or not self._call.holds(compile_, owner):
+        inner = _resumes(compile_) or self._is_inner.get(code)
+        if self._call is None or inner is False or not self._call.holds(compile_, owner):
             self.close_call()
-            inner = _resumes(compile_) or self._inner.get(key) == code
             function = owner if owner and inner else name.partition(" after line ")[0]
             self._call = _OpenCall(function, compile_.callers)
-        elif not _resumes(compile_):
-            self._inner[key] = code
+        self._is_inner.setdefault(code, bool(self._call.frames))
         self._call.frames.add(compile_.frame)
         self._owners[key] = self._call.function
         return self._call
@@ -250,7 +251,10 @@ def _name(compile_: Compile) -> str:
     start = tree.find(f"source=L['{holder}'], ")
     found = start >= 0 and re.search(r"type=<class '(?:.*?\.)?(\w+)'>", tree[start : start + 500])
     if found and found[1] not in ("function", "method"):
-        name = f"{found[1]}.{'forward' if wrapper else name}"
+        # A module's call leads to `forward`, whatever a decorator calls the function around it.
+        by_module = any(each.name == "_wrapped_call_impl" for each in compile_.callers[-3:])
+        decorated = by_module and re.search(r"source=L\['(?:kw)?args'\]", tree)
+        name = f"{found[1]}.{'forward' if wrapper or decorated else name}"
     if _resumes(compile_):
         name += f" after line {compile_.code.name.rpartition('_')[2]}"
     return name

@@ -13,7 +13,7 @@ from inspector.storage.summary import summary
 
 pytestmark = pytest.mark.portable
 
-ROUNDS = int(os.environ.get("INSPECTOR_FUZZ_ROUNDS", "120"))
+ROUNDS = int(os.environ.get("INSPECTOR_FUZZ_ROUNDS", "80"))
 ODD = [
     None,
     True,

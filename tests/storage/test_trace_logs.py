@@ -113,6 +113,30 @@ def f(x):
     return x - 1
 
 run((ones(4),), (ones(12),), dynamic=True)
+
+def logged(forward):
+    def wrapper(self, *args):
+        return forward(self, *args)
+    return wrapper
+
+class Net(torch.nn.Module):
+    @logged
+    def forward(self, x):
+        return self.twice(x)
+
+    def twice(self, x):
+        return x * 2
+
+def inner(x):
+    print()
+    return x.cos()
+
+def outer(x):
+    return inner(x + 1) * 2
+
+torch.compile(outer, backend="eager")(v)
+torch.compile(Net(), backend="eager")(v)
+torch.export.export(Net(), (v,))
 """
 
 
@@ -132,6 +156,9 @@ def test_causes_come_from_comparing_guards_with_the_nearest_entry(tmp_path):
     assert told[7:] == [[("requires_grad", "x", "False", "True")], [("shape", "x", "4", "12")]]
     ids = [each.id for each in recording.compilations]
     assert len(set(ids)) == len(ids)
+    last = [(call.function, len(call.compilations)) for call in recording.calls[-2:]]
+    assert last == [("outer", 3), ("Net.forward", 1)]
+    assert len(recording.notes) == 1
 
 
 def each_line(log, prefix):
