@@ -134,6 +134,11 @@ def _shape_fix(cause: Cause) -> str:
             )
         case "condition":
             return f"{NEEDED} once: the graph holds only for some sizes. Warm up with both."
+        case "jit":
+            return (
+                f"`jit` compiles for each shape. Pad `{cause.name}` to a few fixed sizes, or use "
+                "`torch.compile` with `dynamic=True`."
+            )
         case "marks":
             return f"Mark the dimensions of `{cause.name}` in the same way before every call."
     if "___from_numpy" in cause.guard or not re.fullmatch(r"[\w.\[\]']+", cause.name):
