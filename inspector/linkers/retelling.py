@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from inspector.linkers import functions
 from inspector.linkers.functions import Function
@@ -22,9 +24,13 @@ from inspector.model import (
 )
 from inspector.model.compilation import Detail
 from inspector.observe import hub
+from inspector.parsing.changes import shape_change
 
 _OURS = ("pytensor", "rewritten", "funcified")
 _OF_VALUES = (CauseKind.SHAPE, CauseKind.RANK, CauseKind.STRIDE, CauseKind.VALUE)
+
+# By a function's `vm`: the shapes of its inputs at the last call that brought a compilation.
+_shapes: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
 
 
 class Retelling:
@@ -32,6 +38,7 @@ class Retelling:
 
     def __init__(self, fn: Function) -> None:
         self._fn = fn
+        self._changes: list[Cause] | None = None
 
     def adopt(self, compilation: Compilation) -> None:
         portrait = functions.portrait(self._fn)
@@ -58,6 +65,8 @@ class Retelling:
         """After a graph break, a changed input shows again in each value that is made from it."""
         call, inputs = hub.current(), set(functions.labels(self._fn))
         earlier = [each for each in (call.causes if call else ()) if each.name in inputs]
+        changed = self._changed_inputs()
+        earlier = earlier or changed
         retold = []
         for cause in causes:
             if cause.kind not in _OF_VALUES or (cause.name in inputs and not own_frame):
@@ -70,6 +79,24 @@ class Retelling:
             else:
                 retold.append(cause)
         return tuple(dict.fromkeys(retold))
+
+    def _changed_inputs(self) -> list[Cause]:
+        """The shapes that differ from those of the last call that brought a compilation.
+
+        Where a break comes before any operation, dynamo builds no graph that guards the inputs.
+        """
+        if self._changes is None:
+            vm, self._changes = self._fn.vm, []
+            now = [getattr(cell[0], "shape", None) for cell in vm.inputs]
+            nodes = functions.portrait(self._fn).inputs
+            for node, old, new in zip(nodes, _shapes.get(vm, now), now, strict=True):
+                if old is not None and new is not None and old != new and len(old) == len(new):
+                    dims = tuple(dim for dim, size in enumerate(old) if size != new[dim])
+                    cause = shape_change(node.label, old, new, dims)
+                    self._changes.append(replace(cause, location=node.location))
+            if hub.current():
+                _shapes[vm] = now
+        return self._changes
 
     def retell_cause(self, cause: Cause) -> Cause:
         portrait = functions.portrait(self._fn)
@@ -85,11 +112,14 @@ class Retelling:
         nodes = portrait.at([*_live_stack(portrait), *stack])
         skipped = site.skipped and functions.name(self._fn)
         if not nodes:
-            return replace(site, skipped=skipped)
+            # Dynamo's line would be one of PyTensor's, or of generated code.
+            return replace(site, location=None, skipped=skipped)
         node = nodes[-1]
         reason = f"{node.op}: {site.reason}"
         if portrait.path(node) in functions.fallbacks(self._fn):
             reason = f"{node.op} runs through its perform, outside torch."
+            # The node has a finding of its own.
+            site = replace(site, internal=True)
         # If dynamo was compiling only the node's functor, the rest of the graph is compiled.
         if stack and stack[0][0] != _outermost(portrait):
             skipped = ""

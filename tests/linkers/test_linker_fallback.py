@@ -139,6 +139,14 @@ def test_only_the_wrong_node_falls_back_and_the_trial_is_not_recorded():
     assert [site.culprit for site in rec.breaks] == ["TrueDiv"]
 
 
+def test_a_recompile_after_a_fallback_is_blamed_on_the_input():
+    fn = pytensor.function([a], pt.exp(pt.linalg.cholesky(a)), mode=lenient())
+    with inspector.record() as rec:
+        fn(np.eye(2)), fn(np.eye(3))
+    assert [(cause.kind, cause.name) for cause in rec.calls[1].causes] == [("shape", "a")]
+    assert sorted(each.kind for each in rec.findings) == ["fallback", "varying_size"]
+
+
 def test_random_draws_follow_the_generator():
     def draws(mode):
         rng = pytensor.shared(np.random.default_rng(7))
