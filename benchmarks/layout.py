@@ -25,9 +25,13 @@ PLAIN_CAP = 60
 
 
 def training_step(layers: int, backend: str) -> inspector.Recording:
+    torch.compiler.reset()
     torch.manual_seed(0)
-    config = GPT2Config(n_layer=layers, n_embd=64, n_head=4, vocab_size=256, use_cache=False)
-    model = torch.compile(GPT2LMHeadModel(config), backend=backend)
+    config = GPT2Config(n_layer=layers, n_embd=64, n_head=4, use_cache=False)
+    gpt2 = GPT2LMHeadModel(config)
+    # Left unset, it is warned about inside forward, and the warning breaks the graph.
+    gpt2.loss_type = "ForCausalLM"
+    model = torch.compile(gpt2, backend=backend)
     tokens = torch.randint(256, (2, 16))
     with inspector.record() as rec:
         model(input_ids=tokens, labels=tokens).loss.backward()

@@ -14,11 +14,11 @@ from inspector.errors import InspectorError
 from inspector.explorer.inputs import Example, Form
 from inspector.explorer.subjects import Options, Subject
 from inspector.fx import devices
-from inspector.model import Call, CauseKind, Compilation, Journal, Outcome
+from inspector.model import CauseKind, Compilation, Journal, Outcome
 from inspector.observe.values import error_text
 from inspector.recording import Recording, record
 from inspector.settings import settings
-from inspector.views import assets, wording
+from inspector.views import wording
 from inspector.views.markup import Child, chip, el, html, prose
 
 _BACKENDS = ("inductor", "aot_eager", "eager")

@@ -24,5 +24,5 @@ def styles() -> str:
 
 
 def static_html(*children: Child, name: str = "") -> str:
-    """A styled fragment that needs no script. `name` is an extra class."""
+    """A styled fragment that needs no script. `name` holds extra classes, joined by dots."""
     return f"<style>{read('base.css')}</style>{html(el(f'.root.{name}', *children))}"

@@ -21,7 +21,7 @@ from inspector.views.markup import Child, el, encodable
 from inspector.views.presenter import Presenter, stage_expression
 from inspector.views.report import report
 from inspector.views.still import still
-from inspector.views.widget import Dashboard, sendable
+from inspector.views.widget import Dashboard, check_selection, sendable
 
 VIEWS = (
     "summary",
@@ -66,6 +66,10 @@ class Board:
     def widget(self, panel: str = "dashboard") -> Dashboard:
         with self._lock:
             self.refresh()
+            try:
+                check_selection(self._selection, self._journal)
+            except InspectorError:
+                self._share({"new": {}})  # Its compilation has been let go since.
             widget = Dashboard(
                 self._presenter,
                 selection=self._selection,
@@ -88,8 +92,8 @@ class Board:
 
     def show(self) -> None:
         """Two outputs: a static copy that outlives the kernel, and the widget that hides it."""
-        shell = get_ipython()
-        if shell is None or "text/html" not in shell.display_formatter.active_types:
+        formatter = getattr(get_ipython(), "display_formatter", None)
+        if formatter is None or "text/html" not in formatter.active_types:
             print(report(self._journal))
             return
         with _contained(self._journal):
@@ -140,18 +144,15 @@ class Board:
             for widget in self._widgets:
                 widget._overview = self._overview
 
-    def select(self, selection: dict[str, Any]) -> None:
-        self._selection = selection
-        for widget in list(self._widgets):
-            widget.selection = selection
-
     def _share(self, change: Any) -> None:
         if change["new"] != self._selection:
-            self.select(change["new"])
+            self._selection = change["new"]
+            for widget in list(self._widgets):
+                widget.selection = self._selection
 
     def _tick(self) -> None:
         stills_at = time.monotonic()
-        pause = TICK
+        pause, seen = TICK, None
         with _contained(self._journal):
             while True:
                 time.sleep(pause)
@@ -159,7 +160,9 @@ class Board:
                     is_last = not (self._journal.live and self._widgets)
                     self._ticking = not is_last
                     began = time.thread_time()
-                    self.refresh()
+                    if (signs := self._signs()) != seen or self._journal.compiling:
+                        seen = signs
+                        self.refresh()
                     pause = max(TICK, min((time.thread_time() - began) / _MOST_LOAD, 10))
                 is_due = time.monotonic() - stills_at > _STILL_EVERY
                 if is_last or (is_due and not self._journal.compiling):
@@ -167,6 +170,12 @@ class Board:
                     stills_at = time.monotonic()
                 if is_last:
                     return
+
+    def _signs(self) -> object:
+        """Cheap to read, and different whenever the overview may be."""
+        journal = self._journal
+        lists = (journal.calls, journal.breaks, journal.notes, journal.reported, journal.compiling)
+        return journal.live, *map(len, lists), [each.seconds for each in journal.compilations]
 
     def _refresh_stills(self) -> None:
         if self._stills and self._still_of != self._overview:
@@ -194,8 +203,9 @@ class Board:
             stage = next((s for s in drawable if s.name in ("rewritten", "aten")), drawable[0])
             caption = f"{compilation.function}, compilation {compilation.id}, stage {stage.name}"
             parts.append(el(".section", el("p.dim", caption), el(".figure", still(stage))))
+            parts.append(el(".section.dim", "A static copy. Run the cell to explore it."))
         return {
-            "text/html": assets.static_html(*parts, name=self._name),
+            "text/html": assets.static_html(*parts, name=f"still.{self._name}"),
             "text/plain": encodable(wording.totals(self._journal)),
         }
 

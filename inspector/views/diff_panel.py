@@ -116,7 +116,7 @@ def _graph(changes: list[NodeChange], after: Compilation, stage: str) -> list[El
 
 def _row(row: NodeChange, compilation: str, stage: str) -> list[Child]:
     old, new = (_describe(node, row.change) for node in (row.before, row.after))
-    name: Child = row.before and title(row.before)
+    name: Child = title(row.before) if row.before else None
     if row.after:
         selection = {"compilation": compilation, "stage": stage, "node": row.after.name}
         name = button("link", selection, title(row.after), data_tab="graph")

@@ -18,6 +18,7 @@ from inspector.views.markup import (
     message,
     place,
     prose,
+    quoted,
     table,
 )
 from inspector.views.outline import title
@@ -151,7 +152,7 @@ def _check(check: Check) -> list[Element]:
         el(
             ".section",
             el(".heading", verdict, prose(check.message)),
-            location and el("p", place(location), " ", el("code", location.code)),
+            el("p", quoted(location)) if location else None,
             *(prose(note, "p.note") for note in check.notes),
         )
     ]
@@ -168,25 +169,21 @@ def _cache(cache: CacheTable) -> list[Element]:
     heading = el(".section.totals", el("b", cache.function), el("span.dim", size))
     if not cache.rows:
         return [heading, el(".section", message("Nothing is compiled yet. Call it once."))]
-    fields = list(dict.fromkeys(name for row in cache.rows for name in row.key))
-    differing = {name for name in fields if len({row.key.get(name) for row in cache.rows}) > 1}
-    if len(fields) > 8:
-        fields.sort(key=lambda name: name not in differing)
-    rows = [
-        [
-            str(number),
-            f"{row.hits:,}",
-            *(
-                el("mark.mono" if f in differing else "span.mono", row.key.get(f, "–"))
-                for f in fields
-            ),
-        ]
+    differing = cache.differing
+    rows: list[list[Child]] = [
+        [str(number), f"{row.hits:,}", *(el("mark.mono", row.key.get(f, "–")) for f in differing)]
         for number, row in enumerate(cache.rows, 1)
+    ]
+    common = [
+        el("code", f"{name} = {value}")
+        for name, value in cache.rows[0].key.items()
+        if name not in differing
     ]
     nests = [
         fold(f"Loop nest of key {number}", _code(row.code, "cpp" if ";" in row.code else "python"))
         for number, row in enumerate(cache.rows, 1)
         if row.code
     ]
-    keys = el(".section.figure", table(["key", "hits", *fields], rows))
-    return [heading, keys, el(".section", *nests)]
+    keys = el(".section.figure", table(["key", "hits", *differing], rows))
+    rest = el("span.chips", el("span.dim", "in every key:"), *common) if common else None
+    return [heading, keys, el(".section", rest, *nests)]

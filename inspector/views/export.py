@@ -87,8 +87,8 @@ def _requests(presenter: Presenter, compilation: Compilation) -> Iterator[Reques
         yield from (["node", name, stage, node] for node in outline.nodes)
     for file in linked.files:
         yield from (["text", name, SOURCE, file, n] for n in linked.listing(SOURCE, file).pages)
-    places = [each.location for each in (*compilation.mutations, *compilation.dispatches)]
-    places += [each.location for each in (*compilation.rewrites, *linked.breaks)]
+    located: list[Any] = [*compilation.mutations, *compilation.dispatches, *compilation.rewrites]
+    places = [each.location for each in [*located, *linked.breaks]]
     lines = dict.fromkeys([*linked.by_line, *((at.file, at.line) for at in places if at)])
     yield from (["line", name, file, line] for file, line in lines)
 

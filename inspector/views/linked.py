@@ -11,12 +11,14 @@ from typing import Any
 from inspector.model import Compilation, Journal, Location, Node, NodeKind, Stage
 from inspector.views import wording
 from inspector.views.listing import PAGE, Listing
-from inspector.views.markup import Child, Element, chip, el, place
+from inspector.views.markup import Child, Element, chip, el, quoted
 from inspector.views.outline import Outline, short_op, title
 from inspector.views.picture import picture
 
 SOURCE = "source"
 _MOST_MATCHES = 30
+# A definition is shown from its top if its first operation is within this many lines.
+_SCREEN = 12
 # A line number past this comes from a damaged file.
 _LAST_LINE = 200_000
 _TEXT_STAGES = ("funcified", "stablehlo", "kernels", "backward_kernels")
@@ -193,12 +195,13 @@ class Linked:
 
     def _describe_file(self, file: str) -> dict[str, Any]:
         home = self._compilation.location
-        first = min((line for each, line in self.by_line if each == file), default=1)
+        top = home.line if home and home.file == file else 1
+        first = min((n for each, n in self.by_line if each == file and n >= top), default=top)
         return {
             "name": file,
             "label": self.files[file],
             "length": len(self._lines(file)),
-            "start": home.line if home and home.file == file else max(first - 2, 1),
+            "start": top if first - top < _SCREEN else first - 3,
         }
 
     def _first_panes(self) -> list[str]:
@@ -250,8 +253,7 @@ class Linked:
                 else None
             ),
             "module": node.module and el("code", node.module),
-            "source": location
-            and el("span", place(location), " ", location.code and el("code", location.code)),
+            "source": quoted(location),
             "note": node.note,
         }
         fetch = f"{self._expression(stage)}.node({node.name!r})"

@@ -1,7 +1,7 @@
 """Text in pages of highlighted lines."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import groupby
 from typing import Any
 
@@ -73,7 +73,7 @@ class Listing:
     def _tokens(self, start: int, end: int) -> Iterator[list[Token]]:
         for lexer, numbers in groupby(range(start, end), key=self._lexers.__getitem__):
             lines = [self.lines[number] for number in numbers]
-            yield from _lex(list(map(_narrowed, lines)) if lexer == "cpp" else lines, lexer)
+            yield from _lex(tuple(map(_narrowed, lines) if lexer == "cpp" else lines), lexer)
 
 
 def _narrowed(line: str) -> str:
@@ -94,11 +94,13 @@ def _embedded_languages(lines: list[str]) -> Iterator[str]:
 
 
 @cache
-def _style(kind: object) -> str:
+def _style(kind: Any) -> str:
     return next((name for family, name in _STYLES if kind in family), "")
 
 
-def _lex(lines: list[str], lexer: str) -> list[list[Token]]:
+# Compilations share their source files, and lexing is most of the time that an export takes.
+@lru_cache(maxsize=64)
+def _lex(lines: tuple[str, ...], lexer: str) -> list[list[Token]]:
     rows: list[list[Token]] = [[]]
     for _, kind, text in get_lexer_by_name(lexer).get_tokens_unprocessed("\n".join(lines) + "\n"):
         style = _style(kind)

@@ -62,6 +62,13 @@ def place(location: Location | None, compilation: str | None = None) -> Child:
     return button("link.place", selection, str(location), title=location.code, data_tab="graph")
 
 
+def quoted(location: Location | None) -> Child:
+    """A location, followed by the text of its line."""
+    if location is None:
+        return None
+    return el("span", place(location), " ", location.code and el("code", location.code))
+
+
 def table(head: Sequence[str], rows: Iterable[Sequence[Child]], most: int = 500) -> Element:
     body = [el("tr", *(el("td", cell) for cell in row)) for row in rows]
     if len(body) > most:

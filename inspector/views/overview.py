@@ -101,7 +101,8 @@ def lane_rows(lanes: Sequence[Lane], journal: Journal) -> list[Element]:
             entry = button(f"segment.{tone}", {"compilation": each.id}, each.id, data_entry=each.id)
             idle.setdefault(wording.lane_name(each.function, each.rank), []).append(entry)
     if not journal.compiling:
-        rows += [_row(name, entries[-_LAST_SEGMENTS:]) for name, entries in idle.items()]
+        suffix = " (not called)" if lanes else ""
+        rows += [_row(name + suffix, entries[-_LAST_SEGMENTS:]) for name, entries in idle.items()]
     return rows
 
 

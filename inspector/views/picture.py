@@ -63,6 +63,11 @@ def picture(outline: Outline, group: Group) -> Picture:
             for user in outline.users[node.name]:
                 if user.name not in holder and not _is_wide_output(user):
                     targets[number][user.name] = user
+            if _is_wide_output(node):
+                # One edge keeps it at the bottom, where a reader looks for it.
+                feeders = {holder[name]: name for name in node.inputs if name in holder}
+                if last := max(feeders.keys() - {number}, default=0):
+                    wires[last, number] = outline.nodes[feeders[last]], node
     edges = _short_edges(list(wires), len(boxes))
     for (tail, head), (source, user) in wires.items():
         if (tail, head) not in edges:
@@ -128,7 +133,9 @@ def _node_box(outline: Outline, node: Node) -> Box:
     if _is_wide_output(node):
         lines = [counted(len(node.inputs), "value")]
     elif folded := [outline.nodes[name] for name in node.inputs if name in outline.hosts]:
-        lines.append("+ " + ", ".join(map(_folded_name, folded)))
+        names = list(map(_folded_name, folded))
+        # Before a number, a plus sign would read as an addition.
+        lines.append(f"{'+' if names[0].isidentifier() else 'with'} {', '.join(names)}")
     if any(map(_is_wide_output, outline.users[node.name])):
         lines.append("→ output")
     box = _box(node.kind, title(node), lines)

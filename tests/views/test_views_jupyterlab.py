@@ -112,7 +112,7 @@ def test_the_diff_shows_the_entry_missed_or_any_other(lab, main):
 def test_python_sets_and_reads_the_selection(lab, main):
     cell = lab.run('calls = rec.view("calls")\ndisplay(calls, rec.view("stages"))')
     lab.run(
-        'calls.selection = {"compilation": rec.compilations[0].id, "stage": "dynamo", "node": "sin"}'
+        'calls.selection = dict(compilation=rec.compilations[0].id, stage="dynamo", node="sin")'
     )
     expect(pane(cell, "dynamo").locator(".ci-chosen")).to_have_attribute("data-node", "sin")
     expect(segment(main, "Call 1: compile")).to_have_attribute("aria-pressed", "true")
@@ -202,6 +202,16 @@ def test_inspect_on_updates_one_dashboard_across_cells(lab):
     expect(board.locator(".ci-totals")).not_to_contain_text("live")
 
 
+def test_a_large_trace_shows_before_and_after_as_linked_panes(lab):
+    cell = lab.run(
+        "layers = torch.nn.Sequential(*(torch.nn.SiLU() for _ in range(45)))\n"
+        "inspector.trace(layers, torch.ones(2), decompose=True)"
+    )
+    pane(cell, "before").locator(".ci-op").nth(1).click()
+    expect(cell.locator(".ci-focus")).to_contain_text("stage.before.node('silu_1')")
+    expect(cell.locator(".ci-pane").last.locator(".ci-op.ci-lit")).not_to_have_count(0)
+
+
 def test_a_cell_without_compiled_calls_says_how_to_start(lab):
     board = lab.run("%%inspect\n1 + 1").locator(".ci-dashboard")
     expect(board).to_contain_text("No compiled function was called")
@@ -216,4 +226,5 @@ def test_a_saved_notebook_shows_totals_findings_and_a_picture_without_its_kernel
     expect(still.locator(".ci-finding").first).to_contain_text("signal")
     expect(still.locator("img")).to_be_visible()
     assert still.locator("img").evaluate("image => image.naturalWidth") > 0
+    expect(lab.page.get_by_text("model not found").first).to_be_hidden()
     expect(lab.page.locator(".ci-root", has_text="501 calls")).to_be_visible()
