@@ -7,6 +7,7 @@ from typing import Any
 
 from inspector.errors import InspectorError
 from inspector.model import Cause, Check
+from inspector.model.display import Displayable
 from inspector.recording import Recording
 
 _COMPILED = "a function or module from torch.compile, a PyTensor function, or a function from jit"
@@ -72,9 +73,8 @@ def check(fn: Any, /, *args: object, kwargs: Mapping[str, object] | None = None)
 
 def viewable(thing: Any) -> object:
     """What `%inspect` displays for a thing."""
-    if isinstance(thing, Recording) or type(thing).__module__.startswith("inspector.model"):
-        if hasattr(thing, "_repr_mimebundle_") or isinstance(thing, Recording):
-            return thing
+    if isinstance(thing, Recording | Displayable):
+        return thing
     if _is_specialized(thing):
         return thing._cache_table()
     if _is_pytensor_function(thing) or _is_torch_compiled(thing):

@@ -34,8 +34,8 @@ class InspectorMagics(Magics):
         self._last: Recording | None = None
         self._across_cells: ExitStack | None = None
 
-    @no_var_expand  # type: ignore[untyped-decorator]
-    @needs_local_scope  # type: ignore[untyped-decorator]
+    @no_var_expand
+    @needs_local_scope
     @magic_arguments()  # type: ignore[untyped-decorator]
     @argument("-o", dest="name", help="Bind the recording to this name.")  # type: ignore[untyped-decorator]
     @line_cell_magic
@@ -106,7 +106,7 @@ class InspectorMagics(Magics):
 
     def _run(self, header: str, cell: str) -> Any:
         """Runs the cell in the user's namespace, and returns its last value."""
-        shell = self.shell
+        shell: Any = self.shell
         # Lines keep the numbers that the editor shows: IPython drops leading blank ones.
         blank = "\n" * cell[: len(cell) - len(cell.lstrip())].count("\n")
         source = f"# {header}\n{blank}{shell.transform_cell(cell)}"
@@ -133,14 +133,14 @@ def _counts_ahead(shell: InteractiveShell) -> int:
     return shell.execution_count - running if running else 0
 
 
-def register(shell: InteractiveShell) -> None:
+def register(shell: Any) -> None:
     shell.register_magics(InspectorMagics(shell))
     settings.update_config(shell.config)
     shell.configurables.append(settings)
 
 
-def unregister(shell: InteractiveShell) -> None:
-    manager: Any = shell.magics_manager
+def unregister(shell: Any) -> None:
+    manager = shell.magics_manager
     magics = manager.registry.pop(InspectorMagics.__name__, None)
     if magics is not None:
         magics.stop()
@@ -149,6 +149,5 @@ def unregister(shell: InteractiveShell) -> None:
     shell.configurables[:] = [
         each for each in shell.configurables if each is not settings and each is not magics
     ]
-    for name, default in settings.trait_defaults().items():
-        if name in settings.trait_names(config=True):
-            setattr(settings, name, default)
+    for name in settings.trait_names(config=True):
+        setattr(settings, name, settings.trait_defaults(name))

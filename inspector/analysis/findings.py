@@ -34,7 +34,7 @@ def findings(journal: Journal) -> list[Finding]:
     found = [
         *limited,
         *_recompiles(journal),
-        *_near_limit(journal),
+        *{each.message: each for each in _near_limit(journal)}.values(),
         *(_break(journal, site) for site in journal.breaks if not site.internal),
         *_failures(journal),
         *_unexplained_eager(journal),
@@ -54,7 +54,7 @@ def _troubles(journal: Journal) -> dict[tuple[str, str, str], _Trouble]:
     for compilation in list(journal.compilations):
         for cause in compilation.causes:
             function = compilation.function.partition(" after line ")[0]
-            circumstance = cause.detail if cause.kind == CauseKind.SHAPE else ""
+            circumstance = cause.detail if cause.kind in (CauseKind.SHAPE, CauseKind.VALUE) else ""
             trouble = troubles[function, cause.name, f"{cause.kind} {circumstance}"]
             trouble.seconds += compilation.seconds / len(compilation.causes)
             # The frames after a graph break meet the same change again, in the same call.
@@ -169,7 +169,10 @@ def _break(journal: Journal, site: Break) -> Finding:
     why += f", in `{site.culprit}`" if site.culprit else ""
     fix = break_fix(site, _is_generated(journal, site.function))
     if site.skipped:
-        message = f"`{site.skipped}` is NOT compiled and runs eagerly: a graph break{where}, where {why}, cannot be resumed from."
+        message = (
+            f"`{site.skipped}` is NOT compiled and runs eagerly, because dynamo cannot resume "
+            f"after the graph break{where}: {why}."
+        )
         return Finding(
             "uncompiled", message, fix, _eager_seconds(journal, site.function), site.location
         )
@@ -198,7 +201,7 @@ def _unexplained_eager(journal: Journal) -> Iterator[Finding]:
                 f"`{function}` ran no compiled graph. It has no tensor work that dynamo traces, "
                 "compiling is switched off, or dynamo gave up on it before recording began."
             )
-            fix = "To see why, record its first call. For a built-in module, use `torch.compile(module)`."
+            fix = "Record its first call to see why. A built-in module needs `torch.compile(m)`."
             yield Finding("uncompiled", message, fix, _eager_seconds(journal, function))
 
 

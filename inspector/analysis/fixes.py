@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from inspector.model import Break, BreakKind, Cause, CauseKind
 
@@ -10,7 +11,7 @@ _NUMBER = re.compile(r"-?(\d+\.?\d*(e[-+]?\d+)?|inf|nan)")
 
 
 def is_counter(history: Sequence[Cause]) -> bool:
-    """Whether an integer kept going up by one."""
+    """Whether an integer went up by one, and then kept going up."""
     return (
         all(
             cause.before.isdecimal()
@@ -34,14 +35,19 @@ def classify(history: Sequence[Cause]) -> str:
         }
         return kinds.get(cause.detail, "varying_size")
     if cause.kind == CauseKind.VALUE and _NUMBER.fullmatch(cause.after):
-        counts = is_counter(history) and (len(history) > 1 or cause.detail == "attribute")
+        counts = (
+            cause.detail != "branch"
+            and is_counter(history)
+            and (len(history) > 1 or cause.detail == "attribute")
+        )
         return "counter" if counts else "python_scalar"
     return "redefined" if cause.detail == "redefined" else "recompile"
 
 
 def fix_for(history: Sequence[Cause], generated: bool = False) -> str:
     """`generated` says that the user wrote a PyTensor graph, not the torch code."""
-    cause = history[0]
+    # A bare `*args` gives no name that could stand in a line of code.
+    cause = replace(history[0], name=re.sub(r"\(?argument (\d+)\)?", r"arg\1", history[0].name))
     name = f"`{cause.name}`"
     match cause.kind:
         case CauseKind.SHAPE if generated:
@@ -59,6 +65,10 @@ def fix_for(history: Sequence[Cause], generated: bool = False) -> str:
             return _type_fix(cause)
         case CauseKind.DTYPE if cause.detail == "parameter":
             return f"Convert the module to {cause.after} before its first call."
+        case CauseKind.DTYPE if "___from_numpy" in cause.guard:
+            return (
+                f"Give {name} one dtype before the call: `{cause.name}.astype('{cause.before}')`."
+            )
         case CauseKind.DTYPE:
             return (
                 f"Give {name} one dtype before the call: `{cause.name}.to(torch.{cause.before})`."
@@ -112,7 +122,7 @@ def _shape_fix(cause: Cause) -> str:
         case "zero_one":
             return (
                 "Sizes 0 and 1 get graphs of their own. Drop or pad such inputs, or call "
-                f"`torch._dynamo.decorators.mark_unbacked({tensor})` if no code branches on the size."
+                f"`torch._dynamo.decorators.mark_unbacked({tensor})` if nothing branches on it."
             )
         case "branch":
             # Torch suggests mark_unbacked here, which only turns the branch into a graph break.
@@ -151,7 +161,7 @@ def _value_fix(cause: Cause, kind: str) -> str:
     if cause.name.endswith("training"):
         return f"{NEEDED}: training and evaluation are different graphs. Each is kept."
     if kind == "recompile":
-        return f"{NEEDED} for each value of {name}. If it takes many, use it outside the compiled code."
+        return f"{NEEDED} for each value of {name}. If it takes many, keep it outside."
     if cause.detail == "branch":
         return f"The code branches on {name}. Move the branch out of the compiled function."
     if cause.detail == "after_break":

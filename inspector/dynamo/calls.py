@@ -1,5 +1,6 @@
 """The start and end of each call of a compiled callable. A cache hit takes only the fast path."""
 
+import functools
 import operator
 import sys
 import threading
@@ -14,9 +15,7 @@ from typing import Any
 import torch
 
 from inspector.dynamo import causes, entries
-from inspector.dynamo.captured import recall
 from inspector.dynamo.compiles import Compiles, retell
-from inspector.dynamo.evaluate import Scope
 from inspector.dynamo.surprises import report_ignored_hooks
 from inspector.model import Cause, Journal, Outcome
 from inspector.model.calls import Run
@@ -163,7 +162,10 @@ class Calls:
                         for journal, run in plan.runs:
                             journal.calls.repeat(run, now - thread.began)
                         return
-                self._end(thread, key, now - thread.began)
+                try:
+                    self._end(thread, key, now - thread.began)
+                finally:
+                    state.frame, state.call = None, None if thread.outermost else state.call
             except Exception:
                 with hub.contained("Logging a call"):
                     raise
@@ -179,11 +181,10 @@ class Calls:
         if self.closed or frame.f_code.co_name != entries.WRAPPER:
             return None
         callee = frame.f_locals["fn"]
-        targets, key = self.targets, id(callee)
-        target = _Target(
-            entries.display_name(callee), weakref.ref(callee, lambda _: targets.pop(key, None))
-        )
-        targets[key] = target
+        # A callback in C, because Python would drop a Ctrl-C that landed in one of its own.
+        forget = functools.partial(self.targets.pop, id(callee))
+        target = _Target(entries.display_name(callee), weakref.ref(callee, forget))
+        self.targets[id(callee)] = target
         with hub.contained("Noticing the recompile limit"):
             target.at_limit = _is_at_limit(callee)
         return target
@@ -226,25 +227,27 @@ class Calls:
         if target is None or frame is None:
             return
         call = state.call = state.call or hub.OpenCall()
-        try:
-            call.function = call.function or target.name
-            error = _raised_in(frame)
-            codes = list({id(code): code for code in thread.codes}.values())
-            built = list(call.compilations)
-            with hub.contained("Finding the entries that ran"):
-                self._add_entries(call, codes, frame)
-            for compilation in self.compiles.end_call():
-                if error:
-                    compilation.id = hub.unique_id(compilation.id)
-                    call.failed(compilation)
-            if call.outcome == Outcome.EAGER and not codes and thread.misses:
-                call.blame(retell(thread.misses))
-            if built or call.causes:
-                with hub.contained("Noticing the recompile limit"):
-                    target.at_limit = _is_at_limit(frame.f_locals["fn"])
-        finally:
-            state.frame, state.call = None, None if thread.outermost else state.call
-        if not thread.outermost or not (self.sees_hits or built or error):
+        call.function = call.function or target.name
+        error = _raised_in(frame)
+        codes = list({id(code): code for code in thread.codes}.values())
+        built = list(call.compilations)
+        certain = False
+        with hub.contained("Finding the entries that ran"):
+            self._add_entries(call, codes, frame)
+            certain = self.sees_hits and not self.compiles.thread.lost_track
+        for compilation in self.compiles.end_call():
+            if error:
+                compilation.id = hub.unique_id(compilation.id)
+                call.failed(compilation)
+        if call.outcome == Outcome.EAGER and not codes and thread.misses:
+            call.blame(retell(thread.misses))
+        if built or call.causes:
+            with hub.contained("Noticing the recompile limit"):
+                target.at_limit = _is_at_limit(frame.f_locals["fn"])
+        if not thread.outermost:
+            return
+        if not (certain or built or error):
+            hub.note("Calls whose outcome could not be observed are left out.")
             return
         runs = hub.log(call, nanoseconds, error)
         repeats = not (built or error or call.causes or (target.at_limit and not codes))
@@ -260,22 +263,19 @@ class Calls:
             if compilation is None or compilation in call.compilations:
                 continue
             call.ran(compilation)
-            found = entries.find_entry(code) if starting else None
-            if found and torch.utils.hooks.RemovableHandle.next_id and (known := recall(*found)):
-                namespace = found[1].guard_manager.global_scope["G"]
-                report_ignored_hooks(known, compilation, Scope(values, namespace))
+            if starting and torch.utils.hooks.RemovableHandle.next_id:
+                with hub.contained("Noticing ignored hooks"):
+                    report_ignored_hooks(code, compilation, values)
         call.compilations.sort(key=lambda each: ran.index(each) if each in ran else len(ran))
 
 
 def _raised_in(frame: FrameType) -> str:
     """The exception leaving the frame. One that a caller is handling does not count."""
     error = sys.exception()
-    traceback = error.__traceback__ if error else None
-    if error is None or (traceback is not None and traceback.tb_frame is not frame):
-        # Torch strips some tracebacks down to other frames, but then keeps a flag.
-        if error is None or frame.f_locals.get("call_succeeded", True):
-            return ""
-    return "" if frame.f_locals.get("call_succeeded") else error_text(error)
+    if error is None:
+        return ""
+    leaving = error.__traceback__ is not None and error.__traceback__.tb_frame is frame
+    return "" if frame.f_locals.get("call_succeeded", not leaving) else error_text(error)
 
 
 def _first_frame(wrapper: FrameType) -> causes.Frame | None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
@@ -132,19 +133,16 @@ class _Comparison:
 
     def _compare_value(self, check: Check) -> None:
         guard = check.guard
-        causes = value_causes.explain(check, "", self.scope, self.known.objects)
+        explain = partial(value_causes.explain, check, scope=self.scope, objects=self.known.objects)
+        causes = explain(name="")
         if causes and (key := _KEY.fullmatch(guard.source)):
             self._add_keys(key[1], guard)
             return
-        name = self.name(guard.source) if causes else ""
-        for cause in causes:
-            cause = replace(cause, name=name)
+        # Naming costs more than checking, so it waits for a guard that fails.
+        for cause in explain(name=self.name(guard.source)) if causes else ():
             if cause.aspect == "length" and isinstance(self.scope.read(guard.source), dict):
                 self._add_keys(guard.source, guard, cause)
                 continue
-            if cause.kind == CauseKind.IDENTITY and not self.known.objects:
-                # Only now is the name there to tell a new definition by.
-                cause = value_causes.explain(check, name, self.scope, {})[0]
             if mode := re.match(r"___get_torch_function_mode_stack_at\(\d+\)", guard.source):
                 owner = type(self.scope.get(mode[0])).__name__
                 attribute = user_name(guard.source.removeprefix(mode[0]))
@@ -152,6 +150,8 @@ class _Comparison:
             elif cause.kind in (CauseKind.TYPE, CauseKind.IDENTITY):
                 if not self._is_tensor(guard.source) or not self._has_tensor_guard(guard.source):
                     self.replaced.append(guard.source.removesuffix(".__code__"))
+            elif cause.kind == CauseKind.SHAPE and "._buffers[" in guard.source:
+                cause = replace(cause, detail="parameter")
             elif cause.kind == CauseKind.VALUE:
                 cause = replace(cause, detail=self._kind_of_value(guard.source))
             self._add(cause, guard)

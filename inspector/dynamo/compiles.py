@@ -53,6 +53,8 @@ class _Thread(threading.local):
         self.running: dict[str, Running] = {}
         #: Compiles that gave no graph. They matter only if the call then raises.
         self.abandoned: list[Compilation] = []
+        #: True if a compile in this call was missed, so that its outcome cannot be told.
+        self.lost_track = False
 
 
 class Compiles:
@@ -62,11 +64,16 @@ class Compiles:
         self._by_code: dict[int, tuple[weakref.ref[CodeType], Compilation | None]] = {}
         #: By torch's id, for the backward graph, which is compiled later.
         self._by_id: dict[str, tuple[Compilation, weakref.ref[Captured]]] = {}
-        self.limits_reached = 0
 
     def receive(self, event: Event) -> None:
-        if not event.compile_id or not hub.listening():
-            return
+        if event.compile_id and hub.listening():
+            try:
+                self._route(event)
+            except Exception:
+                self.thread.lost_track |= event.name in _OPENING
+                raise
+
+    def _route(self, event: Event) -> None:
         running = self.thread.running.get(event.compile_id)
         if running is None and event.name in _OPENING:
             running = self._begin(event)
@@ -102,6 +109,7 @@ class Compiles:
             running.status.close()
             thread.abandoned.append(running.compilation)
         abandoned, thread.abandoned, thread.running = thread.abandoned, [], {}
+        thread.lost_track = False
         return abandoned
 
     def compilation_of(self, transformed: CodeType, values: dict[str, Any]) -> Compilation | None:
@@ -156,18 +164,25 @@ class Compiles:
         self, running: Running, frame: causes.Frame, earlier: list[Any], event: Event
     ) -> None:
         found: list[Cause] = []
+        incomplete, position = True, 0
         compilation = running.compilation
         with hub.contained("Explaining recompiles"):
             miss = causes.nearest(frame, earlier)
-            found = miss.causes
+            found, position = miss.causes, earlier.index(miss.entry)
+            incomplete = bool(miss.unjudged) or not found
             missed = self._by_id.get(str(miss.entry.compile_id), (None,))[0]
             if miss.entry.code is not None and not _is_foreign(frame.code, found):
                 missed = self.compilation_of(miss.entry.code, frame.locals)
             if missed is not None and not _is_foreign(frame.code, found):
                 hub.keep(missed)
                 compilation.previous = missed.id
-        if not found and event.name == "recompile_reasons":
-            found = parse_reasons(event.payload or "")[:1]
+        if incomplete and event.name == "recompile_reasons":
+            # Torch ran the guards that we could not, and names the first that failed.
+            told = parse_reasons(event.payload or "")[position : position + 1]
+            names = {cause.name for cause in found}
+            found += [
+                c for c in told if c.name not in names and (not found or c.kind != CauseKind.OTHER)
+            ]
         found = found or [
             Cause(CauseKind.OTHER, "a guard that torch did not name", "true", "false")
         ]
@@ -208,7 +223,6 @@ class Compiles:
             return
         reason = str(metrics.get("fail_reason") or "")
         if re.search("recompile limit|RecompileLimit", f"{metrics.get('fail_type')} {reason[:80]}"):
-            self.limits_reached += 1
             call.blame(running.missed)
             limit = Limit(
                 compilation.function, torch._dynamo.config.recompile_limit, running.missed
@@ -218,6 +232,9 @@ class Compiles:
         elif metrics.get("fail_type"):
             kind = re.sub(r"<class '(?:.*\.)?(\w+)'>", r"\1", metrics["fail_type"])
             compilation.error = shorten(f"{kind}: {reason.strip()}", 2000)
+            if not captured.breaks and "Explanation:" in reason and kind == "Unsupported":
+                # Under fullgraph=True a break is raised, and not logged.
+                self._add_break(running, _as_break_payload(reason, metrics))
             if "dynamo" in captured.texts and kind != "Unsupported":
                 self._register(compilation, captured)
                 call.failed(compilation)
@@ -269,6 +286,11 @@ def retell(found: list[Cause]) -> tuple[Cause, ...]:
     return tuple(found)
 
 
+def _as_break_payload(reason: str, metrics: dict[str, Any]) -> str:
+    file, line = metrics.get("fail_user_frame_filename"), metrics.get("fail_user_frame_lineno")
+    return f"Graph break in user code at {file}:{line}\nGraph Break Reason: {reason}"
+
+
 def _is_foreign(code: CodeType, found: list[Cause]) -> bool:
     """Whether the nearest entry belongs to another callable that shares torch's shim."""
     replaced = (CauseKind.TYPE, CauseKind.IDENTITY)
@@ -306,7 +328,7 @@ def _compile_variables() -> tuple[dict[str, Any], causes.Frame | None]:
 
 
 def _snapshot_guards(captured: Captured) -> None:
-    """Notes what later causes need and torch's guards forget: old values, and where each was read."""
+    """Notes what causes need and guards forget: old values, and where each was read."""
     builder = graph_facts.emitter_locals()["self"]
     frame = _compile_variables()[1]
     assert frame is not None

@@ -139,25 +139,26 @@ class Scope:
             return attribute(*args)
         if function in (list, dict, tuple, set) and type(args[0]).__module__ != "builtins":
             raise Unreadable(ast.unparse(callee))
-        is_helper = isinstance(callee, ast.Name)
-        if not is_helper and isinstance(function, types.FunctionType | types.MethodType):
-            if not _is_library(function.__module__):
-                raise Unreadable(ast.unparse(callee))
+        # A bare name is one of torch's own helpers.
+        is_python = isinstance(function, types.FunctionType | types.MethodType)
+        if is_python and not isinstance(callee, ast.Name) and not _is_library(function.__module__):
+            raise Unreadable(ast.unparse(callee))
         return function(*args)
 
 
 def _is_library(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in ("torch", "collections", "builtins")
+    return (module or "").partition(".")[0] in ("torch", "collections", "_collections", "builtins")
 
 
 def attribute(owner: object, name: str) -> Any:
     """`getattr`, refusing where it would run a property or a `__getattr__` of the user's."""
     kind = type(owner)
-    if name in ("__dict__", "__class__", "__mro__") or kind.__module__ in ("builtins", "functools"):
-        if not issubclass(kind, type | types.ModuleType) or name.startswith("__"):
-            base = type if issubclass(kind, type) else object
-            getter = getattr if kind.__module__ == "builtins" else base.__getattribute__
-            return getter(owner, name)  # type: ignore[operator]
+    has_namespace = issubclass(kind, type | types.ModuleType)
+    if kind.__module__ == "builtins" and (name.startswith("__") or not has_namespace):
+        return getattr(owner, name)
+    if name in ("__dict__", "__class__", "__mro__"):
+        base: Any = type if issubclass(kind, type) else object
+        return base.__getattribute__(owner, name)
     found = inspect.getattr_static(owner, name, _ABSENT)
     if found is _ABSENT:
         return _dynamic_attribute(owner, name)

@@ -38,6 +38,6 @@ def _walk(manager: Any, source: str, sizes: Mapping[str, str]) -> Iterator[Check
         # Such a manager checks the dict's size itself, with no leaf that says so.
         size = sizes.get(f"len({source})", max(pairs, default=-1) + 1)
         yield Check(RawGuard("DICT_LENGTH", source, f"len({source}) == {size}", "", type_name))
-        children += [each for pair in pairs.values() for each in pair if each is not None]
+        children += [each for at in sorted(pairs) for each in pairs[at] if each is not None]
     for child in children:
         yield from _walk(child, child.get_source(), sizes)

@@ -15,9 +15,9 @@ def install(patches: Patches) -> None:
         journal.environment["torch"] = str(torch.__version__)
         journal.environment["recompile_limit"] = str(torch._dynamo.config.recompile_limit)
     compiles = Compiles()
-    with hub.contained("Recording compiles"):
+    with hub.contained("Recording compiles and calls"):
         patches.enter_context(listen(compiles.receive))
-    with hub.contained("Recording calls"):
-        Calls(compiles).install(patches)
+        with hub.contained("Recording calls"):
+            Calls(compiles).install(patches)
     with hub.contained("Recording __torch_function__ dispatch"):
         dispatch.install(patches, compiles.add_dispatch)

@@ -1,12 +1,13 @@
-"""Two things that torch.compile does without a word: compiling a re-run cell, and ignoring a hook."""
+"""What torch.compile does without a word: compiling a re-run cell, and ignoring a hook."""
 
 import re
 from types import CodeType
+from typing import Any
 
 import torch
 
-from inspector.dynamo.captured import Captured
-from inspector.dynamo.entries import cache_entries, is_torchs_shim
+from inspector.dynamo.captured import recall
+from inspector.dynamo.entries import cache_entries, find_entry, is_torchs_shim
 from inspector.dynamo.evaluate import Scope
 from inspector.dynamo.naming import resumed_code
 from inspector.model import Compilation, Finding
@@ -51,9 +52,14 @@ def _instructions(code: CodeType) -> tuple[object, ...]:
     return code.co_code, code.co_names, code.co_varnames, *constants
 
 
-def report_ignored_hooks(captured: Captured, compilation: Compilation, scope: Scope) -> None:
+def report_ignored_hooks(
+    transformed: CodeType, compilation: Compilation, values: dict[str, Any]
+) -> None:
     """A hook that was there at compile time is guarded; one with no guard never runs."""
-    tree = captured.guard_tree
+    found = find_entry(transformed)
+    if found is None or (captured := recall(*found)) is None:
+        return
+    tree, scope = captured.guard_tree, Scope(values, found[1].guard_manager.global_scope["G"])
     for source in set(re.findall(r"___dict_contains\('forward', (.+?)\.__dict__\)", tree)):
         module = scope.get(source)
         for registry, kind in _HOOKS.items() if isinstance(module, torch.nn.Module) else ():

@@ -2,6 +2,7 @@
 
 import ast
 import enum
+import inspect
 import re
 import types
 from collections.abc import Mapping
@@ -28,6 +29,7 @@ _included_keys = Private("torch._C", "_dispatch_tls_local_include_set")
 _excluded_keys = Private("torch._C", "_dispatch_tls_local_exclude_set")
 
 _CALLABLES = (types.CodeType, types.FunctionType, type)
+_ABSENT = object()
 _SINGLETONS = (True, False, None)
 
 
@@ -89,6 +91,8 @@ def explain(check: Check, name: str, scope: Scope, objects: Mapping[int, str]) -
         key, was_there = member
         if _contains(value, scope.read(key), guard.kind) == was_there:
             return []
+        if guard.source.endswith(".__dict__") and not was_there:
+            return [_shadowing(name, scope.read(guard.source[:-9]), scope.read(key), value)]
         told = (f"having {key}", f"not having {key}")
         return [Cause(CauseKind.CONTAINER, name, *(told if was_there else told[::-1]))]
     expected = expected_value(guard)
@@ -103,10 +107,21 @@ def explain(check: Check, name: str, scope: Scope, objects: Mapping[int, str]) -
     if guard.kind in ("FLOAT_IS_NAN", "COMPLEX_IS_NAN"):
         expected = "nan"
     if expected is not None:
-        return [Cause(CauseKind.VALUE, name, *_contrast(expected, value))]
+        kind = CauseKind.CONTAINER if type(value) in (set, frozenset) else CauseKind.VALUE
+        return [Cause(kind, name, *_contrast(expected, value))]
     if guard.kind in ("DICT_VERSION", "MAPPING_KEYS_MATCH") and isinstance(value, Mapping):
         return [Cause(CauseKind.CONTAINER, name, "its earlier contents", describe(list(value)))]
     return [Cause(CauseKind.OTHER, name, "true", "false")]
+
+
+def _shadowing(name: str, owner: object, key: str, own: Mapping[str, object]) -> Cause:
+    """An object now has its own attribute, where the graph read its class's, or found none."""
+    inherited = inspect.getattr_static(type(owner), key, _ABSENT)
+    before, after = "unset" if inherited is _ABSENT else describe(inherited), describe(own[key])
+    if before == after:
+        before, after = f"{before} on the class", f"{after} on the object"
+    kind = CauseKind.IDENTITY if callable(own[key]) else CauseKind.VALUE
+    return Cause(kind, f"{name}.{key}", before, after)
 
 
 def _short_type(qualified: str) -> str:
@@ -169,6 +184,8 @@ def _identity_change(
         before = next((describe(peer) for peer in peers if id(peer) == old_id), before)
         return Cause(CauseKind.VALUE, name, before or f"another {old_type}", after)
     if issubclass(kind, _CALLABLES):
+        if after == "<lambda>" and before in (after, None):
+            return Cause(CauseKind.IDENTITY, name, "one function", "another lambda")
         if before == after or (before is None and name.rpartition(".")[2] == after):
             old = f"an earlier definition of {after}"
             return Cause(CauseKind.IDENTITY, name, old, "a new one", detail="redefined")

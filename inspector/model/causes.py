@@ -65,7 +65,7 @@ class Cause:
             subject += f" (and {len(self.also)} more like it)"
         if not self.aspect:
             return subject
-        article = "" if self.aspect.startswith("dimension ") else "the "
+        article = "" if self.aspect[-1].isdigit() else "the "
         return f"{article}{self.aspect} of {subject}"
 
     @property

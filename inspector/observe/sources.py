@@ -4,6 +4,7 @@ import linecache
 import sys
 from collections.abc import Iterable, Sequence
 from functools import cache
+from itertools import pairwise
 from pathlib import PurePath
 
 from inspector.model import Location
@@ -35,7 +36,7 @@ def in_package(file: str, *packages: str) -> bool:
     parts = PurePath(file.replace("\\", "/")).parts
     if any(
         parent in ("site-packages", "dist-packages", "pytorch") and child in packages
-        for parent, child in zip(parts, parts[1:], strict=False)
+        for parent, child in pairwise(parts)
     ):
         return True
     homes = (getattr(sys.modules.get(name), "__file__", None) for name in packages)

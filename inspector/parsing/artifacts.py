@@ -149,7 +149,8 @@ class _Builder:
     def _origins(
         self, stage: Stage, earlier: Stage, match: Callable[[], dict[str, str]]
     ) -> dict[str, str]:
-        names = {node.name for node in earlier.nodes}
+        # What came of a higher-order operation belongs to some node of its inner graph.
+        names = {node.name for node in earlier.nodes if not node.op.startswith("higher_order.")}
         facts = self.artifacts.facts.get(stage.name, {})
         known = {name: each.origin for name, each in facts.items() if each.origin in names}
         known.pop("output", None)

@@ -22,11 +22,14 @@ _KINDS = [
         ),
         (
             "untraceable_call",
-            r"marked as skipped|skipped function|SKIPLIST|know how to trace|Unsupported (function|method)"
-            r" call|Failed to trace builtin|C/C\+\+|\bbuiltin\b|returned non-Tensor",
+            r"marked as skipped|skipped function|SKIPLIST|know how to trace|C/C\+\+|\bbuiltin\b"
+            r"|Unsupported (function|method) call|returned non-Tensor|ndarray method|deepcopy",
         ),
     ]
 ]
+# Torch's message may be about some detail deep inside a logging call.
+_VAGUE = (BreakKind.OTHER, BreakKind.UNTRACEABLE_CALL)
+_PRINTS = re.compile(r"(p?print|[\w.]*log(ger|ging)?\.\w+|warnings\.warn)\(", re.IGNORECASE)
 _SKIPS = re.compile(
     r"Skipping the function|results in a skip|graph break in loop|skipping the rest", re.IGNORECASE
 )
@@ -49,6 +52,8 @@ def parse_break(payload: str) -> tuple[Break, list[tuple[str, int]]]:
     kind = next((kind for kind, pattern in _KINDS if pattern.search(evidence)), BreakKind.OTHER)
     site = users_frame(stack)
     location = Location(*site, quoted_code(user_trace, *site)) if site else None
+    if location and kind in _VAGUE and _PRINTS.match(location.code):
+        kind = BreakKind.SIDE_EFFECT
     names = function_names(user_trace)
     skipped = (names[-1] if names else "the function") if _SKIPS.search(head) else ""
     internal = kind == BreakKind.EXPLICIT and bool(stack) and in_package(stack[-1][0], "torch")

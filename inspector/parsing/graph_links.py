@@ -43,7 +43,8 @@ def inputs(stage: Stage) -> list[Node]:
 
 def align_forward(aten: Stage, dynamo: Stage, input_origins: Mapping[str, str]) -> dict[str, str]:
     """Assigns each ATen operation to a dynamo operation, keeping both in order (a beam search)."""
-    calls = [node for node in operations(dynamo) if not node.type.startswith("Sym")]
+    # Inner graphs count too: AOTAutograd inlines some, such as a checkpointed function's.
+    calls = [n for n in dynamo.nodes if n.kind == NodeKind.OP and not n.type.startswith("Sym")]
     ops = [node for node in operations(aten) if not node.type.startswith("Sym")]
     same_code: dict[str, list[int]] = defaultdict(list)
     for position, call in enumerate(calls):

@@ -54,10 +54,9 @@ def _wording(guard: RawGuard, aliases: Mapping[str, str]) -> tuple[str, bool]:
     """The condition, and whether it is boilerplate."""
     kind = guard.value_type.rpartition(".")[2]
     if tensor := parse_tensor(guard.code):
-        text = (
-            f"is a {tensor.type} of {tensor.dtype} on {tensor.device}, "
-            f"shape {changes.sizes_text(tensor.sizes)}, strides {changes.sizes_text(tensor.strides)}"
-        )
+        shape, strides = changes.sizes_text(tensor.sizes), changes.sizes_text(tensor.strides)
+        text = f"is a {tensor.type} of {tensor.dtype} on {tensor.device}, "
+        text += f"shape {shape}, strides {strides}"
         return text + (
             ", requires grad" if tensor.requires_grad else ""
         ), tensor.type == "Parameter"

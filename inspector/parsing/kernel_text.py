@@ -115,7 +115,8 @@ class _Reader:
 
     def _launch(self, callee: str, result: str | None, arguments: list[str], number: int) -> None:
         span, roles = self.definitions.get(callee, (None, []))
-        reads, writes = [], [result] if result else []
+        reads: list[str] = []
+        writes = [result] if result else []
         for position, argument in enumerate(arguments):
             buffer = self._buffer(argument)
             role = roles[position] if position < len(roles) else "in"

@@ -1,6 +1,7 @@
 """Torch's `compilation_metrics` as phases that do not overlap."""
 
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 
@@ -20,7 +21,5 @@ def timings(metrics: Mapping[str, Any]) -> dict[str, float]:
         ("code generation", seconds("code_gen_time_s")),
         ("", 0.0),
     ]
-    phases = {
-        name: outer - inner for (name, outer), (_, inner) in zip(spans, spans[1:], strict=False)
-    }
+    phases = {name: outer - inner for (name, outer), (_, inner) in pairwise(spans)}
     return {name: spent for name, spent in phases.items() if spent > 0}

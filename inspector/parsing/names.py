@@ -45,7 +45,8 @@ def user_name(source: str, aliases: Mapping[str, str] | None = None) -> str:
             break
     name = re.sub(r"\.keys\[(\d+)\]", r".keys()[\1]", name)
     name = re.sub(r"\.size\(\)\[", ".shape[", name)
-    return re.sub(r"(?<![\w.])args\[(\d+)\]", lambda m: f"argument {int(m[1][:9]) + 1}", name)
+    name = re.sub(r"(?<![\w.])args\[(\d+)\]", lambda m: f"argument {int(m[1][:9]) + 1}", name)
+    return re.sub(r"(argument \d+)(?=[.\[])", r"(\1)", name)
 
 
 def module_path(source: str, aliases: Mapping[str, str] | None = None) -> str:

@@ -18,6 +18,16 @@ _TENSOR_KINDS = {
     "dtype": (CauseKind.DTYPE, "dtype"),
     "requires_grad": (CauseKind.REQUIRES_GRAD, "requires_grad flag"),
 }
+# The message is written in C++, which has its own names for these.
+_DTYPES = {
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Float": "float32",
+    "Double": "float64",
+    "Int": "int32",
+    "Long": "int64",
+    "Bool": "bool",
+}
 
 
 def parse_reasons(payload: str) -> list[Cause]:
@@ -48,6 +58,8 @@ def parse_reason(reason: str) -> Cause:
         kind, aspect = _TENSOR_KINDS[what]
         if what == "requires_grad":
             before, after = str(before == "1"), str(before != "1")
+        elif what == "dtype":
+            before, after = _DTYPES.get(before, before), _DTYPES.get(after, after)
         dims = (int(index),) if index and what == "size" else ()
         aspect = f"{aspect} {index}" if index else aspect
         return cause(kind, name, before, after or NOT_TOLD, aspect=aspect, dims=dims)

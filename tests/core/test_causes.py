@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import dataclasses
 import enum
@@ -182,6 +183,9 @@ class Options:
     depth: int
 
 
+Pair = collections.namedtuple("Pair", "a b")
+
+
 def keyed(x, v):
     return x + sum(v.values())
 
@@ -206,6 +210,10 @@ def applied(x, v):
         (keyed, {"a": 1}, {"a": 1, "b": 1}, ("container", "v", "['a']", "['a', 'b']")),
         (lambda x, v: x + ("k" in v), {}, {"k": 1}, ("container", "v", "not having 'k'", "having 'k'")),
         (lambda x, v: x + sum(v), [1, 2, 3], [1], ("container", "v", "3", "1")),
+        (lambda x, v: x * v.b, Pair(0, 1), Pair(0, 2), ("value", "v.b", "1", "2")),
+        (lambda x, v: x * len(v), {1}, {1, 2}, ("container", "v", "{1}", "{1, 2}")),
+        (keyed, {"a": 1, "b": 1}, {"b": 1, "a": 1}, ("container", "v", "['a', 'b']", "['b', 'a']")),
+        (applied, lambda t: t + 1, lambda t: t + 2, ("identity", "v", "one function", "another lambda")),
         (applied, torch.sin, torch.cos, ("identity", "v", "sin", "cos")),
         (applied, torch.nn.ReLU(), torch.nn.Tanh(), ("type", "v", "ReLU", "Tanh")),
         (lambda x, v: v + 1, X + 1, X.to("meta"), ("device", "v", "cpu", "meta")),
@@ -216,6 +224,18 @@ def applied(x, v):
 )  # fmt: skip
 def test_one_change_is_one_cause(fn, old, new, expected):
     assert told(last_causes(compile_(fn), (X, old), (X, new))) == {expected}
+
+
+def test_an_attribute_that_now_shadows_its_classes():
+    class Tally:
+        seen = 0
+
+        def scale(self, x):
+            self.seen += 1
+            return x * self.seen
+
+    causes = last_causes(compile_(Tally().scale), (X,), (X,))
+    assert told(causes) == {("value", "self.seen", "0", "1")}
 
 
 def test_strides_count_only_when_the_shape_does_not_explain_them():
