@@ -14,8 +14,8 @@ from inspector.fx import backends, schemas, writes
 from inspector.fx.arguments import function_name, require_callable
 from inspector.fx.departures import departure, first_departure
 from inspector.fx.jit_records import TRACED, observing
-from inspector.fx.recompile import Target
-from inspector.fx.sandbox import BACKWARD, Run, Sandbox, Undeclared, fingerprint
+from inspector.fx.recompile import Target, cached_only
+from inspector.fx.sandbox import BACKWARD, GRADIENT, Run, Sandbox, Undeclared, fingerprint
 from inspector.fx.specialize import Specialized
 from inspector.model import Check, Compilation, Node, NodeKind, Stage
 from inspector.observe import hub
@@ -40,6 +40,7 @@ def check(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Check:
 
 class _Checker:
     def __init__(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.fn = fn
         self.jitted = fn if isinstance(fn, Specialized) else None
         self.is_op = schemas.is_op(fn)
         self.backends = {stage: backends.find(name) for stage, name in _BACKENDS.items()}
@@ -115,10 +116,29 @@ class _Checker:
                 return Check(True, message=f"`{self.name}` keeps to its schema.", notes=[note])
             if how is not None:
                 return self._departed(stage, how, graphs, reference, locate=not raised)
+        if how := self._stale_entry(reference):
+            message = (
+                f"A fresh compile of `{self.name}` matches eager, but the entry that it has cached "
+                f"does not: {how}. Something changed that is not guarded, such as a hook that was "
+                "added later or, under `jit`, a global."
+            )
+            return Check(False, self.first, None, message)
         *earlier, last = self.backends
         message = f"`{self.name}` matches eager at the stages {', '.join(earlier)} and {last}."
         notes = [] if graphs else ["No graph was compiled: the whole call runs eagerly."]
         return Check(True, message=message, notes=notes)
+
+    def _stale_entry(self, reference: Run) -> str | None:
+        # The user's own entry need not draw eager's random numbers.
+        if self.target.backend is None or reference.is_random:
+            return None
+        with suppress(Exception), cached_only():
+            fn = self.jitted._cached_only if self.jitted else self.fn
+            # Backward would compile the entry's backward graph.
+            run = self.sandbox.compiled(fn, gradients=False)
+            forward = {k: v for k, v in reference.values.items() if not k.startswith(GRADIENT)}
+            return first_departure(forward, run.values)
+        return None
 
     @contextmanager
     def _compiled(self, backend: backends.Backend) -> Iterator[Callable[..., Any]]:

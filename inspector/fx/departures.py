@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from inspector.fx.sandbox import BACKWARD
+from inspector.fx.sandbox import BACKWARD, GRADIENT
 from inspector.observe.values import describe, error_text
 
 # Relative and absolute. Compiled code sums in another order, and keeps half-precision
@@ -23,7 +23,7 @@ def first_departure(expected: Mapping[str, Any], actual: Mapping[str, Any]) -> s
             return None  # Eager has no gradients to compare with.
         if name not in actual:
             failure = actual.get(BACKWARD)
-            if failure is not None and name.startswith("the gradient"):
+            if failure is not None and name.startswith(GRADIENT):
                 return f"backward raises {error_text(failure, lines=2)}"
             return f"{name} is missing"
         if how := departure(wanted, actual[name]):

@@ -1,7 +1,7 @@
 """The key of a specialization, and the differences between two keys as causes."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -186,6 +186,8 @@ def differences(before: Key, after: Key) -> list[Cause]:
             blamed += (name + "[", name + ".")
     if not causes and before[_ALIASING] != after[_ALIASING]:
         causes += _changes(_ALIASING, before[_ALIASING], after[_ALIASING], {*before, *after})
+    # The fixes for a shape under torch.compile do not apply.
+    causes = [replace(c, detail="jit") if c.kind == CauseKind.SHAPE else c for c in causes]
     return changes.fold(causes)
 
 

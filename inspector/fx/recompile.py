@@ -16,6 +16,18 @@ from inspector.observe.upstream import Private
 
 _SIZE_HISTORY = Private("torch._dynamo.pgo", "_CODE_STATE")
 _ON_COMPILED = Private("torch._dynamo.convert_frame", "register_bytecode_hook")
+_REORDER_ON_HIT = Private("torch._C._dynamo.eval_frame", "_set_lru_cache")
+
+
+@contextmanager
+def cached_only() -> Iterator[None]:
+    """Lets compiled functions run the entries that they have, without adding or reordering any."""
+    before = _REORDER_ON_HIT(False)
+    try:
+        with torch.compiler.set_stance("eager_on_recompile"):
+            yield
+    finally:
+        _REORDER_ON_HIT(before is not False)  # torch 2.13 does not say what it was.
 
 
 @dataclass
@@ -53,7 +65,8 @@ class Target:
         else:
             entry = _clone(fn if isinstance(fn, FunctionType | MethodType) else _calling(fn))
             own = [entry]
-        names = [getattr(inspect.unwrap(each), "__name__", "") for each in own] + [entry.__name__]
+        names = [getattr(inspect.unwrap(each), "__name__", "") for each in own]
+        names += [each.__code__.co_name for each in own if hasattr(each, "__code__")]
 
         def on_compiled(code: CodeType, _: CodeType) -> None:
             name = code.co_name

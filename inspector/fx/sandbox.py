@@ -35,6 +35,8 @@ class Run:
     undeclared: list[Undeclared] = field(default_factory=list)
     #: The `fingerprint` of each tensor that an eager operation took or gave, if asked for.
     seen: set[object] = field(default_factory=set)
+    #: Whether the call drew from one of torch's generators.
+    is_random: bool = False
 
 
 def fingerprint(tensor: torch.Tensor) -> object:
@@ -85,8 +87,8 @@ class Sandbox:
         self._explored = True
         return run
 
-    def compiled(self, fn: Callable[..., Any]) -> Run:
-        return self._run(fn, Run(), nullcontext)
+    def compiled(self, fn: Callable[..., Any], *, gradients: bool = True) -> Run:
+        return self._run(fn, Run(), nullcontext, gradients)
 
     def _meet(self, module: torch.nn.Module, _: Any) -> None:
         if self._modules.path(module) is None:
@@ -105,7 +107,9 @@ class Sandbox:
         state = {parameter: dict(held) for parameter, held in optimizer.state.items()}
         self._optimizers.setdefault(optimizer, state)
 
-    def _run(self, fn: Callable[..., Any], run: Run, watching: Callable[..., Any]) -> Run:
+    def _run(
+        self, fn: Callable[..., Any], run: Run, watching: Callable[..., Any], gradients: bool = True
+    ) -> Run:
         copier = _Copier()
         args, kwargs = self._arguments.rebuild(copier)
         given = Arguments(self._signature, args, kwargs).leaves
@@ -125,7 +129,8 @@ class Sandbox:
             for name, tensor in self._modules.rebound().items():
                 run.values[f"`{name}` after the call"] = tensor
             run.values = {name: _frozen(value) for name, value in run.values.items()}
-            run.values.update(self._gradients(_tensors(list(results.leaves.values())), given))
+            if gradients:
+                run.values.update(self._gradients(_tensors([*results.leaves.values()]), given))
         return run
 
     def _gradients(self, results: list[torch.Tensor], given: dict[str, Any]) -> dict[str, Any]:
@@ -146,7 +151,7 @@ class Sandbox:
             )
         except Exception as error:
             return {BACKWARD: error}
-        return {f"the gradient of `{name}`": g for name, g in zip(inputs, gradients, strict=True)}
+        return {f"{GRADIENT} `{name}`": g for name, g in zip(inputs, gradients, strict=True)}
 
     def note_operands(self, operands: Any, own: set[int | None]) -> None:
         for each in pytree.tree_leaves(operands):
@@ -188,6 +193,7 @@ class Sandbox:
 
 #: In the place of the gradients, where backward raised.
 BACKWARD = "backward"
+GRADIENT = "the gradient of"
 
 
 def _is_tracked_leaf(value: Any) -> bool:
@@ -274,6 +280,8 @@ class _Watcher(TorchDispatchMode):  # type: ignore[misc]
             if op.namespace not in ("aten", "prims", "prim") and name not in written
             for tensor in _tensors(value)
         ]
+        if torch.Tag.nondeterministic_seeded in op.tags and arguments.get("dropout_p") != 0:
+            self.run.is_random = True
         self._see(operands)
         result = op(*args, **kwargs)
         self._see([*operands, *_tensors(result)])

@@ -4,8 +4,7 @@ import itertools
 import time
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, update_wrapper
 from types import MethodType
@@ -18,7 +17,7 @@ from inspector.fx import backends, devices, keys, recorder
 from inspector.fx.arguments import Arguments, Signature, function_name, modules_of, require_callable
 from inspector.fx.jit_records import describe_trace, loop_nest, new_compilation, observing
 from inspector.fx.recorder import Traced
-from inspector.fx.transforms import decomposition_table, transform, written_inputs
+from inspector.fx.transforms import as_traced, decomposition_table, transform, written_inputs
 from inspector.fx.writes import storage_of
 from inspector.model import Cause, CauseKind, Compilation, Journal
 from inspector.model.cache_table import CacheRow, CacheTable
@@ -159,7 +158,7 @@ class Specialized:
                     with recorder.lock:
                         self._keep(entry)
                 call.ran(entry.compilation)
-            with _as_traced():
+            with as_traced():
                 return self._run(entry, {**state, **arguments.leaves})
 
     def _look_up(
@@ -236,7 +235,7 @@ class Specialized:
         sources: list[Any] = list(recorder.distinct_tensors(arguments))
         sources += [owned.get(id(tensor), tensor) for tensor in traced.captured]
         compiled, note = traced.module.forward, ""
-        with _as_traced():
+        with as_traced():
             given = _gather(sources, {**state, **arguments.leaves})
             inputs = self._place(given, written, traced.names)
             compilation.device = ", ".join(sorted({str(each.device) for each in inputs}))
@@ -300,6 +299,16 @@ class Specialized:
         rows = [CacheRow(keys.columns(e.key), e.hits, e.code()) for e in self._oldest_first()]
         return CacheTable(self._name, rows)
 
+    def _cached_only(self, /, *args: Any, **kwargs: Any) -> Any:
+        """A call that leaves the cache as it is: a miss runs eagerly."""
+        arguments = Arguments(self._signature, args, kwargs, self._options.static)
+        state = keys.module_tensors(modules_of(self._fn, arguments))
+        entry = self._look_up(arguments, state)[1]
+        if entry is None:
+            return self._fn(*args, **kwargs)
+        with as_traced():
+            return self._run(entry, {**state, **arguments.leaves})
+
     def _would_recompile(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Cause]:
         arguments = Arguments(self._signature, args, kwargs, self._options.static)
         with torch._C.DisableTorchFunction():
@@ -309,13 +318,6 @@ class Specialized:
                 return []
             unknown = Cause(CauseKind.UNKNOWN, self._name, "", "nothing is compiled yet")
             return self._nearest(key)[1] or [unknown]
-
-
-@contextmanager
-def _as_traced() -> Iterator[None]:
-    """The graph already holds what autocast and the function modes did to the operations."""
-    with torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
-        yield
 
 
 def _gather(sources: Sequence[Any], named: Mapping[str, Any]) -> list[torch.Tensor]:

@@ -73,5 +73,9 @@ def as_stage(name: str, traced: Traced) -> Stage:
             node.module = mark.module
             node.origins = tuple(("before", origin) for origin in mark.origins)
             node.schema = str(getattr(live.target, "_schema", ""))
-    stage.sources = sources.read({node.location.file for node in stage.nodes if node.location})
+    places = {node.location.file: node.location for node in stage.nodes if node.location}
+    stage.sources = sources.read(places)
+    for file, place in places.items():
+        if place.cell is not None:  # The kernel's temporary file means nothing to the reader.
+            stage.text = stage.text.replace(f"# File: {file}:", f"# File: {place.label}:")
     return stage

@@ -1,6 +1,7 @@
 """Decomposition and functionalization, as a second trace that remembers where nodes came from."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,10 +21,19 @@ _CORE_TABLE = Private("torch._decomp", "core_aten_decompositions")
 _MODE = Private("torch._subclasses.functional_tensor", "FunctionalTensorMode")
 _FUNCTIONAL = Private("torch._subclasses.functional_tensor", "FunctionalTensor")
 _PYTHON_DISPATCHER = Private("torch._dispatch.python", "enable_python_dispatcher")
+_NO_AUTOCAST = Private("torch._C", "_DisableAutocast")
+_EXCLUDE_KEYS = Private("torch._C", "_ExcludeDispatchKeyGuard")
 _DATA_CHANGED = Private("torch", "_functionalize_has_data_mutation")
 _LAYOUT_CHANGED = Private("torch", "_functionalize_has_metadata_mutation")
 
 Table = dict[Any, Callable[..., Any]]
+
+
+@contextmanager
+def as_traced() -> Iterator[None]:
+    """The graph already holds what autocast and the function modes did to the operations."""
+    with _NO_AUTOCAST(), torch._C.DisableTorchFunction():
+        yield
 
 
 def decomposition_table(decompose: Any) -> Table:
@@ -67,7 +77,7 @@ def transform(traced: Traced, table: Table, functionalize: bool) -> Traced:
         finally:
             annotator.close()
 
-    with lock, torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
+    with lock, torch.no_grad(), as_traced():
         inputs = [writes.value_of(node).detach() for node in traced.inputs]
         tracer = make_fx(
             lambda *inputs: run(*inputs), table, tracing_mode="fake", _allow_non_fake_inputs=True
@@ -111,7 +121,7 @@ def _functionalized(traced: Traced, replay: _Replay, inputs: Any) -> Any:
             return value.from_functional() if isinstance(value, functional) else value
 
     above = torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
-    with torch._C._ExcludeDispatchKeyGuard(above), _MODE(), _PYTHON_DISPATCHER():
+    with _EXCLUDE_KEYS(above), _MODE(), _PYTHON_DISPATCHER():
         wrapped = [functional.to_functional(each) for each in inputs]
         outputs = [unwrap(v, [n]) for v, n in zip(replay.run(*wrapped), results, strict=True)]
         for index, each in enumerate(wrapped):

@@ -23,7 +23,8 @@ def test_a_sound_module_passes_and_everything_is_left_as_it_was():
             self.calls += 1
             steps.add_(1)
             seen["count"][1:].add_(1)
-            return nn.functional.dropout(self.norm(x)) + random.uniform(0, 1)
+            random.uniform(0, 1)
+            return nn.functional.dropout(self.norm(x))
 
     net = Net()
     compiled = torch.compile(net, backend="eager")
@@ -59,6 +60,31 @@ def test_a_training_step_is_undone():
     result = inspector.check(torch.compile(step), torch.ones(2))
     assert result.ok, result
     assert torch.equal(model.weight, weight) and model.weight.grad is None and not optimizer.state
+
+
+def test_a_stale_entry_departs_and_entries_keep_their_order():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.act = nn.ReLU()
+
+        def forward(self, x):
+            return self.act(x)
+
+    net, x = Net(), torch.ones(3)
+    compiled, jitted = torch.compile(net, backend="eager"), inspector.jit(net, backend="eager")
+    for each in (x, x.double()):
+        compiled(each), jitted(each)
+    order = [str(entry.compile_id) for entry in entries(Net.forward.__code__)]
+    net.act.register_forward_hook(lambda module, args, result: result * 2)
+    for fn, stage in [(compiled, "dynamo"), (jitted, "traced")]:
+        result = inspector.check(fn, x)
+        assert result.stage == stage and "has cached" in result.message
+    assert inspector.check(compiled, x.long()).ok
+    assert [str(entry.compile_id) for entry in entries(Net.forward.__code__)] == order
+    assert [row.hits for row in jitted._cache_table().rows] == [0, 0]
+    compiled(torch.ones(3).long())
+    assert len(entries(Net.forward.__code__)) == 3
 
 
 def test_a_departure_in_dynamo_and_no_size_history_left_behind():
