@@ -8,16 +8,15 @@ import torch
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils import _pytree as pytree
 
+from inspector.dynamo import ambient
 from inspector.errors import InspectorError
 from inspector.fx.arguments import Arguments, Nesting, own_tensors, require_initialized, submodules
 from inspector.fx.writes import storage_of
 from inspector.model import Cause, CauseKind
-from inspector.observe.upstream import Private
 from inspector.observe.values import describe, shorten
 from inspector.parsing import changes
 from inspector.parsing.guard_text import TensorFacts
 
-_MODE_STACK = Private("torch.overrides", "_get_current_function_mode_stack")
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps")
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
@@ -138,7 +137,7 @@ def make_key(
 
 
 def mode_names() -> tuple[str, ...]:
-    return tuple(type(mode).__name__ for mode in _MODE_STACK())
+    return tuple(type(mode).__name__ for mode in ambient._mode_stack())
 
 
 def _switch(on: bool) -> str:
@@ -153,7 +152,7 @@ def _settings() -> Key:
     ]
     modes = [
         type(mode).__name__ + (f"({mode.device})" if hasattr(mode, "device") else "")
-        for mode in _MODE_STACK()
+        for mode in ambient._mode_stack()
     ]
     inference = torch.is_inference_mode_enabled()
     return {
