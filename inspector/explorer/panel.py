@@ -1,5 +1,6 @@
 """The explorer's controls, and what its buttons do."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -15,11 +16,14 @@ from inspector.explorer.inputs import Example, Form
 from inspector.explorer.subjects import Options, Subject
 from inspector.fx import devices
 from inspector.model import CauseKind, Compilation, Journal, Outcome
+from inspector.observe.upstream import Private
 from inspector.observe.values import error_text
 from inspector.recording import Recording, record
 from inspector.settings import settings
 from inspector.views import wording
 from inspector.views.markup import Child, chip, el, html, prose
+
+_recompile_limit = Private("torch._dynamo.config", "recompile_limit")
 
 _BACKENDS = ("inductor", "aot_eager", "eager")
 _DYNAMIC = {"automatic": None, "True": True, "False": False}
@@ -41,8 +45,8 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         self.recording = Recording(self._journal)
         #: The entries of the present cache, by torch's id.
         self._entries: dict[str, Compilation] = {}
-        self._has_run: set[tuple[str, bool | None]] = set()
-        self._at_limit: set[tuple[str, bool | None]] = set()
+        #: How many calls have compiled into each of the subject's caches.
+        self._builds: Counter[object] = Counter()
 
         self._device = _dropdown("device", devices.present(), str(_first_device(subject)))
         self._backend = _dropdown("backend", _BACKENDS)
@@ -78,7 +82,7 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         self._result.value = ""
         before = len(self._journal.calls)
         try:
-            with self._prepared() as (compiled, args, kwargs), self._recorded():
+            with self._prepared() as (compiled, args, kwargs), self._recorded(compiled):
                 output = compiled(*args, **kwargs)
             self._result.value = _said(el("span.dim", "returned "), el("code", _described(output)))
         except Exception as error:
@@ -95,18 +99,14 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         """Empties this widget's cache, and no other. The calls so far stay in the lanes."""
         self._subject.reset()
         self._entries.clear()
-        self._has_run.clear()
-        self._at_limit.clear()
+        self._builds.clear()
         self._result.value = ""
         self._predict()
 
-    @property
-    def _cache(self) -> tuple[str, bool | None]:
-        return self._backend.value, _DYNAMIC[self._dynamic.value]
-
     @contextmanager
     def _prepared(self) -> Iterator[tuple[Any, list[Any], dict[str, Any]]]:
-        options = Options(devices.resolve(self._device.value), *self._cache)
+        device = devices.resolve(self._device.value)
+        options = Options(device, self._backend.value, _DYNAMIC[self._dynamic.value])
         forms = [row.form for row in self._inputs]
         args, kwargs = self._subject.arguments.made(forms, options.device)
         compiled = self._subject.compiled(options)
@@ -114,7 +114,7 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
             yield compiled, args, kwargs
 
     @contextmanager
-    def _recorded(self) -> Iterator[None]:
+    def _recorded(self, compiled: Any) -> Iterator[None]:
         """Hooks are in place only during a run, so the user's other calls are left alone."""
         with record() as recording:
             seen = recording._journal
@@ -125,6 +125,8 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
             finally:
                 self._journal.live = False
                 self._merge(seen)
+                builds = (Outcome.COMPILE, Outcome.RECOMPILE)
+                self._builds[_cache_of(compiled)] += any(c.outcome in builds for c in seen.calls)
 
     def _merge(self, seen: Journal) -> None:
         journal = self._journal
@@ -134,10 +136,6 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
                 each.previous = missed.id
         for call in seen.calls:
             journal.calls.add(replace(call, compilations=[own[each] for each in call.compilations]))
-            if call.outcome != Outcome.ERROR:
-                self._has_run.add(self._cache)
-        if seen.limits:
-            self._at_limit.add(self._cache)
         journal.limits += seen.limits
         journal.environment |= seen.environment
         for site in seen.breaks:
@@ -171,16 +169,17 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
             self._forecast.value = _said(chip("will fail", "error"), prose(reason))
             return
         why = prose("; ".join(cause.sentence for cause in causes))
+        builds = self._builds[_cache_of(compiled)]
         if not causes:
             parts = [chip("will hit", "hit"), el("span", "a cached graph fits this call")]
-        elif self._cache not in self._has_run or "nothing is compiled" in causes[0].after:
+        elif not builds:
             parts = [
                 chip("will compile", "compile"),
                 el("span", "nothing is cached for these options"),
             ]
         elif causes[0].kind == CauseKind.UNKNOWN:
             parts = [chip("may hit"), why]
-        elif self._cache in self._at_limit:
+        elif builds >= _recompile_limit.get():
             parts = [chip("will run eagerly", "eager"), why]
         else:
             parts = [chip("will recompile", "recompile"), why]
@@ -208,6 +207,11 @@ class _InputRow:
     @property
     def form(self) -> Form:
         return tuple(size.value for size in self._sizes), self._dtype.value
+
+
+def _cache_of(compiled: Any) -> object:
+    """A module's copies on several devices are bound to one compiled function."""
+    return getattr(compiled, "__func__", compiled)
 
 
 def _first_device(subject: Subject) -> torch.device:

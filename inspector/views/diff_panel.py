@@ -107,7 +107,7 @@ def _graph(changes: list[NodeChange], after: Compilation, stage: str) -> list[El
         group = list(run)
         if is_quiet and len(group) > 1:
             retyped = any(row.change == Change.RETYPED for row in group)
-            text = f"{len(group):,} nodes the same{', types aside' if retyped else ''}"
+            text = f"{len(group):,} {'same or retyped' if retyped else 'the same'}"
             rows.append([el("span.dim", f"… {text}"), "", "", ""])
         else:
             rows += [_row(row, after.id, stage) for row in group[:_MOST_ROWS]]

@@ -132,6 +132,16 @@ def test_nested_keyword_and_transposed_inputs_resize_with_valid_values():
     assert "float32[50, 2, 5]" in driver.text
 
 
+def test_the_recompile_limit_is_foreseen():
+    with torch._dynamo.config.patch(recompile_limit=2):
+        driver = Driver(wave, torch.ones(4))
+        driver.run("will compile")
+        driver.set("dtype", "float64")
+        driver.run("will recompile")
+        driver.set("dtype", "float16")
+        assert driver.run("will run eagerly").outcome == "eager"
+
+
 def test_errors_appear_in_the_widget():
     driver = Driver(Net(), torch.ones(2, 3))
     driver.set("dim 1", 4)
