@@ -47,6 +47,7 @@ class InspectorMagics(Magics):
         `%inspect` shows the last recording.
         `%inspect on` records across cells until `%inspect off`.
         """
+        __tracebackhide__ = True  # Keeps our frames out of the traceback of the user's cell.
         if cell is not None:
             return self._record_cell(line, cell)
         line = line.strip()
@@ -87,6 +88,7 @@ class InspectorMagics(Magics):
             raise UsageError(str(error)) from None
 
     def _record_cell(self, line: str, cell: str) -> Any:
+        __tracebackhide__ = True
         try:
             name = parse_argstring(self.inspect, line.partition("#")[0]).name
         except (UsageError, ValueError):
@@ -106,6 +108,7 @@ class InspectorMagics(Magics):
 
     def _run(self, header: str, cell: str) -> Any:
         """Runs the cell in the user's namespace, and returns its last value."""
+        __tracebackhide__ = True
         shell: Any = self.shell
         # Lines keep the numbers that the editor shows: IPython drops leading blank ones.
         blank = "\n" * cell[: len(cell) - len(cell.lstrip())].count("\n")

@@ -4,6 +4,7 @@ import re
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -112,7 +113,9 @@ class Compiles:
         thread.lost_track = False
         return abandoned
 
-    def compilation_of(self, transformed: CodeType, values: dict[str, Any]) -> Compilation | None:
+    def compilation_of(
+        self, transformed: CodeType, values: Callable[[], dict[str, Any]]
+    ) -> Compilation | None:
         """The compilation behind code that ran, or None if it holds no graph."""
         known = self._by_code.get(id(transformed))
         if known is not None and known[0]() is transformed:
@@ -121,7 +124,7 @@ class Compiles:
         compilation = None
         if found is not None:
             code, entry = found
-            compilation, captured = adopt.adopt(code, entry, _name_for(code), values)
+            compilation, captured = adopt.adopt(code, entry, _name_for(code), values())
             self._register(compilation, captured)
             if captured.ambient is None:
                 hub.note(adopt.UNSEEN)
@@ -172,7 +175,7 @@ class Compiles:
             incomplete = bool(miss.unjudged) or not found
             missed = self._by_id.get(str(miss.entry.compile_id), (None,))[0]
             if miss.entry.code is not None and not _is_foreign(frame.code, found):
-                missed = self.compilation_of(miss.entry.code, frame.locals)
+                missed = self.compilation_of(miss.entry.code, lambda: frame.locals)
             if missed is not None and not _is_foreign(frame.code, found):
                 hub.keep(missed)
                 compilation.previous = missed.id

@@ -12,6 +12,7 @@ from inspector.observe.upstream import Private
 
 _entry_list = Private("torch._C._dynamo.eval_frame", "_debug_get_cache_entry_list")
 _original_codes = Private("torch._dynamo.utils", "orig_code_map")
+_compiled_codes = Private("torch._dynamo.convert_frame", "input_codes.seen")
 _innermost_backend = Private("torch._dynamo.eval_frame", "innermost_backend")
 
 WRAPPER = "compile_wrapper"
@@ -131,6 +132,11 @@ def bind(
 def cache_entries(code: CodeType) -> list[Any]:
     """The most recently used comes first."""
     return list(_entry_list(code))
+
+
+def compiled_codes() -> list[CodeType]:
+    """All code that dynamo was given since its last reset, and that still exists."""
+    return [code for reference in _compiled_codes.get() if (code := reference()) is not None]
 
 
 def find_entry(transformed: CodeType) -> tuple[CodeType, Any] | None:

@@ -21,9 +21,10 @@ from inspector.observe.values import shorten
 _resume_metadata = Private(
     "torch._dynamo.resume_execution", "ContinueExecutionCache.generated_code_metadata"
 )
+# The owner is a path from a variable, or from its class's namespace, as for a property.
 _HIDDEN = re.compile(
-    r"([LG]\['[^']+'\][\w.\[\]']*?)\.(?:__closure__\[(\d+)\]\.cell_contents|__defaults__\[(\d+)\]"
-    r"|__kwdefaults__\['(\w+)'\])"
+    r"((?:dict\(type\([^()]+\)[\w.\[\]]*\)|[LG])\['[^']+'\][\w.\[\]']*?)"
+    r"\.(?:__closure__\[(\d+)\]\.cell_contents|__defaults__\[(\d+)\]|__kwdefaults__\['(\w+)'\])"
 )
 
 

@@ -1,21 +1,20 @@
 """What torch.compile does without a word: compiling a re-run cell, and ignoring a hook."""
 
 import re
+from collections.abc import Callable
+from functools import lru_cache
 from types import CodeType
 from typing import Any
 
 import torch
 
 from inspector.dynamo.captured import recall
-from inspector.dynamo.entries import cache_entries, find_entry, is_torchs_shim
+from inspector.dynamo.entries import cache_entries, compiled_codes, find_entry, is_torchs_shim
 from inspector.dynamo.evaluate import Scope
 from inspector.dynamo.naming import resumed_code
 from inspector.model import Compilation, Finding
 from inspector.observe import hub, sources
-from inspector.observe.upstream import Private
 from inspector.parsing.names import user_name
-
-_compiled_codes = Private("torch._dynamo.convert_frame", "input_codes.seen")
 
 _HOOKS = {
     "_forward_pre_hooks": "forward pre-hook",
@@ -29,9 +28,8 @@ def report_redefinition(code: CodeType, compilation: Compilation) -> None:
     """Running a `def` again makes new code, and dynamo's cache hangs on the old."""
     if resumed_code(code) is not code or is_torchs_shim(code) or code.co_name == "<lambda>":
         return
-    for reference in _compiled_codes.get():
-        other = reference()
-        if other is None or other is code or other.co_qualname != code.co_qualname:
+    for other in compiled_codes():
+        if other is code or other.co_qualname != code.co_qualname:
             continue
         if _instructions(other) == _instructions(code) and cache_entries(other):
             name = compilation.function
@@ -53,14 +51,20 @@ def _instructions(code: CodeType) -> tuple[object, ...]:
 
 
 def report_ignored_hooks(
-    transformed: CodeType, compilation: Compilation, values: dict[str, Any]
-) -> None:
-    """A hook that was there at compile time is guarded; one with no guard never runs."""
+    transformed: CodeType, compilation: Compilation, values: Callable[[], dict[str, Any]]
+) -> bool:
+    """A hook that was there at compile time is guarded; one with no guard never runs.
+
+    Returns whether the entry calls any module.
+    """
     found = find_entry(transformed)
     if found is None or (captured := recall(*found)) is None:
-        return
-    tree, scope = captured.guard_tree, Scope(values, found[1].guard_manager.global_scope["G"])
-    for source in set(re.findall(r"___dict_contains\('forward', (.+?)\.__dict__\)", tree)):
+        return False
+    tree = captured.guard_tree
+    if not (modules := _called_modules(tree)):
+        return False
+    scope = Scope(values(), found[1].guard_manager.global_scope["G"])
+    for source in modules:
         module = scope.get(source)
         for registry, kind in _HOOKS.items() if isinstance(module, torch.nn.Module) else ():
             hooks = vars(module).get(registry)
@@ -77,3 +81,9 @@ def report_ignored_hooks(
                     "`torch._dynamo.config.skip_nnmodule_hook_guards = False` before it."
                 )
                 hub.report(Finding("ignored_hook", message, fix, 0.0, where))
+    return True
+
+
+@lru_cache(maxsize=16)
+def _called_modules(guard_tree: str) -> list[str]:
+    return sorted(set(re.findall(r"___dict_contains\('forward', (.+?)\.__dict__\)", guard_tree)))

@@ -9,6 +9,7 @@ _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"G\['__builtins_dict__\w*'\]\['(\w+)'\]", r"\1"),
+        (r"dict\(type\(([^()]+)\)(?:\.__mro__\[\d+\])?\.__dict__\)\['(\w+)'\]", r"\1.\2"),
         (r"G\['__optimizer_\w+'\]\(\)", "optimizer"),
         (r"\bG\['__import_(?:__main__|builtins)'\]\.", ""),
         (r"\bG\['__import_(\w+)'\]", lambda m: m[1].replace("_dot_", ".")),

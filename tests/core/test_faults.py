@@ -11,7 +11,16 @@ import pytest
 import torch
 
 import inspector
-from inspector.dynamo import adopt, ambient, calls, causes, compiles, graph_facts, size_causes
+from inspector.dynamo import (
+    adopt,
+    ambient,
+    calls,
+    causes,
+    compiles,
+    graph_facts,
+    limits,
+    size_causes,
+)
 from inspector.observe import hub, upstream
 from inspector.observe.upstream import Private
 
@@ -87,10 +96,10 @@ def test_a_missing_private_name_costs_only_its_feature(name, monkeypatch):
 @pytest.mark.parametrize(
     ("owner", "hook"),
     [
-        (calls.Calls, "_new_target"),
-        (calls.Calls, "_end"),
+        (calls.Calls, "_first_on_thread"),
+        (calls.Calls, "_complete"),
         (calls.Calls, "_add_entries"),
-        (calls, "_is_at_limit"),
+        (limits.LimitWatch, "update"),
         (compiles.Compiles, "_route"),
         (compiles.Compiles, "_finish"),
         (compiles.Compiles, "_add_break"),

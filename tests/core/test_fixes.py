@@ -205,6 +205,25 @@ def test_repeats_fold_and_the_costliest_comes_first():
     assert worst.seconds > rest.seconds
 
 
+def test_a_hook_on_a_second_instance_is_ignored_too():
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.act = torch.nn.Tanh()
+
+        def forward(self, x):
+            return self.act(x)
+
+    plain, hooked = Net(), Net()
+    hooked.act.register_forward_hook(lambda *_: None)
+    first, second = compile_(plain), compile_(hooked)
+    with inspector.record() as rec:
+        first(X), first(X), first(X)
+        assert rec.findings == []
+        second(X)
+    assert [finding.kind for finding in rec.findings] == ["ignored_hook"]
+
+
 def test_train_and_eval_is_called_needed():
     dropout = torch.nn.Dropout()
     compiled = compile_(lambda x: dropout(x) + 1)
