@@ -12,7 +12,7 @@ from inspector.parsing.changes import state_changes
 from inspector.parsing.guard_text import RawGuard, parse_state, parse_tensor
 
 _state_guard = Private("torch._C._dynamo.guards", "GlobalStateGuard")
-_mode_stack = Private("torch.overrides", "_get_current_function_mode_stack")
+mode_stack = Private("torch.overrides", "_get_current_function_mode_stack")
 _default_device = Private("torch.utils._device", "CURRENT_DEVICE")
 
 _DEVICE_MODE = "DeviceContext"
@@ -32,9 +32,9 @@ def current() -> Ambient:
     return Ambient(
         parse_state(f" against {_state_guard().__getstate__()}"),
         torch.is_inference_mode_enabled(),
-        tuple(type(mode).__name__ for mode in _mode_stack()),
+        tuple(type(mode).__name__ for mode in mode_stack()),
         repr(_default_device.get()),
-        next((str(m.device) for m in _mode_stack()[::-1] if type(m).__name__ == _DEVICE_MODE), ""),
+        next((str(m.device) for m in mode_stack()[::-1] if type(m).__name__ == _DEVICE_MODE), ""),
     )
 
 

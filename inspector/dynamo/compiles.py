@@ -23,7 +23,7 @@ from inspector.model import Cause, CauseKind, Compilation, Dispatch, Limit
 from inspector.observe import hub, sources
 from inspector.observe.upstream import Private
 from inspector.observe.values import describe, shorten
-from inspector.parsing.break_text import parse_break
+from inspector.parsing.break_text import is_prelude, parse_break
 from inspector.parsing.metrics import timings
 from inspector.parsing.names import user_name
 from inspector.parsing.reasons import parse_reasons
@@ -245,6 +245,8 @@ class Compiles:
                 self.thread.abandoned.append(compilation)
 
     def _add_break(self, running: Running, payload: str) -> None:
+        if is_prelude(payload):
+            return
         site, stack = parse_break(payload)
         call = hub.current() or hub.OpenCall()
         site = replace(site, function=call.function or running.compilation.function)

@@ -15,14 +15,12 @@ import numpy as np
 import torch
 
 from inspector.dynamo import entries
+from inspector.dynamo.controls import size_history
 from inspector.errors import InspectorError
 from inspector.explorer.inputs import Arguments
 from inspector.fx.specialize import Specialized
 from inspector.observe import sources
-from inspector.observe.upstream import MissingUpstream, Private
-
-# Which sizes dynamo has seen vary. It is keyed by file and line, so a copy of code shares it.
-_seen_sizes = Private("torch._dynamo.pgo", "_CODE_STATE")
+from inspector.observe.upstream import MissingUpstream
 
 _serials = itertools.count(1)
 
@@ -59,7 +57,7 @@ class Subject:
     def apart(self) -> Iterator[None]:
         """Sizes that vary in here make nothing dynamic outside, nor the other way round."""
         try:
-            holder, name = _seen_sizes.locate()
+            holder, name = size_history.locate()
         except MissingUpstream:
             yield
             return

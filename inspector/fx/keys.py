@@ -137,7 +137,7 @@ def make_key(
 
 
 def mode_names() -> tuple[str, ...]:
-    return tuple(type(mode).__name__ for mode in ambient._mode_stack())
+    return tuple(type(mode).__name__ for mode in ambient.mode_stack())
 
 
 def _switch(on: bool) -> str:
@@ -152,7 +152,7 @@ def _settings() -> Key:
     ]
     modes = [
         type(mode).__name__ + (f"({mode.device})" if hasattr(mode, "device") else "")
-        for mode in ambient._mode_stack()
+        for mode in ambient.mode_stack()
     ]
     inference = torch.is_inference_mode_enabled()
     return {

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from inspector.dynamo import entries
+from inspector.dynamo.controls import size_history
 from inspector.observe.sources import in_package
 from inspector.observe.upstream import Private
 
-_SIZE_HISTORY = Private("torch._dynamo.pgo", "_CODE_STATE")
 _ON_COMPILED = Private("torch._dynamo.convert_frame", "register_bytecode_hook")
 _REORDER_ON_HIT = Private("torch._C._dynamo.eval_frame", "_set_lru_cache")
 
@@ -76,7 +76,7 @@ class Target:
         options: dict[str, Any] = {"backend": backend, "dynamic": self.dynamic}
         if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
             options["isolate_recompiles"] = True  # Callees keep their room for recompiles.
-        holder, attribute = _SIZE_HISTORY.locate()
+        holder, attribute = size_history.locate()
         history = getattr(holder, attribute)
         try:
             setattr(holder, attribute, copy.deepcopy(history))

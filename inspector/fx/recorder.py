@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from inspector.dynamo.controls import patch_config
 from inspector.errors import InspectorError
 from inspector.fx import custom_functions
 from inspector.fx.annotator import Annotator, is_users, mark_of
@@ -32,7 +33,6 @@ from inspector.observe.values import error_text
 
 _FAKE_TENSOR = Private("torch._subclasses.fake_tensor", "FakeTensor")
 _FAKE_MODE = Private("torch._guards", "detect_fake_mode")
-_DYNAMO_CONFIG = Private("torch._dynamo.config", "patch")
 _IN_TRANSFORM = Private("torch._C", "_are_functorch_transforms_active")
 _IS_WRAPPED = Private("torch._C._functorch", "is_functorch_wrapped_tensor")
 _NO_TRANSFORMS = Private("torch._C", "_DisableFuncTorch")
@@ -108,7 +108,7 @@ def record(
     )
     try:
         # A compiled callee is traced through, as the function that it wraps.
-        nested = _DYNAMO_CONFIG(error_on_nested_fx_trace=False)
+        nested = patch_config(error_on_nested_fx_trace=False)
         with lock, nested, torch.compiler.set_stance("force_eager"):
             module = tracer(*(move(t, device) if device else t for t in tensors.values()))
     except Exception as error:

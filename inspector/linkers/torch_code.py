@@ -18,20 +18,19 @@ from pytensor.graph.basic import Constant
 from pytensor.link.pytorch.dispatch import pytorch_funcify
 from pytensor.link.utils import fgraph_to_python
 
+from inspector.dynamo.controls import patch_config
 from inspector.linkers import failures, generated, graphs, placement
 from inspector.linkers.graphs import Apply, Graph, Variable
 from inspector.linkers.reference import Perform
 from inspector.linkers.tensors import to_array, to_tensor
-from inspector.observe.upstream import Private
 
-_patch_config = Private("torch._dynamo", "config.patch")
 _HELPERS = ("indices_from_subtensor", "unflatten_index_variables", "check_negative_steps")
 _serial = itertools.count(1)
 
 
 def sizes_from_data() -> Any:
     """A context in which dynamo traces through operations whose sizes depend on data."""
-    return _patch_config(capture_dynamic_output_shape_ops=True)
+    return patch_config(capture_dynamic_output_shape_ops=True)
 
 
 def convert_alone(node: Apply) -> object:

@@ -132,6 +132,11 @@ class _Builder:
             origins = self._origins(
                 first, dynamo, lambda: graph_links.align_forward(first, dynamo, paired)
             )
+            for node in graph_links.operations(first):
+                # The copy that closes a mutation comes of no call, but of the value it stores.
+                closes = node.op == "aten.copy_.default" and len(node.inputs) == 2
+                if closes and node.inputs[1] in origins:
+                    origins[node.name] = origins[node.inputs[1]]
             links[first.name] = "dynamo", origins | paired
         if {"aten", "backward"} <= stages.keys():
             aten, backward = stages["aten"], stages["backward"]

@@ -35,6 +35,11 @@ _SKIPS = re.compile(
 )
 
 
+def is_prelude(payload: str) -> bool:
+    """When a backend fails softly, torch logs its traceback first, and the break itself after."""
+    return payload.lstrip().startswith("WON'T CONVERT")
+
+
 def parse_break(payload: str) -> tuple[Break, list[tuple[str, int]]]:
     """The break, and the user's stack at it, outermost first.
 

@@ -87,6 +87,8 @@ def _affinity(op: Node, call: Node, read: set[str]) -> float:
     name, called = short_op(op.op), short_op(call.op).strip("_")
     alike = name in (called, called.removeprefix("i"), *_CORES.get(called, ()))
     alike = alike or (len(called) > 4 and called in name)
+    if name.startswith("auto_functionalized") and call.op in op.arguments.split(",")[0]:
+        return 8
     return 4 * (_code(op) == _code(call)) + 0.5 * alike + 2 * bool(read.intersection(call.inputs))
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from inspector.model import Break, Location
 from inspector.parsing.artifacts import Artifacts
-from inspector.parsing.break_text import parse_break
+from inspector.parsing.break_text import is_prelude, parse_break
 from inspector.parsing.guard_changes import Examples
 from inspector.parsing.guard_text import Sizes
 from inspector.parsing.metrics import timings
@@ -146,7 +146,8 @@ class Process:
         compile_.reasons = self._payload(record)
 
     def _break(self, compile_: Compile, _: Any, record: Record) -> None:
-        compile_.breaks.append(parse_break(self._payload(record)))
+        if not is_prelude(payload := self._payload(record)):
+            compile_.breaks.append(parse_break(payload))
 
     def _tensor(self, compile_: Compile, tensor: Any, _: Record) -> None:
         layout = _sizes(tensor["size"]), _sizes(tensor.get("stride") or ())

@@ -25,7 +25,7 @@ from inspector.observe import hub, upstream
 from inspector.observe.upstream import Private
 
 for module in pkgutil.walk_packages(inspector.__path__, "inspector."):
-    if module.name.startswith(("inspector.dynamo.", "inspector.fx.", "inspector.linkers.")):
+    if module.name.split(".")[1] in ("dynamo", "fx", "linkers", "explorer"):
         try:
             importlib.import_module(module.name)
         except ModuleNotFoundError as error:
@@ -64,6 +64,11 @@ def workload():
     assert sums == [24, 24, 24, 24]
     assert str(rec) and all(each.stages is not None for each in rec.compilations)
     return rec
+
+
+def test_each_private_name_has_one_home():
+    names = [str(name) for name in Private.declared]
+    assert sorted(names) == sorted(set(names))
 
 
 @pytest.mark.parametrize("name", Private.declared, ids=str)

@@ -128,6 +128,17 @@ def test_a_missing_compiler_is_an_error_call_with_its_stages(tmp_path, monkeypat
     assert rec.findings[0].kind == "error"
 
 
+def test_the_closing_copy_links_to_the_mutation():
+    def fn(x):
+        x.mul_(2)
+        return x.sum()
+
+    with inspector.record() as rec:
+        torch.compile(fn, backend="aot_eager")(torch.ones(3))
+    related = rec.compilations[0].related("dynamo", "mul_")
+    assert [node.op for node in related["aten"]] == ["aten.mul.Tensor", "aten.copy_.default"]
+
+
 def test_statements_and_inner_graphs_become_nodes():
     def fn(x):
         y = -x[1:] @ x.T
