@@ -1,5 +1,6 @@
 """What is worth acting on in a recording, worst first."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -72,11 +73,16 @@ def _recompiles(journal: Journal) -> Iterator[Finding]:
     for (function, name, _), trouble in _troubles(journal).items():
         if (function, name) not in told:
             fix = fix_for(trouble.history, trouble.compilations[0].generated)
-            together[function, fix, tuple(c.id for c in trouble.compilations)].append(trouble)
-    for (function, fix, ids), troubles in together.items():
+            advice = re.sub(rf"(?<=[`(]){re.escape(name)}(?!\w)", "", fix)
+            together[function, advice, tuple(c.id for c in trouble.compilations)].append(trouble)
+    for (function, _, ids), troubles in together.items():
         changes = "; ".join(_change(journal, function, each.history) for each in troubles)
         times = f" {len(ids)} times" if len(ids) > 1 else ""
         history = troubles[0].history
+        fix = fix_for(history, troubles[0].compilations[0].generated)
+        others = [f"`{each.history[0].name}`" for each in troubles[1:]]
+        if others and history[0].name in fix:
+            fix += f" The same goes for {', '.join(others)}."
         seconds = sum(each.seconds for each in troubles)
         message = f"`{function}` recompiled{times}: {changes}."
         yield Finding(classify(history), message, fix, seconds, history[0].location, ids[0])

@@ -6,7 +6,7 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter_ns
 from types import CodeType, FrameType
@@ -51,7 +51,7 @@ class _Plan:
     """Where to log a call that runs the same code as an earlier one, while nothing has changed."""
 
     journals: tuple[Journal, ...]
-    runs: list[tuple[Callable[[Run, int], None], Run]]
+    runs: Sequence[tuple[Callable[[Run, int], None], Run]]
     hooks_registered: int
     #: Keeps alive the code whose ids are this plan's key.
     codes: list[CodeType]

@@ -17,7 +17,7 @@ from inspector.dynamo.guard_tree import Check, flatten
 from inspector.dynamo.naming import frame_aliases, hidden_aliases
 from inspector.model import Cause, CauseKind, Location
 from inspector.observe import sources
-from inspector.observe.values import describe
+from inspector.observe.values import WIDTH, describe, shorten
 from inspector.parsing.changes import fold
 from inspector.parsing.guard_text import RawGuard, expected_value, parse_tree
 from inspector.parsing.names import user_name
@@ -193,6 +193,8 @@ class _Comparison:
             before, after, aspect = count, str(dict.__len__(value)), "length"
         else:
             aspect = "keys"
+            if max(len(before), len(after)) >= WIDTH:
+                before, after = _key_difference(keys, [describe(k) for k in dict.keys(value)])
         self._add(Cause(CauseKind.CONTAINER, name, before, after, aspect=aspect), guard, source)
 
     def _add_missing(self, guard: RawGuard) -> None:
@@ -279,6 +281,17 @@ class _Comparison:
         files = [self.frame.code.co_filename, *self.known.sources]
         file = next((file for file in files if file.endswith(cited.file)), None)
         return sources.locate(file, cited.line) if file else cited
+
+
+def _key_difference(old: list[str], new: list[str]) -> tuple[str, str]:
+    """Two long lists of keys, cut down to where they differ."""
+    if set(old) == set(new):
+        return "one order", "another"
+    shared = f"{len(set(old) & set(new))} others"
+    only_old, only_new = [k for k in old if k not in new], [k for k in new if k not in old]
+    return shorten(f"[{', '.join([*only_old, shared])}]"), shorten(
+        f"[{', '.join([*only_new, shared])}]"
+    )
 
 
 def _backend_change(before: object, after: object) -> Cause:

@@ -65,6 +65,7 @@ class Compiles:
         self._by_code: dict[int, tuple[weakref.ref[CodeType], Compilation | None]] = {}
         #: By torch's id, for the backward graph, which is compiled later.
         self._by_id: dict[str, tuple[Compilation, weakref.ref[Captured]]] = {}
+        self._backward_status = ExitStack()
 
     def receive(self, event: Event) -> None:
         if event.compile_id and hub.listening():
@@ -250,14 +251,9 @@ class Compiles:
         site, stack = parse_break(payload)
         call = hub.current() or hub.OpenCall()
         site = replace(site, function=call.function or running.compilation.function)
-        if site.location:
-            graph_facts.keep_sources(running.captured, {site.location.file})
-            site = replace(
-                site,
-                location=running.captured.locate(
-                    site.location.file, site.location.line, site.location.code
-                ),
-            )
+        if at := site.location:
+            graph_facts.keep_sources(running.captured, {at.file})
+            site = replace(site, location=running.captured.locate(at.file, at.line, at.code))
         if site.skipped:
             site = replace(site, skipped=running.compilation.function)
         with hub.contained("Tying a break to its class"):
@@ -274,7 +270,11 @@ class Compiles:
         captured = held() if held else None
         if compilation is None or captured is None:
             return
-        if event.name == "bwd_compilation_metrics":
+        if event.name == "fx_graph_runnable":
+            status = hub.compiling(f"the backward of {compilation.function}")
+            self._backward_status.enter_context(status)
+        elif event.name == "bwd_compilation_metrics":
+            self._backward_status.close()
             spent = (event.data.get("duration_us") or 0) / 1e6
             compilation.timings["backward"] = spent
             compilation.seconds += spent

@@ -186,6 +186,9 @@ class Options:
 Pair = collections.namedtuple("Pair", "a b")
 
 
+MANY = {f"option_{index}": 1 for index in range(9)}
+
+
 def keyed(x, v):
     return x + sum(v.values())
 
@@ -213,6 +216,7 @@ def applied(x, v):
         (lambda x, v: x * v.b, Pair(0, 1), Pair(0, 2), ("value", "v.b", "1", "2")),
         (lambda x, v: x * len(v), {1}, {1, 2}, ("container", "v", "{1}", "{1, 2}")),
         (keyed, {"a": 1, "b": 1}, {"b": 1, "a": 1}, ("container", "v", "['a', 'b']", "['b', 'a']")),
+        (keyed, MANY, MANY | {"new": 1}, ("container", "v", "[9 others]", "['new', 9 others]")),
         (applied, lambda t: t + 1, lambda t: t + 2, ("identity", "v", "one function", "another lambda")),
         (applied, torch.sin, torch.cos, ("identity", "v", "sin", "cos")),
         (applied, torch.nn.ReLU(), torch.nn.Tanh(), ("type", "v", "ReLU", "Tanh")),

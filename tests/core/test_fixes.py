@@ -224,6 +224,15 @@ def test_a_hook_on_a_second_instance_is_ignored_too():
     assert [finding.kind for finding in rec.findings] == ["ignored_hook"]
 
 
+def test_changes_with_one_fix_make_one_finding():
+    compiled = compile_(lambda pred, target: pred - target)
+    with inspector.record() as rec:
+        for size in (4, 6):
+            compiled(torch.ones(size), torch.ones(size))
+    (finding,) = rec.findings
+    assert all(name in finding.message and name in finding.fix for name in ("pred", "target"))
+
+
 def test_train_and_eval_is_called_needed():
     dropout = torch.nn.Dropout()
     compiled = compile_(lambda x: dropout(x) + 1)

@@ -116,6 +116,27 @@ def test_links_matched_from_text_agree_with_the_live_ones(cold_and_warm, stage, 
     assert len(live & matched) >= agreement * max(len(live), len(matched)), live ^ matched
 
 
+def test_a_cache_filled_without_us_under_other_text_gives_every_stage():
+    def earlier(x):
+        scaled = x * 3
+        return scaled.tanh() - 1
+
+    def reworded(x):
+        scaled = x * 3  # The same graph, so the same cache key.
+        return scaled.tanh() - 1  # Only the text differs.
+
+    torch.compile(earlier)(torch.ones(5))
+    with inspector.record() as rec:
+        torch.compile(reworded)(torch.ones(5))
+    (compilation,) = rec.compilations
+    assert compilation.disk_cache == "hit"
+    related = compilation.related("dynamo", "tanh")
+    assert list(related) == ["dynamo", "aten", "inductor", "kernels"]
+    assert [node.op for node in related["aten"]] == ["aten.tanh.default"]
+    assert "tanh()" in related["inductor"][0].location.code
+    assert "same cache key" in compilation.stages["aten"].node("mul").location.code
+
+
 def test_a_missing_compiler_is_an_error_call_with_its_stages(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     clear_caches()
