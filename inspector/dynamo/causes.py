@@ -200,7 +200,11 @@ class _Comparison:
     def _add_missing(self, guard: RawGuard) -> None:
         """Blames the container that lost a member, unless its length was blamed already."""
         source = guard.source
-        while (access := _ACCESS.fullmatch(source)) and self.scope.get(access[1], self) is self:
+        key = _KEY.search(source)
+        if key and self._is_gone(key[0]) and isinstance(self.scope.get(key[1]), dict):
+            self._add_keys(key[1], guard)
+            return
+        while (access := _ACCESS.fullmatch(source)) and self._is_gone(access[1]):
             source = access[1]
         if access is None:
             if not any(cause.kind in (CauseKind.RANK, CauseKind.CONTAINER) for cause in self.found):
@@ -214,6 +218,9 @@ class _Comparison:
             self._add_keys(holder, guard)
         else:
             self._add(Cause(CauseKind.CONTAINER, self.name(source), "present", "missing"), guard)
+
+    def _is_gone(self, source: str) -> bool:
+        return self.scope.get(source, default=self) is self
 
     def _compare_distinct(self, guard: RawGuard, seen: dict[int, str]) -> None:
         first = seen.setdefault(id(self.scope.read(guard.source)), guard.source)

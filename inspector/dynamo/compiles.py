@@ -1,5 +1,6 @@
 """Turning the trace events of dynamo's compiles into compilations, causes and breaks."""
 
+import inspect
 import re
 import threading
 import time
@@ -255,7 +256,7 @@ class Compiles:
             graph_facts.keep_sources(running.captured, {at.file})
             site = replace(site, location=running.captured.locate(at.file, at.line, at.code))
         if site.skipped:
-            site = replace(site, skipped=running.compilation.function)
+            site = replace(site, skipped=_left_uncompiled(running, payload, stack))
         with hub.contained("Tying a break to its class"):
             site = replace(site, culprit=_handler_at(stack))
         if call.frontend:
@@ -294,6 +295,19 @@ def retell(found: list[Cause]) -> tuple[Cause, ...]:
 def _as_break_payload(reason: str, metrics: dict[str, Any]) -> str:
     file, line = metrics.get("fail_user_frame_filename"), metrics.get("fail_user_frame_lineno")
     return f"Graph break in user code at {file}:{line}\nGraph Break Reason: {reason}"
+
+
+def _left_uncompiled(running: Running, payload: str, stack: list[tuple[str, int]]) -> str:
+    """What runs eagerly when dynamo gives up on the frame that it is tracing."""
+    code, function = running.code, running.compilation.function
+    lines = {(code.co_filename, line) for _, _, line in code.co_lines()}
+    passes_on = code.co_flags & inspect.CO_VARARGS and not entries.is_torchs_shim(code)
+    if passes_on and stack and stack[-1] not in lines:
+        return ""  # Only a decorator's wrapper: the function inside is compiled as its own frame.
+    own = [line for file, line in stack if (file, line) in lines]
+    if own and "skipping the rest" in payload:
+        return f"{function.partition(' after line ')[0]} after line {own[-1]}"
+    return function
 
 
 def _is_foreign(code: CodeType, found: list[Cause]) -> bool:

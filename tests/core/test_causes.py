@@ -217,6 +217,7 @@ def applied(x, v):
         (lambda x, v: x * len(v), {1}, {1, 2}, ("container", "v", "{1}", "{1, 2}")),
         (keyed, {"a": 1, "b": 1}, {"b": 1, "a": 1}, ("container", "v", "['a', 'b']", "['b', 'a']")),
         (keyed, MANY, MANY | {"new": 1}, ("container", "v", "[9 others]", "['new', 9 others]")),
+        (keyed, {"a": 1, "b": 1}, {"a": 1}, ("container", "v", "['a', 'b']", "['a']")),
         (applied, lambda t: t + 1, lambda t: t + 2, ("identity", "v", "one function", "another lambda")),
         (applied, torch.sin, torch.cos, ("identity", "v", "sin", "cos")),
         (applied, torch.nn.ReLU(), torch.nn.Tanh(), ("type", "v", "ReLU", "Tanh")),

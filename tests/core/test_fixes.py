@@ -273,6 +273,28 @@ def test_one_break_per_site_with_its_kind():
     assert "item()" in rec.breaks[0].reason
 
 
+def test_a_skipped_decorator_does_not_count_as_an_uncompiled_function():
+    def guarded(fn):
+        def wrapper(*args):
+            try:
+                return fn(*args)
+            except KeyError:
+                return None
+
+        return wrapper
+
+    @guarded
+    def noisy(x):
+        y = x.sin()
+        print(end="")
+        return y.cos()
+
+    with inspector.record() as rec:
+        torch.compile(noisy, backend="eager")(X)
+    assert len(rec.compilations) == 2
+    assert [finding.kind for finding in rec.findings] == ["graph_break"]
+
+
 def test_a_break_in_a_mode_names_the_class():
     class Chatty(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
