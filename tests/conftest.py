@@ -14,7 +14,10 @@ def fresh_compilers(monkeypatch):
     """Faults in our hooks raise, and no test sees another's cache entries."""
     monkeypatch.setattr(hub, "strict", True)
     if "torch._dynamo" in sys.modules:
-        sys.modules["torch._dynamo"].reset()
+        dynamo = sys.modules["torch._dynamo"]
+        dynamo.reset()
+        # Building a stock PyTensor function turns this on for good.
+        dynamo.config.capture_dynamic_output_shape_ops = False
     yield
     assert not hub.journals, "the test left a recording open"
 

@@ -32,6 +32,8 @@ _get_code_callback = Private("torch._C._dynamo.eval_frame", "get_bytecode_debugg
 _set_code_callback = Private("torch._C._dynamo.eval_frame", "set_bytecode_debugger_callback")
 
 _LONGEST_PLAN = 64
+# A call's offset moves within its inline caches when Python specializes it.
+_CALL_BYTES = 64
 
 
 class _CodeSink(threading.local):
@@ -102,10 +104,11 @@ class Calls:
         sink, plans, limits = self.sink, self.plans, self.limits
         getframe, exception = sys._getframe, sys.exception
         handles = torch.utils.hooks.RemovableHandle
-        start_offset = -1
+        wrapper: CodeType | None = None
+        first_half = 0
 
         def around_call(value: bool) -> bool:
-            nonlocal start_offset
+            nonlocal wrapper, first_half
             frame = getframe(1)
             try:
                 thread = sink.thread or self._first_on_thread()
@@ -128,8 +131,9 @@ class Calls:
                             repeat(run, spent)
                     else:
                         self._end(thread, frame, key, spent)
-                elif frame.f_lasti == start_offset or (start_offset < 0 and _is_start(frame)):
-                    start_offset = frame.f_lasti
+                elif frame.f_lasti < first_half if frame.f_code is wrapper else _is_start(frame):
+                    if wrapper is None:
+                        wrapper, first_half = frame.f_code, frame.f_lasti + _CALL_BYTES
                     if (state.frame is None or self._recover(thread, frame)) and not state.muted:
                         thread.outermost = state.call is None
                         thread.misses = limits.foresee(frame) if limits.reached else None

@@ -233,6 +233,7 @@ class _Builder:
                 node.module = _common_module(made_from)
             node.origins = tuple((graph.name, each.name) for each in made_from)
             if made_from:
+                made_from.sort(key=lambda each: each.op != "aten.copy_.default")
                 last = made_from[-1]
                 node.type, node.label, node.mark = last.type, last.label, last.mark
                 node.location = next((n.location for n in made_from[::-1] if n.location), None)

@@ -95,8 +95,9 @@ class _Flow:
             if launch.external:
                 continue
             stored = self._readable(launch, found)
-            targets = {self.holds[each] for each in launch.writes if each in self.holds}
-            stored -= targets | set(map(self._base, targets))
+            held = {self.holds[each] for each in launch.writes if each in self.holds}
+            targets = set(map(self._base, held))
+            stored -= held | targets
             if any(each not in self.holds for each in launch.writes):
                 targets |= self._computable(stored) - claimed - pinned
             found[launch.node.name] = self._ancestors(targets, stored)

@@ -279,6 +279,7 @@ print(*[call.outcome for call in rec.calls], rec.notes)
 
 INTERRUPTS = """
 import random, signal, torch, inspector
+from concurrent.futures import ThreadPoolExecutor
 from torch._C._dynamo.eval_frame import set_eval_frame
 
 armed = False
@@ -320,13 +321,16 @@ with inspector.record() as rec:
         under_fire(hit, 0.002)
     returned = sum(call.outcome != "error" for call in rec.calls[1:])
     assert finished <= returned <= finished + 300, (finished, returned)
+    assert not rec.notes, rec.notes
     for _ in range(100):
         under_fire(lambda: make()(x), 0.03)
-    assert steady(x).equal(x.sin() + 1)
-    assert rec.calls[-1].function == "<lambda>" and rec.calls[-1].outcome != "error"
-    assert not rec._journal.compiling
+    # An interrupted compile can leave torch's own state on this thread broken, with or without us.
+    logged = len(rec.calls)
+    with torch.compiler.set_stance("eager_on_recompile"), ThreadPoolExecutor() as pool:
+        assert pool.submit(lambda: steady(x).equal(x.sin() + 1)).result()
+    assert [call.function for call in rec.calls[logged:]] == ["<lambda>"]
+assert not rec._journal.compiling and inspector.observe.hub.current() is None
 assert str(rec) and [each.stages for each in rec.compilations]
-assert not [note for note in rec.notes if "failed" in note], rec.notes
 print("whole")
 """
 

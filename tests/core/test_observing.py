@@ -61,7 +61,7 @@ def test_every_hook_is_restored():
             h for h in logging.getLogger("torch.__trace").handlers if "inspector" in repr(type(h))
         ]
         return (
-            {key: id(value) for key, value in names.items() if callable(value)},
+            {key: value for key, value in names.items() if callable(value)},
             callback,
             handlers,
             list(sys.meta_path),
@@ -190,7 +190,11 @@ import sys, inspector
 with inspector.record() as rec:
     assert not {"torch", "pytensor"} & sys.modules.keys()
     import torch
-    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(2))
+    compiled = torch.compile(lambda x: x + 1, backend="eager")
+    # Enough for Python to specialize the bytecode that calls our hook.
+    for _ in range(200):
+        compiled(torch.ones(2))
+assert len(rec.calls) == 200
 assert "inspector" not in repr(sys.meta_path) + repr(torch._dynamo.__loader__)
 print(rec.calls[0].outcome, rec.notes)
 """
