@@ -171,6 +171,7 @@ class _Builder:
 
     def _describe_dynamo(self, stage: Stage) -> None:
         facts, aliases = self.artifacts.facts.get("dynamo", {}), self.artifacts.aliases
+        guarded = _by_input_name(self.artifacts.guard_tree)
         for node in stage.nodes:
             known = facts.get(node.name, NodeFacts())
             node.stack = tuple(frames(known.stack_trace))
@@ -179,7 +180,8 @@ class _Builder:
             elif cited := node.location:
                 node.location = self.artifacts.locate(cited.file, cited.line, cited.code)
             if node.kind == NodeKind.INPUT and "." not in node.name:
-                node.label = user_name(known.source, aliases) or _demangle(node.name)
+                source = known.source or guarded.get(node.name, "")
+                node.label = user_name(source, aliases) or _demangle(node.name)
                 if known.is_parameter or re.search(r"_(parameters|buffers)_", node.name):
                     node.mark = "parameter"
             elif known.source:
@@ -259,6 +261,15 @@ def _common_module(nodes: list[Node]) -> str:
             break
         shared.append(parts[0])
     return ".".join(shared)
+
+
+def _by_input_name(guard_tree: str) -> dict[str, str]:
+    """The guarded tensors' sources, by the name that dynamo makes of each for a graph's input."""
+    named: dict[str, str] = {}
+    for source in set(re.findall(r"check_tensor\((.*?), \w+, DispatchKeySet", guard_tree)):
+        name = re.sub(r"[^a-zA-Z0-9]+", "_", source).lower()
+        named[name] = "" if name in named else source
+    return named
 
 
 def _demangle(name: str) -> str:

@@ -53,21 +53,22 @@ class Outline:
     """The groups of a stage. With `nested` off, module paths are ignored."""
 
     def __init__(self, stage: Stage, *, nested: bool = True) -> None:
+        # A damaged file may use a name twice, and a picture can hold it only once.
         self.nodes = {node.name: node for node in stage.nodes}
         self.users: dict[str, list[Node]] = defaultdict(list)
-        for node in stage.nodes:
+        for node in self.nodes.values():
             for name in dict.fromkeys(node.inputs):
                 self.users[name].append(node)
         #: Each parameter or constant that is shown inside its users, and the first of those.
         self.hosts = {
             node.name: host
-            for node in stage.nodes
+            for node in self.nodes.values()
             if _is_fixed(node) and (host := self._first_user(node))
         }
         self.root = Group(stage.name)
         self.groups: dict[str, Group] = {}
         self.homes: dict[str, Group] = {}
-        self._nest(stage, nested)
+        self._nest(nested)
         _simplify(self.root, is_root=True)
         self._register(self.root)
 
@@ -79,8 +80,8 @@ class Outline:
     def _first_user(self, node: Node) -> Node | None:
         return next((user for user in self.users[node.name] if user.kind == NodeKind.OP), None)
 
-    def _nest(self, stage: Stage, nested: bool) -> None:
-        drawn = [node for node in stage.nodes if node.name not in self.hosts]
+    def _nest(self, nested: bool) -> None:
+        drawn = [node for node in self.nodes.values() if node.name not in self.hosts]
         inputs = [node for node in drawn if node.kind == NodeKind.INPUT]
         escorts: dict[str, list[Node]] = defaultdict(list)
         if len(inputs) > _MOST_TOP_INPUTS:

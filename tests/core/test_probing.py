@@ -99,3 +99,9 @@ def test_bad_input_is_refused():
         inspector.peek(lambda x: x)
     with pytest.raises(inspector.InspectorError, match="cannot take these arguments"):
         inspector.would_recompile(torch.compile(lambda x: x), X, X)
+
+
+def test_an_entry_from_before_the_recording_names_its_inputs_as_the_user_would():
+    compiled = torch.compile(torch.nn.Sequential(torch.nn.BatchNorm1d(4)), backend="aot_eager")
+    compiled(torch.randn(3, 4))
+    assert "self[0].running_mean" in [each.target for each in inspector.peek(compiled).mutations]

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 from view_samples import HOSTILE, blocks, hostile, op, stage, tangle, words
 
-from inspector.model import NodeKind
+from inspector.model import Node, NodeKind
 from inspector.views import layout
 from inspector.views.layout import LayoutError, lay_out
 from inspector.views.outline import Outline
@@ -111,3 +111,10 @@ def test_hostile_text_stays_out_of_dot_and_is_text_in_svg():
     assert HOSTILE[:20] in "".join(image.itertext())
     assert "✕ failed" in "".join(image.itertext())
     assert not [each for each in image.iter() if each.tag.endswith(("img", "script"))]
+
+
+def test_a_name_that_a_damaged_file_uses_twice_is_drawn_once():
+    graph = stage([Node("w", NodeKind.CONSTANT), op("w", "x", "w"), op("b", "w")])
+    outline = Outline(graph)
+    assert outline.drawn_as("w") == ("", "w")
+    assert [box["node"] for box in top(graph).boxes].count("w") == 1
