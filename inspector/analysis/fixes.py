@@ -61,6 +61,8 @@ def fix_for(history: Sequence[Cause], generated: bool = False) -> str:
         case CauseKind.TYPE | CauseKind.IDENTITY if cause.detail == "redefined":
             what = f"the class of {name}" if cause.kind == CauseKind.TYPE else name
             return f"Define {what} once, in a cell of its own that you do not re-run."
+        case CauseKind.TYPE | CauseKind.CONTAINER if cause.detail == "module":
+            return f"Settle {name} before the first call: each set of layers needs its own graph."
         case CauseKind.TYPE:
             return _type_fix(cause)
         case CauseKind.DTYPE if cause.detail == "parameter":
@@ -83,6 +85,8 @@ def fix_for(history: Sequence[Cause], generated: bool = False) -> str:
             )
         case CauseKind.CONTAINER if cause.name.endswith("_hooks"):
             return "Register the hooks before the first call."
+        case CauseKind.CONTAINER if cause.detail == "attribute":
+            return f"Give {name} all its attributes before the first call."
         case CauseKind.CONTAINER if cause.aspect == "length":
             return (
                 f"Keep the length of {name} fixed. If it holds tensors, stack them outside the "
@@ -164,6 +168,14 @@ def _value_fix(cause: Cause, kind: str) -> str:
         return f"{NEEDED} for each value of {name}. If it takes many, keep it outside."
     if cause.detail == "branch":
         return f"The code branches on {name}. Move the branch out of the compiled function."
+    if cause.detail in ("pinned", "option"):
+        where = f" at {cause.location}" if cause.location else ""
+        return (
+            f"The code{where} needs {name} as a constant, so a tensor would not help. Keep it to "
+            "a few values: each needs its own graph."
+        )
+    if cause.detail == "size":
+        return f"{name} sets a size. Compile with `dynamic=True`, which makes it a symbol at once."
     if cause.detail == "after_break":
         return f"Keep {name} a tensor: as a Python number it is a constant of the next graph."
     if cause.name.endswith("['lr']"):
@@ -182,6 +194,8 @@ def _type_fix(cause: Cause) -> str:
     name, kinds = f"`{cause.name}`", {cause.before, cause.after}
     if "None" in kinds:
         return f"In place of None, pass a neutral value for {name}, such as a mask of ones."
+    if "a conjugate view" in kinds:
+        return f"Pass `{cause.name}.resolve_conj()`."
     if "Tensor" in kinds and not kinds & {"int", "float", "bool", "list", "tuple", "ndarray"}:
         return f"Pass one type for {name}, for instance `{cause.name}.as_subclass(torch.Tensor)`."
     return f"Convert {name} to one type before the call."

@@ -167,8 +167,9 @@ class _Comparison:
         if source.startswith("L['___stack"):
             return "after_break"
         access = _ACCESS.fullmatch(source)
-        if access and issubclass(type(self.scope.get(access[1])), torch.nn.Module):
-            return "attribute"
+        if access and issubclass(owner := type(self.scope.get(access[1])), torch.nn.Module):
+            is_option = access[3] in getattr(owner, "__constants__", ())
+            return "option" if is_option else "attribute"
         return "argument" if re.fullmatch(r"L\['\w+'\]", source) else ""
 
     def _add_keys(self, source: str, guard: RawGuard, by_length: Cause | None = None) -> None:
@@ -188,14 +189,20 @@ class _Comparison:
         ]
         keys = list(dict.fromkeys(filter(None, ordered))) or list(dict.fromkeys(filter(None, read)))
         before, after = f"[{', '.join(keys)}]", describe(list(dict.keys(value)))
+        # A `Sequential` or a `ModuleList` keeps its layers in a dict, under their positions.
+        is_list = source.endswith("._modules") and all(map(str.isdigit, dict.keys(value)))
         if name.endswith("_hooks") or (by_length and str(len(keys)) != by_length.before):
             count = by_length.before if by_length else "other keys"
             before, after, aspect = count, str(dict.__len__(value)), "length"
+        elif is_list and len(keys) != dict.__len__(value):
+            before, after, aspect = str(len(keys)), str(dict.__len__(value)), "length"
         else:
             aspect = "keys"
             if max(len(before), len(after)) >= WIDTH:
                 before, after = _key_difference(keys, [describe(k) for k in dict.keys(value)])
-        self._add(Cause(CauseKind.CONTAINER, name, before, after, aspect=aspect), guard, source)
+        detail = "module" if source.endswith("._modules") else ""
+        cause = Cause(CauseKind.CONTAINER, name, before, after, aspect=aspect, detail=detail)
+        self._add(cause, guard, source)
 
     def _add_missing(self, guard: RawGuard) -> None:
         """Blames the container that lost a member, unless its length was blamed already."""

@@ -72,7 +72,7 @@ def explain(
 
 
 def in_hindsight(cause: Cause, new: Captured, name: Callable[[str], str]) -> Cause:
-    """Marks a change of size or number that no symbol can absorb, as the new compile shows."""
+    """Adds what the new compile shows: no symbol can absorb the change, or it sets a size."""
     if cause.detail not in ("", "argument") or not cause.before.isdecimal():
         return cause
     spelt = f"{cause.name}.shape[{cause.dims[0]}]" if cause.dims else cause.name
@@ -83,8 +83,13 @@ def in_hindsight(cause: Cause, new: Captured, name: Callable[[str], str]) -> Cau
             c.replace(term, cause.before) for c in conditions_in(new.guard_tree) if term in c
         ]
         fits = term in new.terms and all(Scope({}, {}).get(each, True) for each in with_old)
-        if not fits and (cause.dims or _is_branch(line)):
+        if not fits:
             return replace(cause, detail="branch" if _is_branch(line) else "pinned", location=line)
+    if cause.kind == CauseKind.VALUE:
+        shapes = " ".join(re.findall(r': "\w+\[(.*?)\]', new.texts.get("dynamo", "")))
+        in_shapes = new.symbols.keys() & re.findall(r"\w+", shapes)
+        if any(name(new.symbols[symbol]) == spelt for symbol in in_shapes):
+            return replace(cause, detail="size")
     return cause
 
 

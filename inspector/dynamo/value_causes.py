@@ -63,7 +63,8 @@ def explain(check: Check, name: str, scope: Scope, objects: Mapping[int, str]) -
             return [
                 Cause(CauseKind.TYPE, name, before, "a new one", aspect="type", detail="redefined")
             ]
-        return [Cause(CauseKind.TYPE, name, old_type, new_type, aspect="type")]
+        detail = "module" if issubclass(type(value), torch.nn.Module) else ""
+        return [Cause(CauseKind.TYPE, name, old_type, new_type, aspect="type", detail=detail)]
 
     if tensor := parse_tensor(guard.code):
         if not issubclass(type(value), torch.Tensor):
@@ -94,7 +95,9 @@ def explain(check: Check, name: str, scope: Scope, objects: Mapping[int, str]) -
         if guard.source.endswith(".__dict__") and not was_there:
             return [_shadowing(name, scope.read(guard.source[:-9]), scope.read(key), value)]
         told = (f"having {key}", f"not having {key}")
-        return [Cause(CauseKind.CONTAINER, name, *(told if was_there else told[::-1]))]
+        before, after = told if was_there else told[::-1]
+        detail = "attribute" if guard.kind == "NO_HASATTR" else "member"
+        return [Cause(CauseKind.CONTAINER, name, before, after, detail=detail)]
     expected = expected_value(guard)
     if _holds(check, value, expected):
         return []

@@ -1,6 +1,7 @@
 """Locations that keep their text, read while the file or the cell is still as it ran."""
 
 import linecache
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -8,6 +9,8 @@ from itertools import pairwise
 from pathlib import PurePath
 
 from inspector.model import Location
+
+_STANDARD_LIBRARY = re.compile(r"^<frozen |/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)")
 
 
 def locate(file: str, line: int) -> Location:
@@ -44,6 +47,11 @@ def in_package(file: str, *packages: str) -> bool:
 
 
 def users_frame(stack: Sequence[tuple[str, int]]) -> tuple[str, int] | None:
-    """The innermost frame that is not torch's own; failing that, the innermost."""
-    outside = [frame for frame in stack if not in_package(frame[0], "torch", "inspector")]
+    """The innermost frame that is neither torch's nor Python's own; failing that, the innermost."""
+    outside = [frame for frame in stack if _is_users(frame[0])]
     return (outside or stack)[-1] if stack else None
+
+
+@cache
+def _is_users(file: str) -> bool:
+    return not (in_package(file, "torch", "inspector") or _STANDARD_LIBRARY.search(file))

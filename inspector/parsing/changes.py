@@ -176,7 +176,11 @@ def _autograd_level(keys: frozenset[str]) -> int:
 def fold(causes: Iterable[Cause]) -> list[Cause]:
     """Drops repeats, and makes one cause of the same change to many attributes of one object."""
     groups: dict[object, list[Cause]] = {}
+    causes = list(causes)
+    told_whole = {c.name for c in causes if c.kind == CauseKind.CONTAINER and c.detail != "member"}
     for cause in causes:
+        if cause.detail == "member" and cause.name in told_whole:
+            continue
         group = groups.setdefault(_family(cause), [])
         if all(known.name != cause.name for known in group):
             group.append(cause)

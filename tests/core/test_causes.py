@@ -193,6 +193,10 @@ def keyed(x, v):
     return x + sum(v.values())
 
 
+def layers(count):
+    return torch.nn.Sequential(*(torch.nn.Tanh() for _ in range(count)))
+
+
 def applied(x, v):
     return v(x)
 
@@ -215,6 +219,8 @@ def applied(x, v):
         (lambda x, v: x + sum(v), [1, 2, 3], [1], ("container", "v", "3", "1")),
         (lambda x, v: x * v.b, Pair(0, 1), Pair(0, 2), ("value", "v.b", "1", "2")),
         (lambda x, v: x * len(v), {1}, {1, 2}, ("container", "v", "{1}", "{1, 2}")),
+        (lambda x, v: x + ("a" in v), {"a"}, {"b"}, ("container", "v", "{'a'}", "{'b'}")),
+        (applied, layers(1), layers(2), ("container", "v", "1", "2")),
         (keyed, {"a": 1, "b": 1}, {"b": 1, "a": 1}, ("container", "v", "['a', 'b']", "['b', 'a']")),
         (keyed, MANY, MANY | {"new": 1}, ("container", "v", "[9 others]", "['new', 9 others]")),
         (keyed, {"a": 1, "b": 1}, {"a": 1}, ("container", "v", "['a', 'b']", "['a']")),

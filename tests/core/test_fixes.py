@@ -1,5 +1,7 @@
 """Each kind of finding appears, and goes away when its fix is applied."""
 
+import copy
+
 import pytest
 import torch
 
@@ -62,6 +64,35 @@ def scalar(fixed):
     compiled = compile_(lambda x, alpha: torch.add(x, x, alpha=1) * alpha)
     for alpha in (0.5, 0.25):
         compiled(X, torch.tensor(alpha) if fixed else alpha)
+
+
+def number_that_sets_a_size(fixed):
+    compiled = compile_(lambda x, keep: x[:keep] + 1, dynamic=fixed or None)
+    for keep in (2, 3, 5):
+        compiled(torch.ones(9), keep)
+
+
+def pinned_number(fixed):
+    compiled = compile_(lambda x, depth: sum(x.sin() for _ in range(depth)))
+    for depth in (2, 3):
+        compiled(X, 3 if fixed else depth)
+
+
+def option_of_a_layer(fixed):
+    dropout = torch.nn.Dropout()
+    compiled = compile_(lambda x: dropout(x))
+    for rate in (0.1, 0.2):
+        dropout.p = 0.2 if fixed else rate
+        compiled(X)
+
+
+def swapped_layer(fixed):
+    net = torch.nn.Sequential(torch.nn.ReLU())
+    compiled = compile_(lambda x: net(x))
+    if not fixed:
+        compiled(X)
+    net[0] = torch.nn.Tanh()
+    compiled(X)
 
 
 def counter(fixed, calls=3):
@@ -168,6 +199,10 @@ SQUARE = torch.ones(4, 4)
         (pinned_size, "varying_size", "Pad `rows`"),
         (parameter_shape, "parameter_shape", "force_parameter_static_shapes = False"),
         (scalar, "python_scalar", "torch.tensor(alpha)"),
+        (number_that_sets_a_size, "python_scalar", "`keep` sets a size"),
+        (pinned_number, "python_scalar", "needs `depth` as a constant"),
+        (option_of_a_layer, "python_scalar", "needs `dropout.p` as a constant"),
+        (swapped_layer, "recompile", "Settle `net[0]` before the first call"),
         (counter, "counter", "self.register_buffer('seen'"),
         (near_limit, "near_limit", "recompile_limit"),
         (limit, "recompile_limit", "self.register_buffer('seen'"),
@@ -179,6 +214,7 @@ SQUARE = torch.ones(4, 4)
         (break_in_loop, "uncompiled", "Move the printing"),
         (alternating(X + 1, X.double(), torch.Tensor.float), "recompile", "b.to(torch.float32)"),
         (alternating(SQUARE, SQUARE.t(), torch.Tensor.contiguous), "recompile", "b.contiguous()"),
+        (alternating(X * 1j, (X * 1j).conj(), torch.resolve_conj), "recompile", "resolve_conj"),
         (alternating(X + 1, X, lambda b: b.view_as(b)), "recompile", "b.view_as(b)"),
         (alternating(X + 1, None, lambda b: X + 0 if b is None else b), "recompile", "neutral"),
         (alternating(X + 1, X.clone().requires_grad_(), torch.detach), "recompile", "b.detach()"),
@@ -271,6 +307,15 @@ def test_one_break_per_site_with_its_kind():
     assert [site.kind for site in rec.breaks] == kinds
     assert rec.breaks[0].location.code == "return x * x.sum().item()"
     assert "item()" in rec.breaks[0].reason
+
+
+def test_a_break_inside_the_standard_library_points_at_the_users_line():
+    def duplicate(x):
+        return copy.deepcopy(x + 1) + 1
+
+    with inspector.record() as rec:
+        torch.compile(duplicate, backend="eager")(X)
+    assert rec.breaks[0].location.code == "return copy.deepcopy(x + 1) + 1"
 
 
 def test_a_skipped_decorator_does_not_count_as_an_uncompiled_function():
