@@ -16,7 +16,7 @@ esac
 python -m pip install --quiet --no-deps --target "$scratch/site" "$source"
 
 mkdir "$scratch/bin"
-for program in g++ c++ gcc cc as ld sh; do
+for program in g++ c++ gcc cc as ld sh openssl; do  # What inductor runs.
   if found=$(command -v "$program"); then ln -s "$found" "$scratch/bin/"; fi
 done
 cp "$checkout"/notebooks/{01_quickstart.ipynb,conftest.py} "$scratch"
