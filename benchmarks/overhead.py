@@ -15,6 +15,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
+import numpy
 import torch
 import transformers
 from torch._logging import _internal as torch_logging
@@ -22,6 +23,9 @@ from torch._logging import _internal as torch_logging
 import inspector
 
 Tool = Callable[[], AbstractContextManager[Any]]
+
+# Starting a tool cools the processor's caches and lets the OpenMP threads sleep.
+WARM_BATCHES = 15
 
 
 @contextlib.contextmanager
@@ -68,20 +72,30 @@ def compare(title: str, measure: Callable[[Tool], float], pairs: int, rivals: in
             bare.append(seconds[contextlib.nullcontext])
             ratios.append(seconds[tool] / bare[-1])
         if ratios:
+            low, middle, high = numpy.quantile(ratios, (0.25, 0.5, 0.75))
             print(
-                f"  {name:15} {statistics.median(ratios):.3f}x   ({len(ratios)} pairs, "
-                f"{min(ratios):.2f} to {max(ratios):.2f}; bare {statistics.median(bare):.3g} s)",
+                f"  {name:15} {middle:.3f}x   ({len(ratios)} pairs, quartiles "
+                f"{low:.2f} and {high:.2f}; bare {statistics.median(bare):.3g} s)",
                 flush=True,
             )
 
 
-def time_hits(compiled: Callable[..., Any], x: torch.Tensor, count: int, tool: Tool) -> float:
+def wave(x: torch.Tensor) -> torch.Tensor:
+    return x.sin() + 1
+
+
+def time_batch(function: Callable[..., Any], x: torch.Tensor, count: int) -> float:
+    began = time.perf_counter()
+    for _ in range(count):
+        function(x)
+    return (time.perf_counter() - began) / count
+
+
+def time_hits(compiled: Callable[..., Any], x: torch.Tensor, batch: int, tool: Tool) -> float:
+    """Seconds for one call, as the median over batches: a busy neighbour spoils only a few."""
     with tool():
-        compiled(x), compiled(x)
-        began = time.perf_counter()
-        for _ in range(count):
-            compiled(x)
-        return (time.perf_counter() - began) / count
+        times = [time_batch(compiled, x, batch) for _ in range(WARM_BATCHES + 21)]
+    return statistics.median(times[WARM_BATCHES:])
 
 
 def time_compile(model: torch.nn.Module, x: torch.Tensor, backend: str, tool: Tool) -> float:
@@ -96,13 +110,9 @@ def time_compile(model: torch.nn.Module, x: torch.Tensor, backend: str, tool: To
 def a_million_hits(compiled: Callable[..., Any], x: torch.Tensor) -> None:
     with inspector.record() as rec:
         compiled(x)
-        blocks = []
-        for _ in range(100):
-            began = time.perf_counter()
-            for _ in range(10_000):
-                compiled(x)
-            blocks.append(time.perf_counter() - began)
-    drift = statistics.median(blocks[-10:]) / statistics.median(blocks[5:15])
+        # Each batch is set against eager calls beside it, which cancels the machine's own drift.
+        ratios = [time_batch(compiled, x, 1000) / time_batch(wave, x, 500) for _ in range(1000)]
+    drift = statistics.median(ratios[-100:]) / statistics.median(ratios[50:150])
     print(f"Cost of a call at {len(rec.calls) - 1:,} calls, to that at 100,000: {drift:.3f}x")
     with inspector.record():
         compiled(x)
@@ -116,22 +126,22 @@ def a_million_hits(compiled: Callable[..., Any], x: torch.Tensor) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=("hits", "compiles"))
-    parser.add_argument("--pairs", type=int, default=5, help="pairs of compiles with recording")
-    parser.add_argument("--rival-pairs", type=int, default=2, help="pairs for the other tools")
+    parser.add_argument("--pairs", type=int, default=15, help="pairs of compiles with recording")
+    parser.add_argument("--rival-pairs", type=int, default=3, help="pairs for the other tools")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    os.environ.setdefault("KINETO_LOG_LEVEL", "5")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     print(f"torch {torch.__version__}, {os.cpu_count()} cores")
 
     config = transformers.GPT2Config(n_layer=4, n_embd=128, n_head=4, use_cache=False)
     model = transformers.GPT2Model(config).eval().requires_grad_(False)
     tokens = torch.ones(2, 32, dtype=torch.long)
     if options.only != "compiles":
-        wave, x = torch.compile(lambda x: x.sin() + 1), torch.ones(8)
-        compare("A hit of x.sin() + 1", partial(time_hits, wave, x, 2000), 41, 5)
-        a_million_hits(wave, x)
-        compare("A hit of GPT-2", partial(time_hits, torch.compile(model), tokens, 30), 61, 5)
+        small, x = torch.compile(wave), torch.ones(8)
+        compare("A hit of x.sin() + 1", partial(time_hits, small, x, 50), 301, 31)
+        a_million_hits(small, x)
+        compare("A hit of GPT-2", partial(time_hits, torch.compile(model), tokens, 1), 601, 101)
     if options.only != "hits":
         for backend, title, caches in (
             ("aot_eager", "aot_eager", False),
