@@ -5,6 +5,7 @@ import keyword
 from contextlib import ExitStack
 from typing import Any
 
+from IPython.core.displayhook import DisplayHook
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import (
@@ -107,7 +108,7 @@ class InspectorMagics(Magics):
                 display(recording)
 
     def _run(self, header: str, cell: str) -> Any:
-        """Runs the cell in the user's namespace, and returns its last value."""
+        """Runs the cell in the user's namespace, and returns its last value unless `;` hides it."""
         __tracebackhide__ = True
         shell: Any = self.shell
         # Lines keep the numbers that the editor shows: IPython drops leading blank ones.
@@ -126,7 +127,8 @@ class InspectorMagics(Magics):
             raise UsageError("%%inspect cannot await; use %inspect on and %inspect off") from None
         with shell.builtin_trap:
             exec(body, shell.user_global_ns, shell.user_ns)
-            return eval(value, shell.user_global_ns, shell.user_ns) if value else None
+            result = eval(value, shell.user_global_ns, shell.user_ns) if value else None
+        return None if DisplayHook.semicolon_at_end_of_expression(source) else result
 
 
 def _counts_ahead(shell: InteractiveShell) -> int:

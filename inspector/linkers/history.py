@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 from pytensor.graph.basic import Constant, clone_get_equiv
 from pytensor.graph.features import Feature
-from pytensor.graph.rewriting.basic import GraphRewriter
+from pytensor.graph.rewriting.basic import GraphRewriter, SequentialNodeRewriter
 
 from inspector.linkers import graphs
 from inspector.linkers.graphs import Apply, Graph, Variable
@@ -101,10 +101,10 @@ class History(Feature):  # type: ignore[misc]
     def _log(self, old: Variable, new: Variable, reason: Any) -> None:
         if isinstance(old, Constant) and isinstance(new, Constant):
             return
-        name = getattr(reason, "__name__", None) or getattr(reason, "name", None) or reason
+        name = _rewrite_name(reason, old.owner)
         written = (each.node.location for each in self._sources.get(old.owner, ()))
         location = next(filter(None, written), None)
-        rewrite = Rewrite(str(name), graphs.expression(old), graphs.expression(new), location)
+        rewrite = Rewrite(name, graphs.expression(old), graphs.expression(new), location)
         self._logged[old, new] = rewrite
         self.rewrites.append(rewrite)
 
@@ -125,6 +125,15 @@ class History(Feature):  # type: ignore[misc]
                 drawn.node.origins = ()
                 for each in drawn.inner:
                     _link(each, parts.get(each.node.op, sources))
+
+
+def _rewrite_name(reason: Any, replaced: Apply | None) -> str:
+    if isinstance(reason, SequentialNodeRewriter) and replaced is not None:
+        # A group does not say which member fired, but only those that track this Op can have.
+        members = reason.tracker.get_trackers(replaced.op)
+        if names := dict.fromkeys(_rewrite_name(each, replaced) for each in members):
+            return " or ".join(names)
+    return str(getattr(reason, "__name__", None) or getattr(reason, "name", None) or reason)
 
 
 def _distinct(sources: list[Drawn]) -> list[Drawn]:

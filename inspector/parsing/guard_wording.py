@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 
-from inspector.model import Guard, Location
+from inspector.model import CauseKind, Guard, Location
 from inspector.observe.values import shorten
 from inspector.parsing import changes
 from inspector.parsing.guard_text import (
@@ -61,8 +61,10 @@ def _wording(guard: RawGuard, aliases: Mapping[str, str]) -> tuple[str, bool]:
             ", requires grad" if tensor.requires_grad else ""
         ), tensor.type == "Parameter"
     if state := parse_state(guard.code):
-        named = changes.named_settings(state)
-        return ", ".join(f"{name} {value}" for (_, name), value in named.items()), False
+        # Grad mode and autocast first: they are the ones that programs switch.
+        named = changes.named_settings(state).items()
+        ordered = sorted(named, key=lambda each: each[0][0] == CauseKind.GLOBAL_STATE)
+        return "; ".join(f"{name}: {value}" for (_, name), value in ordered), False
     match guard.kind:
         case "TORCH_FUNCTION_MODE_STACK":
             return "the same __torch_function__ modes are active", True

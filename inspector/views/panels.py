@@ -238,7 +238,7 @@ def rewrites(compilation: Compilation) -> list[Element]:
         return [message("No PyTensor rewrite was seen.")]
     rows = [
         [
-            el("b", each.name),
+            el("b.rewrite", each.name),
             el("code", wording.shortened(each.before, 200)),
             el("code", wording.shortened(each.after, 200)),
             place(each.location, compilation.id),

@@ -43,6 +43,15 @@ def test_the_cell_runs_as_usual(shell):
     assert (str(location), location.code) == ("In[2] line 5", "return signal.sin() + 1")
 
 
+@pytest.mark.parametrize(
+    ("ending", "shown"),
+    [("seen.pop();", None), ("seen.pop();  # hush\n", None), ("1; seen.pop()  # loud;", 7)],
+)
+def test_a_closing_semicolon_hides_the_last_value(shell, ending, shown):
+    result = shell.run_cell(f"%%inspect\nseen = [7]\n{ending}", store_history=True)
+    assert result.success and result.result == shown and shell.user_ns["seen"] == []
+
+
 def test_after_an_exception_the_recording_is_shown_and_bound(shell):
     with capture_output() as captured:
         result = shell.run_cell(CELL + "1 / 0")

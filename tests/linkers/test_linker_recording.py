@@ -122,6 +122,14 @@ def test_a_line_links_to_its_node_its_generated_code_and_its_torch_op(mode):
     assert f"{generated.name} = " in text_of(compilation, "funcified", generated)
 
 
+def test_a_group_of_rewrites_goes_by_the_members_that_could_have_fired():
+    x = pt.dvector("x")
+    fn = pytensor.function([x], pytensor.grad(pt.log(1 + x**2).sum(), x), mode=eager())
+    names = {each.name for each in inspector.peek(fn).compilations[0].rewrites}
+    assert not [name for name in names if "Sequential" in name]
+    assert any("local_useless_fill" in name.split(" or ") for name in names)
+
+
 def test_rewrites_say_what_they_replaced():
     fn, _ = build(rewritten, eager())
     (compilation,) = inspector.peek(fn).compilations

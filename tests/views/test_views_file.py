@@ -75,9 +75,13 @@ def test_pytensors_rewrites_are_listed(page, show):
 
     v = pt.dvector("v")
     with inspector.record() as rec:
-        pytensor.function([v], pt.log(1 + v), mode=inspector.mode(backend="eager"))(np.ones(2))
+        outputs = [pt.log(1 + v), pytensor.grad((v**2).sum(), v)]
+        pytensor.function([v], outputs, mode=inspector.mode(backend="eager"))(np.ones(2))
     show(rec)
-    expect(tab(page, "Rewrites")).to_contain_text("log1p")
+    page.set_viewport_size({"width": 800, "height": 900})
+    listed = tab(page, "Rewrites")
+    expect(listed).to_contain_text("log1p")
+    assert listed.get_by_role("table").evaluate("table => table.offsetWidth") < 800
 
 
 def test_ten_thousand_nodes_can_be_browsed(page, show):

@@ -63,7 +63,7 @@ class Pane {
     };
     return [
       h("span.dim.size", {}, stage.drawable ? stage.size : ""),
-      stage.note && tool("ⓘ", stage.note, () => (this.notice.textContent = this.notice.textContent ? "" : stage.note)),
+      stage.note && tool("note", stage.note, () => (this.notice.textContent = this.notice.textContent ? "" : stage.note)),
       stage.drawable && tool("search", "Search", () => this.#toggleFinder()),
       stage.drawable && tool(textual ? "graph" : "text", `Show as ${textual ? "graph" : "text"}`, flip),
     ];
