@@ -146,7 +146,11 @@ class Linked:
         """The label of each source file, the one to show first coming first."""
         places = [n.location for stage in self.stages.values() for n in stage.nodes if n.location]
         home = self._compilation.location
-        if home and (not places or any(file == home.file for file, _ in self.by_line)):
+        reached = {file for file, _ in self.by_line}
+        if home and {"site-packages", "dist-packages"} & set(PurePath(home.file).parts):
+            # A library's file that only passes the call on is a decorator, and tells nothing.
+            reached = {location.file for location in places}
+        if home and (not places or home.file in reached):
             places.insert(0, home)
         labels = {}
         for location in [*places, *filter(None, [home])]:

@@ -7,7 +7,7 @@ import sys
 import pytest
 from view_samples import HOSTILE, blocks, compilation, hostile, journal, tangle, words
 
-from inspector import InspectorError, Recording
+from inspector import InspectorError, Recording, record
 from inspector.model import Call, Cause, CauseKind, Journal, Outcome
 from inspector.views.board import VIEWS
 from inspector.views.listing import Listing
@@ -140,3 +140,19 @@ def test_drawing_imports_no_compiler(tmp_path, request):
     command = [sys.executable, "-c", code, tmp_path / "out.html"]
     subprocess.run(command, cwd=request.path.parent, check=True)
     assert "onerror=alert(1)>" not in (tmp_path / "out.html").read_text(encoding="utf-8")
+
+
+def test_the_source_pane_opens_on_a_librarys_model_and_not_on_its_decorator():
+    import torch
+
+    transformers = pytest.importorskip("transformers")
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2))
+
+    def step(tokens):
+        return model(tokens).logits
+
+    for entry, expected in ((model, "modeling_gpt2.py"), (step, "test_views_board.py")):
+        with record() as rec:
+            torch.compile(entry, backend="eager")(torch.ones(1, 2, dtype=torch.long))
+        first, *_ = Presenter(rec._journal).linked(rec.compilations[0].id).files.values()
+        assert first == expected
