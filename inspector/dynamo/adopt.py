@@ -78,9 +78,7 @@ def adopt(
 
 
 def _read_graph(captured: Captured, graph_module: Any) -> None:
-    captured.texts["dynamo"] = graph_module.print_readable(
-        print_output=False, include_stride=True, include_device=True
-    )
+    captured.texts["dynamo"] = graph_facts.printed(graph_module)
     graph_facts.snapshot(captured, "dynamo", graph_module)
     for node in graph_module.graph.find_nodes(op="placeholder"):
         value = node.meta.get("example_value")

@@ -28,11 +28,15 @@ class Ambient:
     mode_device: str = ""
 
 
+def mode_names() -> tuple[str, ...]:
+    return tuple(type(mode).__name__ for mode in mode_stack())
+
+
 def current() -> Ambient:
     return Ambient(
         parse_state(f" against {_state_guard().__getstate__()}"),
         torch.is_inference_mode_enabled(),
-        tuple(type(mode).__name__ for mode in mode_stack()),
+        mode_names(),
         repr(_default_device.get()),
         next((str(m.device) for m in mode_stack()[::-1] if type(m).__name__ == _DEVICE_MODE), ""),
     )

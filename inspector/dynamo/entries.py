@@ -65,10 +65,14 @@ def is_torchs_shim(code: CodeType) -> bool:
     return code.co_name == "inner" and code.co_filename.endswith("external_utils.py")
 
 
+def _past_shim(callee: Any) -> Any:
+    is_shim = isinstance(callee, FunctionType) and is_torchs_shim(callee.__code__)
+    return closure_of(callee)["fn"] if is_shim else callee
+
+
 def module_behind(callee: object) -> Any:
     """The module whose call `callee` stands for, or None."""
-    if isinstance(callee, FunctionType) and is_torchs_shim(callee.__code__):
-        callee = closure_of(callee)["fn"]
+    callee = _past_shim(callee)
     if isinstance(callee, MethodType) and callee.__name__.endswith(("_call_impl", "__call__")):
         callee = callee.__self__
     return callee if isinstance(callee, torch.nn.Module) else None
@@ -80,16 +84,14 @@ def original(compiled: object) -> Callable[..., Any]:
     module = module_behind(callee)
     if module is compiled:
         return callee  # `module.compile()` left no uncompiled object, only its `_call_impl`.
-    if isinstance(callee, FunctionType) and is_torchs_shim(callee.__code__):
-        callee = closure_of(callee)["fn"]
-    return callee if module is None else module
+    uncompiled: Callable[..., Any] = _past_shim(callee) if module is None else module
+    return uncompiled
 
 
 def display_name(callee: object) -> str:
     if (module := module_behind(callee)) is not None:
         return f"{type(module).__name__}.forward"
-    if isinstance(callee, FunctionType) and is_torchs_shim(callee.__code__):
-        callee = closure_of(callee)["fn"]
+    callee = _past_shim(callee)
     while isinstance(callee, functools.partial):
         callee = callee.func
     if isinstance(callee, FunctionType) and _only_forwards(callee):

@@ -40,6 +40,11 @@ def emitted_graph(stage: str) -> Any:
     return next((each for each in candidates if isinstance(each, torch.fx.GraphModule)), None)
 
 
+def printed(module: Any) -> str:
+    """A graph as torch prints it in its trace."""
+    return str(module.print_readable(print_output=False, include_stride=True, include_device=True))
+
+
 def source_name(source: Any) -> str:
     name = getattr(source, "name", "")
     return str(name() if callable(name) else name)

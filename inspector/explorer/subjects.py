@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from inspector.dynamo import entries
-from inspector.dynamo.controls import size_history
+from inspector.dynamo.controls import isolation, size_history
 from inspector.errors import InspectorError
 from inspector.explorer.inputs import Arguments
 from inspector.fx.specialize import Specialized
@@ -119,12 +119,11 @@ class TorchSubject(Subject):
         if key not in self._wrappers:
             # Functions that are called across a graph break are compiled on their own code,
             # which the user's cache shares. From 2.13 on, torch can keep our entries apart.
-            can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
             self._wrappers[key] = torch.compile(
                 self._entry,
                 backend=options.backend,
                 dynamic=options.dynamic,
-                **({"isolate_recompiles": True} if can_isolate else {}),
+                **isolation(),
             )
         if isinstance(self._fn, FunctionType) and not self._calls_owner:
             return self._wrappers[key]

@@ -9,6 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from inspector.fx.annotator import Annotator
+from inspector.fx.writes import tensors_in
 
 #: Takes the class, its own `forward`, and the arguments of that.
 Intercept = Callable[..., Any]
@@ -58,8 +59,7 @@ def record_whole(
 ) -> Any:
     """Runs `forward`, and records one call of `cls.apply` in the place of its operations."""
     has_context = bool(args) and isinstance(args[0], torch.autograd.function.FunctionCtx)
-    inputs = [each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-    versions = {id(each): each._version for each in inputs}
+    versions = {id(each): each._version for each in tensors_in((args, kwargs))}
 
     def apart(tensor: torch.Tensor) -> torch.Tensor:
         # An input that is returned untouched must not come to stand for the result elsewhere.

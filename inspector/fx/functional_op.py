@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from inspector.errors import InspectorError
 from inspector.fx import schemas, writes
+from inspector.fx.writes import tensors_in
 from inspector.model import SchemaKind
 from inspector.observe.upstream import Private
 from inspector.observe.values import describe, error_text
@@ -118,13 +119,9 @@ def _written(op: Any, args: Any, kwargs: Any) -> list[Any]:
     return [given.get(each.name, each.default_value) for each in declared]
 
 
-def _tensors(values: Any) -> list[torch.Tensor]:
-    return [each for each in pytree.tree_leaves(values) if isinstance(each, torch.Tensor)]
-
-
 def _run_on_clones(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     # A tensor that is passed twice stays one tensor, so that the op sees its own writes.
-    clones = {id(tensor): tensor.clone() for tensor in _tensors(_written(op, args, kwargs))}
+    clones = {id(tensor): tensor.clone() for tensor in tensors_in(_written(op, args, kwargs))}
     args, kwargs = pytree.tree_map(lambda each: clones.get(id(each), each), (args, kwargs))
     result = op(*args, **kwargs)
     count = len(op._schema.returns)
@@ -143,16 +140,16 @@ def _run_on_clones(op: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _functionalize(op: Any, functional: Any, /, *args: Any, **kwargs: Any) -> Any:
     api = _FUNCTIONALIZE()
     targets = _written(op, args, kwargs)
-    given = _tensors((args, kwargs))
+    given = tensors_in((args, kwargs))
     if not any(map(_IS_FUNCTIONAL, given)):
         with api.redispatch_to_next():
             return op(*args, **kwargs)
-    if not all(map(_IS_FUNCTIONAL, _tensors(targets))):
+    if not all(map(_IS_FUNCTIONAL, tensors_in(targets))):
         raise InspectorError(
             f"{op} writes a tensor that the functionalized function did not receive or create. "
             "Pass that tensor as an argument."
         )
-    _refuse_overlap(op, _tensors(targets))
+    _refuse_overlap(op, tensors_in(targets))
     for tensor in filter(_IS_FUNCTIONAL, given):
         api.sync(tensor)
     args, kwargs = api.unwrap_tensors((args, kwargs))
@@ -160,7 +157,7 @@ def _functionalize(op: Any, functional: Any, /, *args: Any, **kwargs: Any) -> An
         results = functional(*args, **kwargs)
     count = len(op._schema.returns)
     results = [results] if count + len(targets) == 1 else list(results)
-    for target, update in zip(_tensors(targets), _tensors(results[count:]), strict=True):
+    for target, update in zip(tensors_in(targets), tensors_in(results[count:]), strict=True):
         api.replace(target, update)
         api.commit_update(target)
         api.sync(target)
@@ -184,10 +181,10 @@ def _refuse_overlap(op: Any, targets: list[torch.Tensor]) -> None:
 def _without_gradient(functional: Any, /, *args: Any, **kwargs: Any) -> Any:
     with _BELOW_AUTOGRAD():
         results = functional(*args, **kwargs)
-    tracked = [each for each in _tensors((args, kwargs)) if each.requires_grad]
+    tracked = [each for each in tensors_in((args, kwargs)) if each.requires_grad]
     if not tracked or not torch.is_grad_enabled():
         return results
-    made = _tensors(results)
+    made = tensors_in(results)
     attached = iter(_NoBackward.apply(str(functional), lambda: made, *tracked))
     return pytree.tree_map_only(torch.Tensor, lambda _: next(attached), results)
 

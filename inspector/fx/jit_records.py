@@ -11,13 +11,12 @@ from typing import Any
 
 import torch
 
-from inspector.dynamo import graph_facts
+from inspector.dynamo import ambient, graph_facts
 from inspector.dynamo.capture import capture
 from inspector.fx import keys, mutations
 from inspector.fx.annotator import mark_of
 from inspector.fx.arguments import function_name
 from inspector.fx.recorder import Traced
-from inspector.fx.tracer import printed
 from inspector.model import Compilation, Guard, NodeKind
 from inspector.model.compilation import Detail
 from inspector.observe import hub, sources
@@ -32,7 +31,7 @@ _WRAPPING = re.compile(r"\A.*?'{3}\s*(#include[^\n]*\s*)*|\s*'{3}[^\n]*\)\s*\Z",
 
 
 def new_compilation(identifier: str, fn: Any, key: keys.Key) -> Compilation:
-    compilation = Compilation(identifier, function_name(fn), modes=keys.mode_names())
+    compilation = Compilation(identifier, function_name(fn), modes=ambient.mode_names())
     code = getattr(inspect.unwrap(getattr(fn, "forward", fn)), "__code__", None)
     if code is not None:
         compilation.location = sources.locate(code.co_filename, code.co_firstlineno)
@@ -49,7 +48,7 @@ def observing(
     with capture(compilation) as artifacts:
         with hub.contained("Reading a traced graph"):
             # It stands where dynamo's graph does, and links to the later stages in the same way.
-            artifacts.take("dynamo_output_graph", printed(module))
+            artifacts.take("dynamo_output_graph", graph_facts.printed(module))
             graph_facts.snapshot(artifacts, "dynamo", module)
         if first != "dynamo":
             compilation._add_step(partial(_rename, first))

@@ -136,14 +136,6 @@ def make_key(
     return key
 
 
-def mode_names() -> tuple[str, ...]:
-    return tuple(type(mode).__name__ for mode in ambient.mode_stack())
-
-
-def _switch(on: bool) -> str:
-    return "on" if on else "off"
-
-
 def _settings() -> Key:
     casts = [
         f"{kind} {_short(torch.get_autocast_dtype(kind))}"
@@ -156,8 +148,8 @@ def _settings() -> Key:
     ]
     inference = torch.is_inference_mode_enabled()
     return {
-        "grad mode": Setting(CauseKind.GRAD_MODE, _switch(torch.is_grad_enabled())),
-        "inference mode": Setting(CauseKind.INFERENCE_MODE, _switch(inference)),
+        "grad mode": Setting(CauseKind.GRAD_MODE, changes.switch_text(torch.is_grad_enabled())),
+        "inference mode": Setting(CauseKind.INFERENCE_MODE, changes.switch_text(inference)),
         "the autocast state": Setting(CauseKind.AUTOCAST, ", ".join(casts) or "off"),
         "the mode stack": Setting(CauseKind.FUNCTION_MODE, ", ".join(modes) or "empty"),
         "the default dtype": Setting(CauseKind.GLOBAL_STATE, _short(torch.get_default_dtype())),

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from inspector.dynamo import entries
-from inspector.dynamo.controls import size_history
+from inspector.dynamo.controls import isolation, size_history
+from inspector.observe.patches import overlaid
 from inspector.observe.sources import in_package
 from inspector.observe.upstream import Private
 
@@ -73,9 +74,8 @@ class Target:
             if name not in names and "torch_dynamo_resume_in" not in name:
                 self.callees.add(name)
 
-        options: dict[str, Any] = {"backend": backend, "dynamic": self.dynamic}
-        if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
-            options["isolate_recompiles"] = True  # Callees keep their room for recompiles.
+        # Isolated, so that callees keep their room for recompiles.
+        options = {"backend": backend, "dynamic": self.dynamic, **isolation()}
         holder, attribute = size_history.locate()
         history = getattr(holder, attribute)
         try:
@@ -128,12 +128,5 @@ def _cloned_forward(module: Any) -> Iterator[None]:
     code = getattr(inspect.unwrap(module.forward), "__code__", None)
     if code is not None and not in_package(code.co_filename, "torch"):
         stand_ins["forward"] = _clone(module.forward)
-    attributes = vars(module)
-    before = {name: attributes[name] for name in stand_ins if name in attributes}
-    try:
-        attributes.update(stand_ins)
+    with overlaid(vars(module), stand_ins):
         yield
-    finally:
-        for name in stand_ins:
-            attributes.pop(name, None)
-        attributes.update(before)

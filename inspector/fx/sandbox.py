@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from inspector.fx import writes
 from inspector.fx.arguments import Arguments, ModuleState, Signature, modules_of
 from inspector.fx.keys import module_tensors
+from inspector.fx.writes import tensors_in
 
 
 @dataclass
@@ -46,10 +47,6 @@ def fingerprint(tensor: torch.Tensor) -> object:
         dense.view(tensor.shape).copy_(tensor.detach())
         return tensor.dtype, tuple(tensor.shape), hash(dense.view(torch.uint8).numpy().tobytes())
     return None
-
-
-def _tensors(values: Any) -> list[torch.Tensor]:
-    return [each for each in pytree.tree_leaves(values) if isinstance(each, torch.Tensor)]
 
 
 class Sandbox:
@@ -130,7 +127,7 @@ class Sandbox:
                 run.values[f"`{name}` after the call"] = tensor
             run.values = {name: _frozen(value) for name, value in run.values.items()}
             if gradients:
-                run.values.update(self._gradients(_tensors([*results.leaves.values()]), given))
+                run.values.update(self._gradients(tensors_in([*results.leaves.values()]), given))
         return run
 
     def _gradients(self, results: list[torch.Tensor], given: dict[str, Any]) -> dict[str, Any]:
@@ -266,28 +263,29 @@ class _Watcher(TorchDispatchMode):  # type: ignore[misc]
         if not hasattr(op, "_schema"):
             return op(*args, **kwargs)
         arguments = writes.bind(op, args, kwargs)
-        operands = _tensors(arguments)
+        operands = tensors_in(arguments)
         written = writes.written_names(op, arguments)
         # A tensor made from Python data enters through `lift_fresh`, and is the call's own.
         if op is torch.ops.aten.lift_fresh.default:
             self.own.update(map(writes.storage_of, operands))
         self.sandbox.note_operands(arguments, self.own)
-        for tensor in _tensors([arguments.get(name) for name in written]):
+        targets = tensors_in([arguments.get(name) for name in written])
+        for tensor in targets:
             self._wrote(tensor, tensor.detach().clone)
         read_only = [
             (name, tensor, tensor.detach().clone())
             for name, value in arguments.items()
             if op.namespace not in ("aten", "prims", "prim") and name not in written
-            for tensor in _tensors(value)
+            for tensor in tensors_in(value)
         ]
         if torch.Tag.nondeterministic_seeded in op.tags and arguments.get("dropout_p") != 0:
             self.run.is_random = True
         self._see(operands)
         result = op(*args, **kwargs)
-        self._see([*operands, *_tensors(result)])
-        made = {writes.storage_of(each) for each in _tensors(result)} - {None}
+        self._see([*operands, *tensors_in(result)])
+        made = {writes.storage_of(each) for each in tensors_in(result)} - {None}
         self.own |= made - {writes.storage_of(each) for each in operands}
-        declared = {writes.storage_of(t) for name in written for t in _tensors(arguments.get(name))}
+        declared = set(map(writes.storage_of, targets))
         may_alias = any(each.alias_info is not None for each in op._schema.returns)
         for name, tensor, before in read_only:
             storage = writes.storage_of(tensor)

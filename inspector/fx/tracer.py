@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from inspector.dynamo.graph_facts import printed
 from inspector.fx import writes
 from inspector.fx.annotator import mark_of
 from inspector.fx.arguments import Arguments, Signature, keywords, require_callable
@@ -50,10 +51,6 @@ def _writes_shared_memory(traced: Traced) -> bool:
     storages = [writes.storage_of(writes.value_of(node)) for node in traced.inputs]
     counts = Counter(storages)
     return any(counts[storages[index]] > 1 for index in written_inputs(traced))
-
-
-def printed(module: Any) -> str:
-    return str(module.print_readable(print_output=False, include_stride=True, include_device=True))
 
 
 def as_stage(name: str, traced: Traced) -> Stage:

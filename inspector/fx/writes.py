@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.utils import _pytree as pytree
 
 from inspector.fx import schemas
 from inspector.observe.upstream import Private
@@ -65,6 +66,10 @@ def storage_of(value: Any) -> int | None:
         with suppress(RuntimeError, NotImplementedError), torch._C.DisableTorchFunction():
             return int(value.untyped_storage()._cdata)
     return None
+
+
+def tensors_in(values: Any) -> list[torch.Tensor]:
+    return [each for each in pytree.tree_leaves(values) if isinstance(each, torch.Tensor)]
 
 
 def bind(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

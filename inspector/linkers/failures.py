@@ -79,6 +79,11 @@ def _entered_inner_graph(error: BaseException) -> bool:
     return any(frame.f_code.co_name == "fgraph_to_python" for frame, _ in frames)
 
 
+def raises(error: BaseException) -> str:
+    """How a node failed, as a clause."""
+    return f"raises {error_text(error, lines=1)}"
+
+
 def refusal(error: BaseException) -> str:
     """Why a conversion failed, as a clause."""
     if "conversion for the given" in str(error):

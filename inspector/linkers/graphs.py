@@ -56,6 +56,10 @@ def op_name(node: Apply) -> str:
     return type(op).__name__
 
 
+def op_classes(node: Apply) -> set[str]:
+    return {each.__name__ for each in type(node.op).__mro__}
+
+
 def op_options(node: Apply) -> str:
     """What tells this Op from others of its class, such as `axis=0`."""
     op = core_op(node)
@@ -140,10 +144,9 @@ def _distance(file: str) -> int:
     """0 for the user's own code, 1 for a library, 2 for what says nothing about the model."""
     if sources.in_package(file, *_RUNNERS) or file.startswith("<frozen"):
         return 2
-    path = PurePath(file)
-    if {"site-packages", "dist-packages"} & set(path.parts):
+    if sources.is_installed(file):
         return 1
-    return 2 if path.is_relative_to(sysconfig.get_path("stdlib")) else 0
+    return 2 if PurePath(file).is_relative_to(sysconfig.get_path("stdlib")) else 0
 
 
 def snake_case(name: str) -> str:

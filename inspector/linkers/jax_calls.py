@@ -183,7 +183,7 @@ def _failed(fn: Function, opened: hub.OpenCall, error: Exception) -> None:
     if isinstance(error, failures.GraphError):
         marks, error.recorded = error.marks, True
     elif path := failures.raised_in(portrait, error):
-        marks = {path: Mark("failed", f"raises {error_text(error, lines=1)}")}
+        marks = {path: Mark("failed", failures.raises(error))}
     else:
         marks = {}
     compilation = accounts.graphs_only(name, portrait, marks, error_text(error))

@@ -11,7 +11,6 @@ from inspector.linkers import failures, functions, generated, reference
 from inspector.linkers.checking import SLACK, Culprit, Rung
 from inspector.linkers.functions import Function
 from inspector.linkers.graphs import Graph
-from inspector.observe.values import error_text
 
 
 def rungs(fn: Function, notes: list[str]) -> list[Rung]:
@@ -41,7 +40,7 @@ def rungs(fn: Function, notes: list[str]) -> list[Rung]:
             compiled(inputs)
         except Exception as error:
             if path := failures.raised_in(functions.portrait(fn), error):
-                return path, f"raises {error_text(error, lines=1)}"
+                return path, failures.raises(error)
         return None
 
     def traced(inputs: list[Any]) -> list[Any]:
@@ -72,7 +71,7 @@ def _first_disagreement(function: Any, graph: Graph, inputs: list[Any]) -> Culpr
         try:
             returned = values[statement.callee](*operands)
         except Exception as error:
-            return (index,), f"raises {error_text(error, lines=1)}"
+            return (index,), failures.raises(error)
         results = [returned] if len(node.outputs) == 1 else list(returned)
         values.update(zip(statement.targets, results, strict=True))
         # JAX's constants are Python numbers, and its generators are nothing `perform` can read.

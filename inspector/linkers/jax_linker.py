@@ -14,7 +14,6 @@ from inspector.linkers.graphs import Apply, Graph
 from inspector.linkers.jax_signatures import Signature, signature
 from inspector.linkers.own_linker import OwnLinker
 from inspector.linkers.portrait import Mark, Path, paint
-from inspector.observe.values import error_text
 from inspector.settings import settings
 
 
@@ -68,7 +67,7 @@ class Program:
             path = failures.raised_in(portrait, error)
             if path is None:
                 raise
-            note = f"raises {error_text(error, lines=1)}"
+            note = failures.raises(error)
             self.failure = {path: Mark("failed", note)}
             raise failures.call_error(portrait, path, note, error) from error
         self.seen[signature(inputs, self._static)] = None

@@ -29,10 +29,6 @@ _MEASURES = {"Shape", "Shape_i"}
 _CREATES = {"Alloc", "AllocEmpty", "ARange", "Eye"}
 
 
-def _classes(node: Apply) -> set[str]:
-    return {each.__name__ for each in type(node.op).__mro__}
-
-
 def _is_integer(variable: Variable) -> bool:
     return str(getattr(variable.type, "dtype", "")).startswith(("int", "uint", "bool"))
 
@@ -43,7 +39,7 @@ def _numbers(node: Apply) -> set[int]:
         inner = Graph.of(node.op.fgraph)
         kept = on_host(inner)
         return {index for index, each in enumerate(inner.inputs) if each in kept}
-    classes = _classes(node)
+    classes = graphs.op_classes(node)
     span = next((_NUMBERS[name] for name in classes & _NUMBERS.keys()), slice(0))
     rank = 1 if classes & _READS_VECTORS else 0
     return {
@@ -58,12 +54,12 @@ def on_host(graph: Graph) -> set[Variable]:
     able = {each for each in graph.inputs if _is_integer(each) and each.type.ndim == 0}
     for node in graph.nodes:
         able.update(each for each in node.inputs if isinstance(each, Constant))
-        classes = _classes(node)
+        classes = graphs.op_classes(node)
         if classes & _MEASURES or (able.issuperset(node.inputs) and not classes & _CREATES):
             able.update(node.outputs)
     host: set[Variable] = set()
     for node in reversed(graph.nodes):
-        if _classes(node) & _MEASURES:
+        if graphs.op_classes(node) & _MEASURES:
             host.update(node.outputs)
         elif host.intersection(node.outputs):
             host.update(node.outputs, node.inputs)
@@ -77,7 +73,7 @@ def with_numbers(functor: Callable[..., Any], node: Apply) -> Callable[..., Any]
 
     As tensors they would break the graph under inductor.
     """
-    positions = _numbers(node) if _classes(node) & _TAKES_INTS else ()
+    positions = _numbers(node) if graphs.op_classes(node) & _TAKES_INTS else ()
     known = {i: int(node.inputs[i].data) for i in positions if isinstance(node.inputs[i], Constant)}
     if not known:
         return functor
@@ -93,12 +89,12 @@ def place(functor: Callable[..., Any], node: Apply, host: set[Variable], device:
     """Makes a node's functor take its data from the device, and create its tensors there."""
     if host.intersection(node.outputs):
         return functor
-    if "MakeVector" in _classes(node) and node.inputs:
+    if "MakeVector" in graphs.op_classes(node) and node.inputs:
         return _stacking_on(device, getattr(torch, node.op.dtype))
     numbers = _numbers(node)
     moved = tuple(each in host and index not in numbers for index, each in enumerate(node.inputs))
     creates = (
-        _classes(node) & (_CREATES | {"MakeVector", "TensorFromScalar"})
+        graphs.op_classes(node) & (_CREATES | {"MakeVector", "TensorFromScalar"})
         or graphs.op_name(node) == "ScalarLoop"
         # The conversion of an Op from outside PyTensor may create anything.
         or not type(graphs.core_op(node)).__module__.startswith("pytensor.")

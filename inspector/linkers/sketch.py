@@ -4,7 +4,7 @@ The text has one line for each node. PyTensor's own printer repeats shared subgr
 takes megabytes for a graph of a thousand nodes.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pytensor.compile.sharedvalue import SharedVariable
@@ -24,11 +24,6 @@ class Drawn:
     #: The `Node` behind each of the Apply's inputs.
     operands: list[Node]
     inner: list["Drawn"] = field(default_factory=list)
-
-    def walk(self) -> Iterator["Drawn"]:
-        yield self
-        for each in self.inner:
-            yield from each.walk()
 
 
 # A variable's node, and how the text refers to the variable.

@@ -107,7 +107,7 @@ class _Copies:
                 lines = [each.line for each in generated.Listing.of(function).statements]
                 file = function.__code__.co_filename
                 hits = [n for name, n in failures.frames_of(error) if name == file and n in lines]
-                return ((lines.index(hits[-1]),), torch_steps.raises(error)) if hits else None
+                return ((lines.index(hits[-1]),), failures.raises(error)) if hits else None
         for index, node in enumerate(self.graph.nodes):
             for got, wanted in zip(actual[index], expected[index], strict=True):
                 values = not reference.has_arbitrary_values(node)

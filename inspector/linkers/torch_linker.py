@@ -173,7 +173,7 @@ class Program:
 
 def _may_size_from_data(graph: Graph) -> bool:
     for node in graphs.every_node(graph):
-        classes = {each.__name__ for each in type(node.op).__mro__}
+        classes = graphs.op_classes(node)
         indexes = any(name.startswith("Advanced") for name in classes)
         masks = any(getattr(each.type, "dtype", "") == "bool" for each in node.inputs[1:])
         scalar = "ScalarOp" in classes

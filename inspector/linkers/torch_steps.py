@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from inspector.linkers import failures, graphs, reference
+from inspector.linkers.failures import raises
 from inspector.linkers.generated import Listing
 from inspector.linkers.graphs import Apply, Graph, Variable
 from inspector.linkers.portrait import Path, Portrait
 from inspector.linkers.tensors import to_array, to_tensor
 from inspector.observe import hub
-from inspector.observe.values import error_text
 
 
 @dataclass
@@ -54,10 +54,6 @@ def _aside() -> Iterator[None]:
     """Keeps a run that the user did not ask for out of recordings, warnings and random state."""
     with hub.muted(), warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
         yield
-
-
-def raises(error: BaseException) -> str:
-    return f"raises {error_text(error, lines=1)}"
 
 
 @dataclass(frozen=True)

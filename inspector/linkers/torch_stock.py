@@ -1,7 +1,7 @@
 """Running the code of a stock `mode="PYTORCH"` function aside, as its own linker would."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from copy import copy
 from typing import Any
 
@@ -12,6 +12,7 @@ from pytensor.link.pytorch.dispatch import pytorch_typify
 from inspector.linkers import functions, torch_code, torch_steps
 from inspector.linkers.functions import Function
 from inspector.linkers.graphs import Graph
+from inspector.observe.patches import overlaid
 
 
 def tensors(inputs: Sequence[Any]) -> list[Any]:
@@ -28,19 +29,10 @@ def find_fault(fn: Function, inputs: Sequence[Any], error: Exception) -> torch_s
     return torch_steps.find_fault(function, graph, operands, functions.portrait(fn), error)
 
 
-@contextmanager
-def functors_in_place(runner: Any | None) -> Iterator[None]:
+def functors_in_place(runner: Any | None) -> AbstractContextManager[None]:
     """Puts a stock runner's functors where its guards look for them, as it does for a call."""
-    namespace = vars(pytensor.link.utils)
     functors = {name[1:]: functor for name, functor in getattr(runner, "gen_functors", ())}
-    before = {name: namespace[name] for name in functors.keys() & namespace.keys()}
-    try:
-        namespace.update(functors)
-        yield
-    finally:
-        for name in functors:
-            namespace.pop(name, None)
-        namespace.update(before)
+    return overlaid(vars(pytensor.link.utils), functors)
 
 
 def run(fn: Function, function: Any, inputs: Sequence[Any], backend: str | None) -> Any:

@@ -1,8 +1,8 @@
 """Changes to other libraries that are all undone when the last recording closes."""
 
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -36,6 +36,19 @@ class Patches(ExitStack):
         watcher = _ImportWatcher(module, action)
         self.callback(watcher.retire)
         sys.meta_path.insert(0, watcher)
+
+
+@contextmanager
+def overlaid(namespace: dict[str, Any], values: Mapping[str, Any]) -> Iterator[None]:
+    """Puts `values` into a namespace for the block, and then what was there before."""
+    before = {name: namespace[name] for name in values if name in namespace}
+    try:
+        namespace.update(values)
+        yield
+    finally:
+        for name in values:
+            namespace.pop(name, None)
+        namespace.update(before)
 
 
 class _ImportWatcher(MetaPathFinder):

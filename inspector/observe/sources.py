@@ -46,6 +46,11 @@ def in_package(file: str, *packages: str) -> bool:
     return any(home and PurePath(file).is_relative_to(PurePath(home).parent) for home in homes)
 
 
+def is_installed(file: str) -> bool:
+    """Whether a file is part of any installed package."""
+    return not {"site-packages", "dist-packages"}.isdisjoint(PurePath(file).parts)
+
+
 def users_frame(stack: Sequence[tuple[str, int]]) -> tuple[str, int] | None:
     """The innermost frame that is neither torch's nor Python's own; failing that, the innermost."""
     outside = [frame for frame in stack if _is_users(frame[0])]

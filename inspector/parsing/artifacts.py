@@ -24,6 +24,7 @@ _STAGES = {
     "after_post_grad_graph": "inductor",
     "inductor_output_code": "kernels",
 }
+_GUARDS = "dynamo_cpp_guards_str"
 _CACHE = re.compile(r"(fx_graph|aotautograd)_cache_(hit|miss|bypass)")
 _MATCHED = "Links to earlier stages were matched from the printed text."
 
@@ -69,6 +70,11 @@ class Artifacts:
             is_backward = stage == "inductor" and "backward" in self.texts and stage in self.texts
         return f"backward_{stage}" if is_backward else stage
 
+    @staticmethod
+    def takes(name: str) -> bool:
+        """Whether `take` has a use for artifacts of this name."""
+        return name in _STAGES or name == _GUARDS or bool(_CACHE.fullmatch(name))
+
     def take(self, name: str, payload: str | None) -> bool:
         """Keeps an artifact that goes by torch's `name`, and says whether it was of use."""
         if cache := _CACHE.fullmatch(name):
@@ -77,7 +83,7 @@ class Artifacts:
                 cache[1] == "fx_graph" and "backward_kernels" not in self.texts
             ):
                 self.disk_cache = cache[2]
-        elif name == "dynamo_cpp_guards_str":
+        elif name == _GUARDS:
             self.guard_tree = payload or ""
         elif payload and (stage := self.stage_of(name, payload)):
             if stage == "dynamo":

@@ -41,7 +41,7 @@ def sizes_text(sizes: Sizes) -> str:
     return "(" + ", ".join("any" if size is None else str(size) for size in sizes) + ")"
 
 
-def _switch(value: object) -> str:
+def switch_text(value: object) -> str:
     return {True: "on", False: "off"}[value] if isinstance(value, bool) else str(value)
 
 
@@ -50,7 +50,7 @@ def named_settings(state: Mapping[str, Any]) -> dict[tuple[CauseKind, str], str]
     named = {}
     for key, value in state.items():
         if key == "grad_mode":
-            named[CauseKind.GRAD_MODE, "grad mode"] = _switch(value)
+            named[CauseKind.GRAD_MODE, "grad mode"] = switch_text(value)
         elif key == "autocast_state" and isinstance(value, dict):
             pairs = zip(value.get("enabled", ()), value.get("dtype", ()), strict=False)
             active = sorted({_DTYPES.get(dtype, str(dtype)) for on, dtype in pairs if on})
@@ -59,7 +59,7 @@ def named_settings(state: Mapping[str, Any]) -> dict[tuple[CauseKind, str], str]
             named[CauseKind.AUTOCAST, "autocast"] = text + uncached
         else:
             shown = _DTYPES.get(value, value) if key == "default_dtype" else value
-            named[CauseKind.GLOBAL_STATE, _SETTING_NAMES.get(key, key)] = _switch(shown)
+            named[CauseKind.GLOBAL_STATE, _SETTING_NAMES.get(key, key)] = switch_text(shown)
     return named
 
 

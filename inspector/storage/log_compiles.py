@@ -56,11 +56,6 @@ class Compile:
         return self.code and Location(self.code.file, self.code.line)
 
 
-_TEXTS = re.compile(
-    r"dynamo_output_graph|dynamo_cpp_guards_str|aot_(inference|forward|backward)_graph"
-    r"|(inductor|after)_post_grad_graph|inductor_output_code"
-)
-_VERDICTS = re.compile(r"(fx_graph|aotautograd)_cache_(hit|miss|bypass)")
 _OPENERS = ("recompile_reasons", "dynamo_start")
 
 
@@ -97,8 +92,7 @@ class Process:
     def _take(self, record: Record) -> None:
         name = record.name
         if name not in self._handlers:
-            wanted = _TEXTS.fullmatch(name) or _VERDICTS.fullmatch(name)
-            self._handlers[name] = self._artifact if wanted else None
+            self._handlers[name] = self._artifact if Artifacts.takes(name) else None
         if handler := self._handlers[name]:
             metadata = record.metadata()
             if compile_ := self._compile_of(name, metadata):

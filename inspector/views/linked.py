@@ -9,6 +9,7 @@ from pathlib import PurePath
 from typing import Any
 
 from inspector.model import Compilation, Journal, Location, Node, NodeKind, Stage
+from inspector.observe.sources import is_installed
 from inspector.views import wording
 from inspector.views.listing import PAGE, Listing
 from inspector.views.markup import Child, Element, chip, el, quoted
@@ -147,7 +148,7 @@ class Linked:
         places = [n.location for stage in self.stages.values() for n in stage.nodes if n.location]
         home = self._compilation.location
         reached = {file for file, _ in self.by_line}
-        if home and {"site-packages", "dist-packages"} & set(PurePath(home.file).parts):
+        if home and is_installed(home.file):
             # A library's file that only passes the call on is a decorator, and tells nothing.
             reached = {location.file for location in places}
         if home and (not places or home.file in reached):
