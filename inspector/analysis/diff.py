@@ -76,11 +76,11 @@ def _conditions(compilation: Compilation) -> dict[str, dict[str, Guard]]:
     return by_name
 
 
-def input_changes(before: Stage, after: Stage) -> list[NodeChange]:
+def input_changes(changes: Iterable[NodeChange]) -> list[NodeChange]:
     """The inputs and constants that came, went or have another type."""
     return [
         row
-        for row in graph_changes(before, after)
+        for row in changes
         if row.change != Change.SAME
         and (node := row.after or row.before)
         and node.kind in (NodeKind.INPUT, NodeKind.CONSTANT)

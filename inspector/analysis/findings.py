@@ -30,11 +30,15 @@ class _Trouble:
     seconds: float = 0.0
 
 
+#: By function, name and kind of change.
+_Troubles = dict[tuple[str, str, str], _Trouble]
+
+
 def findings(journal: Journal) -> list[Finding]:
-    limited = list(_limits(journal))
+    troubles = _troubles(journal)
     found = [
-        *limited,
-        *_recompiles(journal),
+        *_limits(journal, troubles),
+        *_recompiles(journal, troubles),
         *{each.message: each for each in _near_limit(journal)}.values(),
         *(_break(journal, site) for site in journal.breaks if not site.internal),
         *_failures(journal),
@@ -50,8 +54,8 @@ def _is_generated(journal: Journal, function: str) -> bool:
     return any(each.function == function and each.generated for each in journal.compilations)
 
 
-def _troubles(journal: Journal) -> dict[tuple[str, str, str], _Trouble]:
-    troubles: dict[tuple[str, str, str], _Trouble] = defaultdict(_Trouble)
+def _troubles(journal: Journal) -> _Troubles:
+    troubles: _Troubles = defaultdict(_Trouble)
     for compilation in list(journal.compilations):
         for cause in compilation.causes:
             function = compilation.function.partition(" after line ")[0]
@@ -66,11 +70,11 @@ def _troubles(journal: Journal) -> dict[tuple[str, str, str], _Trouble]:
     return troubles
 
 
-def _recompiles(journal: Journal) -> Iterator[Finding]:
+def _recompiles(journal: Journal, every: _Troubles) -> Iterator[Finding]:
     told = {(limit.function, cause.name) for limit in journal.limits for cause in limit.causes}
     # Changes that came together and have one fix make one finding.
     together: dict[tuple[str, str, tuple[str, ...]], list[_Trouble]] = defaultdict(list)
-    for (function, name, _), trouble in _troubles(journal).items():
+    for (function, name, _), trouble in every.items():
         if (function, name) not in told:
             fix = fix_for(trouble.history, trouble.compilations[0].generated)
             advice = re.sub(rf"(?<=[`(]){re.escape(name)}(?!\w)", "", fix)
@@ -105,8 +109,7 @@ def _eager_seconds(journal: Journal, function: str) -> float:
     return sum(run.seconds for run in runs if run.call.outcome == Outcome.EAGER)
 
 
-def _limits(journal: Journal) -> Iterator[Finding]:
-    troubles = _troubles(journal)
+def _limits(journal: Journal, troubles: _Troubles) -> Iterator[Finding]:
     limits = {limit.function: limit for limit in reversed(journal.limits)}
     for run in journal.calls.runs:
         # The limit was reached before recording began, so only its effect was seen.

@@ -148,8 +148,7 @@ class Specialized:
             arguments = Arguments(self._signature, args, kwargs, self._options.static)
             # The modes on the stack are in the key, and what they do is in the graph.
             with torch._C.DisableTorchFunction():
-                state = keys.module_tensors(modules_of(self._fn, arguments))
-                key, entry = self._look_up(arguments, state)
+                state, key, entry = self._look_up(arguments)
             if entry is None:
                 entry = self._build(key, arguments, state, call)
             else:
@@ -162,11 +161,13 @@ class Specialized:
                 return self._run(entry, {**state, **arguments.leaves})
 
     def _look_up(
-        self, arguments: Arguments, state: Mapping[str, torch.Tensor]
-    ) -> tuple[keys.Key, _Entry | None]:
-        if self._options.skip_specialization and self._entries:
-            return {}, next(iter(self._entries.values()))
+        self, arguments: Arguments
+    ) -> tuple[dict[str, torch.Tensor], keys.Key, _Entry | None]:
+        """The tensors of the call's modules, its key, and the entry that fits it."""
         modules = modules_of(self._fn, arguments)
+        state = keys.module_tensors(modules)
+        if self._options.skip_specialization and self._entries:
+            return state, {}, next(iter(self._entries.values()))
         key = keys.make_key(arguments, self._options.static, modules, state, self._options.device)
         # Leaving out an argument is the same call as passing its default.
         for name, default in self._signature.defaults.items():
@@ -176,7 +177,7 @@ class Specialized:
         if len(order) > 1:
             key["the order of keywords"] = keys.Setting(CauseKind.CONTAINER, ", ".join(order))
         entry = self._entries.get(frozenset(key.items()))
-        return key, entry if entry and entry.captured == entry.captured_now() else None
+        return state, key, entry if entry and entry.captured == entry.captured_now() else None
 
     def _keep(self, entry: _Entry) -> None:
         self._entries[entry.token] = entry
@@ -302,8 +303,7 @@ class Specialized:
     def _cached_only(self, /, *args: Any, **kwargs: Any) -> Any:
         """A call that leaves the cache as it is: a miss runs eagerly."""
         arguments = Arguments(self._signature, args, kwargs, self._options.static)
-        state = keys.module_tensors(modules_of(self._fn, arguments))
-        entry = self._look_up(arguments, state)[1]
+        state, _, entry = self._look_up(arguments)
         if entry is None:
             return self._fn(*args, **kwargs)
         with as_traced():
@@ -312,8 +312,7 @@ class Specialized:
     def _would_recompile(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Cause]:
         arguments = Arguments(self._signature, args, kwargs, self._options.static)
         with torch._C.DisableTorchFunction():
-            state = keys.module_tensors(modules_of(self._fn, arguments))
-            key, entry = self._look_up(arguments, state)
+            _, key, entry = self._look_up(arguments)
             if entry is not None:
                 return []
             unknown = Cause(CauseKind.UNKNOWN, self._name, "", "nothing is compiled yet")

@@ -42,12 +42,14 @@ def diff(before: Compilation, after: Compilation, stage: str) -> dict[str, objec
     if dropped := [each.id for each in (before, after) if each.dropped]:
         parts.append(message(f"`{dropped[0]}` cannot be compared. {DROPPED}"))
     else:
+        compared = {first, stage} if stages else ()
+        nodes = {name: graph_changes(before.stages[name], after.stages[name]) for name in compared}
         if stages:
-            changes = input_changes(before.stages[first], after.stages[first])
+            changes = input_changes(nodes[first])
             parts += [el("h4", "Inputs"), _inputs(changes, before.id, after.id)]
         parts += [el("h4", "Guards"), *_guards(guard_changes(before, after), before.id, after.id)]
         if stages:
-            parts += _graph(graph_changes(before.stages[stage], after.stages[stage]), after, stage)
+            parts += _graph(nodes[stage], after, stage)
         else:
             parts += [el("h4", "Graph"), message("The two have no stage in common.")]
     return {"stages": stages, "stage": stage, "body": parts}

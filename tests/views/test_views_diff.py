@@ -56,8 +56,8 @@ def test_symbols_may_be_renamed_but_not_merged():
         graph.nodes[0].type = text
         return graph
 
-    assert input_changes(typed("f32[s0, s1]"), typed("f32[s77, s27]")) == []
-    (row,) = input_changes(typed("f32[s0, s1]"), typed("f32[s77, s77]"))
+    assert input_changes(graph_changes(typed("f32[s0, s1]"), typed("f32[s77, s27]"))) == []
+    (row,) = input_changes(graph_changes(typed("f32[s0, s1]"), typed("f32[s77, s77]")))
     assert (row.change, row.after.name) == (Change.RETYPED, "x")
 
 
