@@ -75,6 +75,8 @@ def fix_for(history: Sequence[Cause], generated: bool = False) -> str:
             return (
                 f"Give {name} one dtype before the call: `{cause.name}.to(torch.{cause.before})`."
             )
+        case CauseKind.STRIDE if cause.aspect == "storage offset":
+            return f"Pass `{cause.name}.clone()`, which starts where its memory does."
         case CauseKind.STRIDE if generated:
             return f"Pass `np.ascontiguousarray({cause.name})`."
         case CauseKind.REQUIRES_GRAD if cause.detail == "parameter":

@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from inspector.errors import InspectorError
 from inspector.fx.annotator import mark_of
 from inspector.fx.recorder import Traced, with_graph
-from inspector.fx.writes import storage_of
+from inspector.fx.writes import bind, storage_of, tensors_in, value_of
 from inspector.observe.upstream import Private
 from inspector.observe.values import describe
 
@@ -50,6 +50,25 @@ def runnable(traced: Traced) -> Traced:
     return copy
 
 
+def addresses_storage(traced: Traced) -> bool:
+    """Whether an operation such as `as_strided` counts from the start of a tensor's memory."""
+    return any(
+        bind(node.target, node.args, node.kwargs).get("storage_offset") is not None
+        for node in traced.module.graph.nodes
+        if hasattr(node.target, "_schema")
+    )
+
+
+def why_not_compiled(traced: Traced, inputs: Sequence[torch.Tensor]) -> str:
+    """Why a backend could get this graph wrong. Empty if it can be trusted with it."""
+    values = tensors_in([value_of(node) for node in traced.module.graph.nodes])
+    if any(isinstance(size, torch.SymInt) for value in values for size in value.shape):
+        return "A size depends on data, and generated code would not check its bounds"
+    if addresses_storage(traced) and any(each.storage_offset() for each in inputs):
+        return "An operation counts from the start of memory, where an input does not start"
+    return ""
+
+
 def compile_graph(
     backend: Backend, traced: Traced, inputs: Sequence[torch.Tensor]
 ) -> Callable[..., Any]:
@@ -65,7 +84,10 @@ def compile_graph(
         # That an argument is also a global is no part of the key, so it must not be compiled in.
         if storage_of(inputs[index]) in arguments:
             examples[index] = inputs[index].clone()
-    # Sizes that depend on data need a shape environment, and so does the disk cache.
+    # Numbers that depend on data need a shape environment, and so does the disk cache.
     mode = _FAKE_MODE(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
+    # Given real tensors, AOTAutograd makes their sizes symbolic and leaves it to dynamo to check
+    # what it then assumes of them. No dynamo is here, so it gets fake tensors of fixed sizes.
+    fakes = [mode.from_tensor(each, static_shapes=True) for each in examples]
     with _TRACING(_CONTEXT(mode)):
-        return backend(module, examples)
+        return backend(module, fakes)

@@ -30,14 +30,17 @@ TRACED = "traced"
 _WRAPPING = re.compile(r"\A.*?'{3}\s*(#include[^\n]*\s*)*|\s*'{3}[^\n]*\)\s*\Z", re.DOTALL)
 
 
-def new_compilation(identifier: str, fn: Any, key: keys.Key) -> Compilation:
+def new_compilation(identifier: str, fn: Any) -> Compilation:
     compilation = Compilation(identifier, function_name(fn), modes=ambient.mode_names())
     code = getattr(inspect.unwrap(getattr(fn, "forward", fn)), "__code__", None)
     if code is not None:
         compilation.location = sources.locate(code.co_filename, code.co_firstlineno)
+    return compilation
+
+
+def add_guards(compilation: Compilation, key: keys.Key) -> None:
     guards = [Guard(name, text) for name, text in keys.conditions(key)]
     compilation._add_step(lambda detail: detail.guards.extend(guards))
-    return compilation
 
 
 @contextmanager

@@ -29,6 +29,8 @@ class TensorField(NamedTuple):
     requires_grad: bool
     #: Whether its values are yet to be conjugated, or negated.
     lazy: tuple[bool, bool]
+    #: Where it starts in its memory. None unless the graph depends on that.
+    offset: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,6 +138,16 @@ def make_key(
     return key
 
 
+def with_offsets(key: Key, tensors: Mapping[str, Any]) -> Key:
+    """The key of a graph that depends on where its tensors start."""
+    return {
+        name: part._replace(offset=tensors[name].storage_offset())
+        if isinstance(part, TensorField)
+        else part
+        for name, part in key.items()
+    }
+
+
 def _settings() -> Key:
     casts = [
         f"{kind} {_short(torch.get_autocast_dtype(kind))}"
@@ -202,6 +214,9 @@ def _changes(name: str, old: Any, new: Any, shared: Collection[str]) -> Iterator
         yield from changes.tensor_changes(name, _facts(old), _facts(new))
         if old.device != new.device:
             yield Cause(CauseKind.DEVICE, name, str(old.device), str(new.device), aspect="device")
+        if old.offset != new.offset:
+            offsets = str(old.offset), str(new.offset)
+            yield Cause(CauseKind.STRIDE, name, *offsets, aspect="storage offset")
     elif isinstance(new, Nesting):
         if new.kind in (list, tuple):
             lengths = str(len(old.labels)), str(len(new.labels))
@@ -266,6 +281,8 @@ def columns(key: Key) -> dict[str, str]:
             cells[f"{name}.dtype"] = _short(part.dtype) + " (lazy view)" * any(part.lazy)
             cells[f"{name}.device"] = str(part.device)
             cells[f"{name}.requires_grad"] = str(part.requires_grad)
+            if part.offset is not None:
+                cells[f"{name}.storage_offset"] = str(part.offset)
         else:
             cells[name.removeprefix("the ")] = _text(part)
     return cells
@@ -277,6 +294,7 @@ def conditions(key: Key) -> Iterator[tuple[str, str]]:
         if isinstance(part, TensorField):
             grad = "with" if part.requires_grad else "without"
             layout = f"strides {changes.sizes_text(part.stride)}"
+            layout += "" if part.offset is None else f", storage offset {part.offset}"
             yield name, f"is {_text(part)} on {part.device}, {layout}, {grad} requires_grad"
         elif isinstance(part, Setting | Aliasing):
             yield "settings", f"{name}: {_text(part)}"

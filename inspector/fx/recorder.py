@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 from inspector.dynamo.controls import patch_config
 from inspector.errors import InspectorError
 from inspector.fx import custom_functions
-from inspector.fx.annotator import Annotator, is_users, mark_of
+from inspector.fx.annotator import Annotator, is_users, mark_of, set_mark
 from inspector.fx.arguments import (
     Arguments,
     ModuleState,
@@ -35,6 +35,7 @@ _FAKE_TENSOR = Private("torch._subclasses.fake_tensor", "FakeTensor")
 _FAKE_MODE = Private("torch._guards", "detect_fake_mode")
 _IN_TRANSFORM = Private("torch._C", "_are_functorch_transforms_active")
 _IS_WRAPPED = Private("torch._C._functorch", "is_functorch_wrapped_tensor")
+_INSERT_ASSERTS = Private("torch.fx.passes.runtime_assert", "insert_deferred_runtime_asserts")
 _NO_TRANSFORMS = Private("torch._C", "_DisableFuncTorch")
 
 _NEEDS_DATA = (
@@ -61,6 +62,8 @@ class Traced:
     spec: Any
     #: The names of the captured tensors that are buffers of modules.
     buffers: frozenset[str] = frozenset()
+    #: True if the code asked where a tensor starts in its memory. The answer is in the graph.
+    reads_offsets: bool = False
 
     @property
     def inputs(self) -> list[torch.fx.Node]:
@@ -120,7 +123,21 @@ def record(
         # Backward reaches a real leaf that was handed straight to an `autograd.Function`.
         for leaf, gradient in recorder.gradients:
             leaf.grad = gradient
+    if to_run:
+        _assert_assumptions(module)
     return recorder.finish(module, list(tensors))
+
+
+def _assert_assumptions(module: torch.fx.GraphModule) -> None:
+    """Has the graph check what tracing assumed of data, such as the condition of a `_check`."""
+    values = pytree.tree_leaves([node.meta.get("val") for node in module.graph.nodes])
+    values += [size for each in values if isinstance(each, torch.Tensor) for size in each.shape]
+    if symbols := [each for each in values if isinstance(each, _SYMBOLS)]:
+        traced = set(module.graph.nodes)
+        _INSERT_ASSERTS(module, symbols[0].node.shape_env, "jit", export=True)
+        for node in module.graph.nodes:
+            if node not in traced:
+                set_mark(node, mark_of(node.prev))
 
 
 def _explain(error: Exception, function: str) -> InspectorError | None:
@@ -167,7 +184,7 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
         self.stand_ins: dict[int, torch.Tensor] = {}
         self.captured: dict[Any, torch.Tensor] = {}
         self.detaches: set[Any] = set()
-        self.busy = False
+        self.busy = self.reads_offsets = False
         self.thread = threading.get_ident()
         # Around the call, and as the traced code last set it.
         self.outer_grad = self.grad = torch.is_grad_enabled()
@@ -213,6 +230,7 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
             name = getattr(func.__self__, "__name__", "") + ("=" if name == "__set__" else "")
         if name in ("numpy", "__array__"):
             raise _NeedsData
+        self.reads_offsets |= name == "storage_offset"
         reads_gradient = name == "grad" and func is not torch.autograd.grad
         if self.to_run and (reads_gradient or name in ("backward", "register_hook", "grad=")):
             raise _Unsupported(
@@ -269,6 +287,9 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
         fake = torch.empty_strided(
             real.shape, real.stride(), dtype=real.dtype, device=self.device or real.device
         )
+        if offset := real.storage_offset():
+            memory = fake.new_empty(real.untyped_storage().nbytes() // real.element_size())
+            fake = memory.as_strided(real.shape, real.stride(), offset).detach()
         fake.requires_grad = real.requires_grad
         if not real.is_leaf:
             with torch.enable_grad():
@@ -345,6 +366,7 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
         labels = [self.names.get(id(t), f"constant{i}") for i, t in enumerate(used.values())]
         buffers = frozenset(self.modules.buffers())
         traced = Traced(module, names + labels, [*used.values()], self.results, self.spec, buffers)
+        traced.reads_offsets = self.reads_offsets
         return with_graph(traced, module, inputs + list(used))
 
     def _lift(self, node: torch.fx.Node, value: Any) -> None:

@@ -15,7 +15,13 @@ import torch
 from inspector.errors import InspectorError
 from inspector.fx import backends, devices, keys, recorder
 from inspector.fx.arguments import Arguments, Signature, function_name, modules_of, require_callable
-from inspector.fx.jit_records import describe_trace, loop_nest, new_compilation, observing
+from inspector.fx.jit_records import (
+    add_guards,
+    describe_trace,
+    loop_nest,
+    new_compilation,
+    observing,
+)
 from inspector.fx.recorder import Traced
 from inspector.fx.transforms import as_traced, decomposition_table, transform, written_inputs
 from inspector.fx.writes import storage_of
@@ -105,6 +111,7 @@ class _Entry:
     #: What the captured tensors were like.
     captured: keys.Key
     written: list[int]
+    keys_offsets: bool
     hits: int = 0
 
     @cached_property
@@ -115,7 +122,8 @@ class _Entry:
         held = zip(self.traced.names, self.sources, strict=True)
         return {n: keys.tensor_field(n, t) for n, t in held if isinstance(t, torch.Tensor)}
 
-    def differences(self, key: keys.Key) -> list[Cause]:
+    def differences(self, key: keys.Key, named: Mapping[str, Any]) -> list[Cause]:
+        key = keys.with_offsets(key, named) if self.keys_offsets else key
         return keys.differences(self.captured | self.key, self.captured_now() | key)
 
 
@@ -176,7 +184,9 @@ class Specialized:
         order = tuple(name for name in arguments.keywords if not self._signature.declares(name))
         if len(order) > 1:
             key["the order of keywords"] = keys.Setting(CauseKind.CONTAINER, ", ".join(order))
-        entry = self._entries.get(frozenset(key.items()))
+        entry = self._entries.get(frozenset(key.items())) or self._entries.get(
+            frozenset(keys.with_offsets(key, {**state, **arguments.leaves}).items())
+        )
         return state, key, entry if entry and entry.captured == entry.captured_now() else None
 
     def _keep(self, entry: _Entry) -> None:
@@ -185,18 +195,22 @@ class Specialized:
         if len(self._entries) > CACHE_SIZE:
             self._entries.popitem(last=False)
 
-    def _nearest(self, key: keys.Key) -> tuple[_Entry | None, list[Cause]]:
+    def _nearest(
+        self, key: keys.Key, named: Mapping[str, Any]
+    ) -> tuple[_Entry | None, list[Cause]]:
         """Of the entries that differ in the fewest ways, the one that was used last."""
-        compared = [(entry, entry.differences(key)) for entry in list(self._entries.values())]
+        compared = [
+            (entry, entry.differences(key, named)) for entry in list(self._entries.values())
+        ]
         return min(compared[::-1], key=lambda pair: len(pair[1]), default=(None, []))
 
     def _build(
         self, key: keys.Key, arguments: Arguments, state: Mapping[str, Any], call: hub.OpenCall
     ) -> _Entry:
         number = next(self._numbers)
-        compilation = new_compilation(f"jit{self._id}/{number}", self._fn, key)
+        compilation = new_compilation(f"jit{self._id}/{number}", self._fn)
         compilation.backend = self._options.backend_name
-        nearest, causes = self._nearest(key)
+        nearest, causes = self._nearest(key, {**state, **arguments.leaves})
         if nearest is not None:
             compilation.previous, compilation.causes = nearest.compilation.id, tuple(causes)
             told = "; ".join(map(str, causes))
@@ -244,6 +258,8 @@ class Specialized:
                 note = "On the meta device there is no data, so no code is generated."
             elif _overlap(inputs, written) is not None:
                 note = "A written tensor shares memory with another, so this graph runs as traced."
+            elif reason := backends.why_not_compiled(traced, inputs):
+                note = f"{reason}, so this graph runs as traced."
             with observing(compilation, traced.module) as artifacts:
                 describe_trace(compilation, artifacts, traced, note)
                 if not note:
@@ -255,7 +271,13 @@ class Specialized:
         # A module's tensors are looked up at each call, and must be free to go when replaced.
         traced = replace(traced, captured=[])
         code = partial(loop_nest, artifacts)
-        entry = _Entry(key, traced, compiled, compilation, code, number, sources, {}, written)
+        offsets = traced.reads_offsets or backends.addresses_storage(traced)
+        if offsets:
+            key = keys.with_offsets(key, {**state, **arguments.leaves})
+        add_guards(compilation, key)
+        entry = _Entry(
+            key, traced, compiled, compilation, code, number, sources, {}, written, offsets
+        )
         entry.captured = entry.captured_now()
         return entry
 
@@ -312,11 +334,11 @@ class Specialized:
     def _would_recompile(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Cause]:
         arguments = Arguments(self._signature, args, kwargs, self._options.static)
         with torch._C.DisableTorchFunction():
-            _, key, entry = self._look_up(arguments)
+            state, key, entry = self._look_up(arguments)
             if entry is not None:
                 return []
             unknown = Cause(CauseKind.UNKNOWN, self._name, "", "nothing is compiled yet")
-            return self._nearest(key)[1] or [unknown]
+            return self._nearest(key, {**state, **arguments.leaves})[1] or [unknown]
 
 
 def _gather(sources: Sequence[Any], named: Mapping[str, Any]) -> list[torch.Tensor]:
