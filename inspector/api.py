@@ -66,6 +66,8 @@ def would_recompile(compiled: Any, /, *args: object, **kwargs: object) -> list[C
 
 def check(fn: Any, /, *args: object, kwargs: Mapping[str, object] | None = None) -> Check:
     """Finds the first stage, and the node, where a compiled result departs from its reference."""
+    if "pymc" in sys.modules and _linkers().is_point_function(fn):
+        return _linkers().check_point_function(fn, args, kwargs or {})  # type: ignore[no-any-return]
     checker = _linkers() if _is_pytensor_function(fn) else import_module("inspector.fx.check")
     result: Check = checker.check(fn, args, dict(kwargs or {}))
     return result

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from inspector.errors import InspectorError
 from inspector.fx import backends, schemas, writes
 from inspector.fx.arguments import function_name, require_callable
-from inspector.fx.departures import departure, first_departure
+from inspector.fx.departures import Comparer
 from inspector.fx.jit_records import TRACED, observing
 from inspector.fx.recompile import Target, cached_only
 from inspector.fx.sandbox import BACKWARD, GRADIENT, Run, Sandbox, Undeclared, fingerprint
@@ -24,7 +24,7 @@ from inspector.observe.values import error_text
 
 _INDUCTOR_CONFIG = Private("torch._inductor.config", "patch")
 
-_BACKENDS = {"dynamo": "eager", "aten": "aot_eager", "inductor": "inductor"}
+_STAGES = {"eager": "dynamo", "aot_eager": "aten", "inductor": "inductor"}
 
 #: The number of a graph in order of compilation, and the name of one of its nodes.
 _Place = tuple[int, str]
@@ -43,17 +43,16 @@ class _Checker:
         self.fn = fn
         self.jitted = fn if isinstance(fn, Specialized) else None
         self.is_op = schemas.is_op(fn)
-        self.backends = {stage: backends.find(name) for stage, name in _BACKENDS.items()}
         if self.jitted is not None:
             options = self.jitted._options
             self.target = Target(self.jitted._fn, None, options.backend_name, options.backend)
-            self.backends = {TRACED: self.backends.pop("dynamo"), **self.backends}
         else:
             self.target = Target.of(fn)
-        own = self.target.backend_name
-        if self.target.backend is not None and own not in ("eager", "aot_eager"):
-            self.backends[own if own not in ("dynamo", "aten") else "backend"] = self.target.backend
-        self.first = next(iter(self.backends))
+        self.first = "dynamo" if self.jitted is None else TRACED
+        self.backends = _backends_by_stage(self.target, self.first)
+        self.comparer = Comparer()
+        self.compared: list[str] = []
+        self.notes: list[str] = []
         self.name = function_name(self.target.fn)
         self.args, self.kwargs = args, kwargs
         if self.is_op:
@@ -75,6 +74,8 @@ class _Checker:
             node = Node(op.__name__, NodeKind.OP, str(op), schema=str(op._schema), mark="failed")
             return Check(False, "schema", node, _told(lies[0]))
         result = self._compare(reference)
+        result.compared = self.compared
+        result.notes += self.notes
         result.notes += dict.fromkeys(map(_told, reference.undeclared))
         if BACKWARD in reference.values:
             failure = error_text(reference.values[BACKWARD], lines=1)
@@ -102,20 +103,37 @@ class _Checker:
         return []
 
     def _compare(self, reference: Run) -> Check:
-        graphs: list[Compilation] = []
         for stage, backend in self.backends.items():
-            graphs = []
-            raised = False
+            graphs: list[Compilation] = []
             try:
                 run = self._run(self._observed(backend, graphs))
-                how = first_departure(reference.values, run.values)
             except Exception as error:
-                how, raised = f"it raises {error_text(error, lines=4)}", True
-            if how is not None and raised and self.is_op and stage == self.first:
-                note = f"Compiled calls were not compared, since dynamo cannot trace it: {how}"
-                return Check(True, message=f"`{self.name}` keeps to its schema.", notes=[note])
-            if how is not None:
-                return self._departed(stage, how, graphs, reference, locate=not raised)
+                how = f"it raises {error_text(error, lines=4)}"
+                if self.is_op and stage == self.first:
+                    return self._not_compared(f"it keeps to its schema, but under dynamo {how}")
+                return self._departed(stage, how, graphs, reference, locate=False)
+            failures = [each.error for each in graphs if each.error]
+            if failures and len(failures) == len(graphs):
+                how = f"it raises {failures[0]}"
+                return self._departed(stage, how, graphs, reference, locate=False)
+            if failures:
+                self.notes.append(f"At {stage}, a graph failed and ran eagerly: {failures[0]}")
+            if not graphs and self.jitted is None:
+                return self._not_compared("dynamo built no graph for it, so it all ran eagerly")
+            self.compared.append(stage)
+            if departure := self.comparer.first_departure(reference.values, run.values):
+                return self._departed(stage, departure, graphs, reference, locate=True)
+            if not graphs:
+                self.notes.append("Its graph runs as traced, so no later stage applies.")
+                break
+        return self._after_all_agree(reference)
+
+    def _after_all_agree(self, reference: Run) -> Check:
+        if skipped := ", ".join(self.comparer.skipped):
+            if all(name in self.comparer.skipped for name in reference.results):
+                self.compared.clear()
+                return self._not_compared(f"the values in {skipped} cannot be read")
+            self.notes.append(f"The values in {skipped} cannot be read, and were not compared.")
         if how := self._stale_entry(reference):
             message = (
                 f"A fresh compile of `{self.name}` matches eager, but the entry that it has cached "
@@ -123,22 +141,31 @@ class _Checker:
                 "added later or, under `jit`, a global."
             )
             return Check(False, self.first, None, message)
-        *earlier, last = self.backends
-        message = f"`{self.name}` matches eager at the stages {', '.join(earlier)} and {last}."
-        notes = [] if graphs else ["No graph was compiled: the whole call runs eagerly."]
-        return Check(True, message=message, notes=notes)
+        *earlier, last = self.compared
+        stages = f"stages {', '.join(earlier)} and {last}" if earlier else f"stage {last}"
+        return Check(True, message=f"`{self.name}` matches eager at the {stages}.")
+
+    def _not_compared(self, reason: str) -> Check:
+        return Check(False, message=f"`{self.name}` was not compared: {reason.rstrip('.')}.")
 
     def _stale_entry(self, reference: Run) -> str | None:
-        # The user's own entry need not draw eager's random numbers.
-        if self.target.backend is None or reference.is_random:
+        if self.target.backend is None:
             return None
-        with suppress(Exception), cached_only():
-            fn = self.jitted._cached_only if self.jitted else self.fn
-            # Backward would compile the entry's backward graph.
-            run = self.sandbox.compiled(fn, gradients=False)
-            forward = {k: v for k, v in reference.values.items() if not k.startswith(GRADIENT)}
-            return first_departure(forward, run.values)
-        return None
+        fn = self.jitted._cached_only if self.jitted else self.fn
+        try:
+            with cached_only():
+                # Backward would compile the entry's backward graph.
+                run = self.sandbox.compiled(fn, gradients=False)
+        except Exception as error:
+            return f"it raises {error_text(error, lines=1).rstrip('.')}"
+        forward = {k: v for k, v in reference.values.items() if not k.startswith(GRADIENT)}
+        how = Comparer().first_departure(forward, run.values)
+        if how and reference.is_random and self.target.backend_name not in ("eager", "aot_eager"):
+            self.notes.append(
+                "The entry that it has cached was not compared: it draws other random numbers."
+            )
+            return None
+        return how
 
     @contextmanager
     def _compiled(self, backend: backends.Backend) -> Iterator[Callable[..., Any]]:
@@ -161,6 +188,7 @@ class _Checker:
             except Exception as error:
                 # Dynamo starts over by raising, and this graph then never runs.
                 compilation.dropped = "Restart" in type(error).__name__
+                compilation.error = error_text(error, lines=4)
                 raise
             finally:
                 graphs.extend([] if compilation.dropped else [compilation])
@@ -186,16 +214,12 @@ class _Checker:
             result.message += f" The first wrong node is `{result.node.op}`{where}."
         if stage == self.first and self._is_unrepeatable(reference):
             result.notes.append("Eager itself gives another result each time it is called.")
-        unused = {"eager": ("aten", "inductor"), "aot_eager": ("inductor",)}
-        if stage in unused.get(self.target.backend_name, ()):
-            result.notes.append(f"Its own backend, {self.target.backend_name}, stops before that.")
         return result
 
     def _is_unrepeatable(self, reference: Run) -> bool:
         with suppress(Exception):
-            return bool(
-                first_departure(reference.values, self.sandbox.eager(self.target.fn).values)
-            )
+            again = self.sandbox.eager(self.target.fn)
+            return bool(Comparer().first_departure(reference.values, again.values))
         return True
 
     def _lying_op(self, graphs: list[Compilation], reference: Run) -> _Place | None:
@@ -217,7 +241,7 @@ class _Checker:
         for (place, wanted), (other, got) in zip(plain, compiled, strict=False):
             if place != other:
                 break
-            if departure(wanted, got):
+            if Comparer().departure(wanted, got):
                 return place
         return None
 
@@ -250,6 +274,16 @@ class _Checker:
         node = graph.node(ops[-1].name if ops else name)
         node.mark, node.note = "failed", "The first value that departs from eager's."
         return graph, node
+
+
+def _backends_by_stage(target: Target, first: str) -> dict[str, backends.Backend]:
+    """The stages that the function's own backend passes through, and a backend that ends at each."""
+    own, names = target.backend_name, list(_STAGES)
+    earlier = names[: names.index(own)] if own in names else ["eager"]
+    stages = {_STAGES[name]: backends.find(name) for name in earlier}
+    last = _STAGES.get(own, "backend" if own in (first, "aten") else own)
+    stages[last] = target.backend or backends.find(own)
+    return {first if stage == "dynamo" else stage: each for stage, each in stages.items()}
 
 
 def _named(

@@ -1,6 +1,7 @@
 """Whether a value departs from eager's by more than rounding, and how."""
 
-import math
+import cmath
+import enum
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,46 +16,72 @@ from inspector.observe.values import describe, error_text
 # intermediates in float32, so these are wider than those of `torch.testing`.
 _TOLERANCES = {torch.float64: (1e-9, 1e-11), torch.float32: (1e-4, 1e-5)}
 _HALF_TOLERANCE = (3e-2, 1e-2)
+_EXACT = (int, str, bytes, bytearray, set, frozenset, range, enum.Enum)
+_EXACT_IN_TORCH = (torch.Size, torch.dtype, torch.device)
+_DEEPEST = 8
 
 
-def first_departure(expected: Mapping[str, Any], actual: Mapping[str, Any]) -> str | None:
-    for name, wanted in expected.items():
-        if name == BACKWARD:
-            return None  # Eager has no gradients to compare with.
-        if name not in actual:
-            failure = actual.get(BACKWARD)
-            if failure is not None and name.startswith(GRADIENT):
-                return f"backward raises {error_text(failure, lines=2)}"
-            return f"{name} is missing"
-        if how := departure(wanted, actual[name]):
-            return f"{name} {how}"
-    extra = [name for name in actual if name not in expected and name != BACKWARD]
-    return f"there is {extra[0]}, which eager does not give" if extra else None
+class Comparer:
+    """Compares values with eager's, and remembers which it could not look into."""
 
+    def __init__(self) -> None:
+        self.skipped: dict[str, None] = {}
+        self._name = ""
 
-def departure(expected: Any, actual: Any, depth: int = 3) -> str | None:
-    """The rest of a sentence about `actual`, or None if it is as good as `expected`."""
-    if isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor):
-        with torch._C.DisableTorchFunction():
-            return _tensor_departure(expected, actual)
-    if type(expected) is not type(actual):
-        return f"is of type {type(actual).__name__}, not {type(expected).__name__}"
-    if isinstance(expected, np.ndarray | np.number) and expected.dtype.kind in "biufc":
-        return departure(*(torch.from_numpy(np.array(each)) for each in (expected, actual)))
-    if isinstance(expected, float):
-        # Such a number is often a float32 tensor's `.item()`.
-        relative, absolute = _TOLERANCES[torch.float32]
-        same = math.isclose(expected, actual, rel_tol=relative, abs_tol=absolute)
-        same = same or (math.isnan(expected) and math.isnan(actual))
-    elif isinstance(expected, int | str | bytes | torch.Size | torch.dtype | torch.device):
-        same = expected == actual
-    elif depth and hasattr(expected, "__dict__") and not callable(expected):
-        held = (pytree.tree_leaves(vars(each)) for each in (expected, actual))
-        found = (departure(one, other, depth - 1) for one, other in zip(*held, strict=False))
+    def first_departure(self, expected: Mapping[str, Any], actual: Mapping[str, Any]) -> str | None:
+        for self._name, wanted in expected.items():
+            name = self._name
+            if name == BACKWARD:
+                return None  # Eager has no gradients to compare with.
+            if name not in actual:
+                failure = actual.get(BACKWARD)
+                if failure is not None and name.startswith(GRADIENT):
+                    return f"backward raises {error_text(failure, lines=2)}"
+                return f"{name} is missing"
+            if how := self.departure(wanted, actual[name]):
+                return f"{name} {how}"
+        extra = [name for name in actual if name not in expected and name != BACKWARD]
+        return f"there is {extra[0]}, which eager does not give" if extra else None
+
+    def departure(self, expected: Any, actual: Any, depth: int = 0) -> str | None:
+        """The rest of a sentence about `actual`, or None if it is as good as `expected`."""
+        if isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor):
+            with torch._C.DisableTorchFunction():
+                if expected.is_meta:
+                    self.skipped[self._name] = None
+                return _tensor_departure(expected, actual)
+        if type(expected) is not type(actual):
+            return f"is of type {type(actual).__name__}, not {type(expected).__name__}"
+        if isinstance(expected, np.ndarray | np.generic) and expected.dtype.kind in "biufc":
+            return self.departure(*(torch.from_numpy(np.array(e)) for e in (expected, actual)))
+        if isinstance(expected, float | complex):
+            # Such a number is often a float32 tensor's `.item()`.
+            relative, absolute = _TOLERANCES[torch.float32]
+            same = cmath.isclose(expected, actual, rel_tol=relative, abs_tol=absolute)
+            same = same or (cmath.isnan(expected) and cmath.isnan(actual))
+        elif expected is actual or isinstance(expected, (*_EXACT, *_EXACT_IN_TORCH)):
+            same = expected is actual or expected == actual
+        else:
+            return self._inner_departure(expected, actual, depth)
+        return None if same else f"is {describe(actual)}, not {describe(expected)}"
+
+    def _inner_departure(self, expected: Any, actual: Any, depth: int) -> str | None:
+        wanted, got = _attributes(expected), _attributes(actual)
+        if wanted is None or got is None or depth == _DEEPEST:
+            self.skipped[self._name] = None
+            return None
+        if len(wanted) != len(got):
+            return f"holds {len(got)} values, not {len(wanted)}"
+        found = (self.departure(*pair, depth + 1) for pair in zip(wanted, got, strict=True))
         return next((f"holds a value that {how}" for how in found if how), None)
-    else:
-        same = True
-    return None if same else f"is {describe(actual)}, not {describe(expected)}"
+
+
+def _attributes(value: Any) -> list[Any] | None:
+    """The values that an object holds. None if they cannot be seen, as in a closure."""
+    state = None if callable(value) else object.__getstate__(value)
+    if isinstance(value, dict | list | tuple):
+        state = state, dict(value) if isinstance(value, dict) else list(value)
+    return None if state is None else list(pytree.tree_leaves(state))
 
 
 def _tensor_departure(expected: torch.Tensor, actual: torch.Tensor) -> str | None:

@@ -40,6 +40,7 @@ class Target:
     backend_name: str = "inductor"
     #: The user's backend, with its mode and options.
     backend: Callable[..., Any] | None = None
+    fullgraph: bool = False
     #: The functions it calls that were compiled as frames of their own.
     callees: set[str] = field(default_factory=set)
 
@@ -52,9 +53,10 @@ class Target:
             fn = getattr(compiled, "_orig_mod", compiled)
         else:
             fn = entries.original(compiled)
-        backend: Any = entries.backend_of(entries.closure_of(wrapper)["self"].callback) or None
-        name = getattr(backend, "compiler_name", "inductor")
-        return cls(fn, getattr(backend, "dynamic", None), name, backend)
+        context = entries.closure_of(wrapper)["self"]
+        backend: Any = entries.backend_of(context.callback) or None
+        name = entries.backend_name(backend) if backend else "inductor"
+        return cls(fn, getattr(backend, "dynamic", None), name, backend, context.fullgraph)
 
     @contextmanager
     def compiled(self, backend: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
@@ -75,13 +77,13 @@ class Target:
                 self.callees.add(name)
 
         # Isolated, so that callees keep their room for recompiles.
-        options = {"backend": backend, "dynamic": self.dynamic, **isolation()}
+        options = {"backend": backend, "dynamic": self.dynamic, "fullgraph": self.fullgraph}
         holder, attribute = size_history.locate()
         history = getattr(holder, attribute)
         try:
             setattr(holder, attribute, copy.deepcopy(history))
             with _ON_COMPILED(on_compiled), _cloned_forward(fn):
-                yield torch.compile(entry, **options)
+                yield torch.compile(entry, **options, **isolation())
         finally:
             setattr(holder, attribute, history)
 

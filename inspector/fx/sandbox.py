@@ -33,6 +33,8 @@ class Undeclared:
 class Run:
     #: Each result, each tensor's state after the call, and each gradient, by its description.
     values: dict[str, Any] = field(default_factory=dict)
+    #: The descriptions of the results, among `values`.
+    results: list[str] = field(default_factory=list)
     undeclared: list[Undeclared] = field(default_factory=list)
     #: The `fingerprint` of each tensor that an eager operation took or gave, if asked for.
     seen: set[object] = field(default_factory=set)
@@ -117,6 +119,7 @@ class Sandbox:
             after = Arguments(self._signature, args, kwargs).leaves
             for name, value in results.leaves.items():
                 run.values[f"`{name}`"] = value
+            run.results = list(run.values)
             for name, value in after.items():
                 if isinstance(value, torch.Tensor):
                     run.values[f"`{name}` after the call"] = value

@@ -37,6 +37,8 @@ class Rung:
     stage: str
     run: Callable[[list[Any]], Any]
     blame: Callable[[list[Any]], Culprit | None]
+    #: Whether the last run reached the stage. Dynamo may find no graph to compile.
+    reached: Callable[[], bool] = lambda: True
 
 
 def check(fn: Function, target: Target, inputs: list[Any]) -> Check:
@@ -52,6 +54,7 @@ class _Comparison:
     def __init__(self, fn: Function, target: Target, inputs: list[Any]) -> None:
         self.fn, self.inputs = fn, inputs
         self.notes: list[str] = []
+        self.compared: list[str] = []
         self.rewritten = Graph.of(fn.maker.fgraph)
         self.past = history.of(fn.maker.fgraph)
         self.plain_inputs = inputs
@@ -92,14 +95,23 @@ class _Comparison:
     def result(self) -> Check:
         *earlier, last = self.rungs
         name = functions.name(self.fn)
+        readable = [reference.is_comparable(each) for each in self.expected]
+        if not any(readable):
+            return Check(False, message=f"`{name}` was not compared: it gives no dense array.")
+        if skipped := [str(index) for index, each in enumerate(readable) if not each]:
+            if len(skipped) > sum(isinstance(e, np.random.Generator) for e in self.expected):
+                self.notes.append(f"Only arrays are compared, so not output {', '.join(skipped)}.")
         final = self._departure(last)
         if not final:
-            return Check(True, message=f"`{name}` agrees with FAST_COMPILE.", notes=self.notes)
+            message = f"`{name}` agrees with FAST_COMPILE."
+            return Check(True, message=message, notes=self.notes, compared=self.compared)
+        at_last, self.compared = self.compared, []
         rung, departure = next(
             ((each, found) for each in self._ladder(earlier) if (found := self._departure(each))),
             (last, final),
         )
         message = f"`{name}` departs from FAST_COMPILE at the stage `{rung.stage}`: {departure}."
+        compared = list(dict.fromkeys([*self.compared, *at_last]))
         portrait = functions.portrait(self.fn)
         culprit = rung.blame(deepcopy(self.inputs))
         marks = {culprit[0]: Mark("failed", culprit[1])} if culprit else {}
@@ -116,7 +128,7 @@ class _Comparison:
             message += f" It begins with {told(node)}, which {note.rstrip('.')}."
             if rung.stage == "funcified" and functions.target_of(self.fn.maker.linker) == "torch":
                 message += f" {failures.FALLBACK_ADVICE}"
-        return Check(False, rung.stage, node, message, self.notes, graph)
+        return Check(False, rung.stage, node, message, self.notes, graph, compared)
 
     def _ladder(self, linked: Sequence[Rung]) -> Iterator[Rung]:
         if self.past is not None:
@@ -133,6 +145,9 @@ class _Comparison:
         except Exception as error:
             cause = error.__cause__ if isinstance(error, failures.GraphError) else error
             return f"it raises {error_text(cause or error, lines=1).rstrip('.')}"
+        self.compared.append(rung.stage if rung.reached() else "funcified")
+        if not rung.reached():
+            self.notes.append("Dynamo built no graph, so the generated code ran eagerly.")
         updates, labels = self.fn.maker.fgraph.update_mapping or {}, functions.labels(self.fn)
         for index, (actual, expected) in enumerate(zip(outputs, self.expected, strict=True)):
             if problem := self._difference(self.rewritten.outputs[index], actual, expected):

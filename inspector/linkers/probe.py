@@ -1,5 +1,6 @@
 """Questions about a PyTensor function or variable that run none of the function's own code."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from copy import copy
@@ -126,6 +127,23 @@ def _would_recompile_jax(fn: Function, inputs: list[Any]) -> list[Cause]:
 
 def check(fn: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Check:
     return checking.check(fn, _target(fn), functions.bind(fn, args, kwargs))
+
+
+def is_point_function(thing: object) -> bool:
+    """PyMC's wrapper, which takes the inputs of its function as one dict."""
+    kind = getattr(sys.modules.get("pymc.pytensorf"), "PointFunc", None)
+    return kind is not None and isinstance(thing, kind)
+
+
+def check_point_function(wrapper: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Check:
+    given = [*args, *kwargs.values()]
+    if len(given) != 1 or not isinstance(given[0], Mapping):
+        raise InspectorError("A PyMC function takes one dict, such as `model.initial_point()`.")
+    try:
+        _target(wrapper.f)
+    except InspectorError as error:
+        return Check(False, message=f"Nothing was compared: {error}")
+    return check(wrapper.f, (), given[0])
 
 
 def relink(fn: Function, *, device: Any, backend: Any, dynamic: bool | None) -> Function:

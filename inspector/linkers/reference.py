@@ -106,6 +106,10 @@ def has_arbitrary_values(node: Apply) -> bool:
     return isinstance(graphs.core_op(node), AllocEmpty)
 
 
+def is_comparable(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.generic)
+
+
 def difference(
     actual: Any,
     expected: Any,
@@ -113,12 +117,14 @@ def difference(
     values: bool = True,
     slack: float = 1,
     via: Iterable[Variable] = (),
+    quote: bool = True,
 ) -> str:
     """How a result departs from the expected array, as a clause. Empty if it does not.
 
     A result is only as exact as the coarsest of the variables `via` which it was computed.
+    Without `quote` the clause holds no value, as it must if a recording is to keep it.
     """
-    if not isinstance(expected, np.ndarray | np.generic):
+    if not is_comparable(expected):
         return ""
     if not isinstance(actual, np.ndarray | np.generic):
         return f"gives a Python {type(actual).__name__} instead of an array"
@@ -140,6 +146,8 @@ def difference(
         agree = actual == expected
     if agree.all():
         return ""
+    if not quote:
+        return f"gives other values than its `perform` ({(~agree).sum()} of {agree.size} differ)"
     first = tuple(np.argwhere(~agree)[0])
     count = f" ({(~agree).sum()} of {agree.size} values differ)" if agree.size > 1 else ""
     return f"gives {actual[first]} instead of {expected[first]}{count}"

@@ -15,7 +15,6 @@ import pytensor
 import torch
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Constant
-from pytensor.link.pytorch.dispatch import pytorch_funcify
 from pytensor.link.utils import fgraph_to_python
 
 from inspector.dynamo.controls import patch_config
@@ -23,6 +22,7 @@ from inspector.linkers import failures, generated, graphs, placement
 from inspector.linkers.graphs import Apply, Graph, Variable
 from inspector.linkers.reference import Perform
 from inspector.linkers.tensors import to_array, to_tensor
+from inspector.linkers.torch_conversions import convert
 
 _HELPERS = ("indices_from_subtensor", "unflatten_index_variables", "check_negative_steps")
 _serial = itertools.count(1)
@@ -34,8 +34,8 @@ def sizes_from_data() -> Any:
 
 
 def convert_alone(node: Apply) -> object:
-    """The stock conversion of one node."""
-    return pytorch_funcify(node.op, node=node, storage_map={})
+    """The conversion of one node, apart from its graph."""
+    return convert(node.op, node, storage_map={})
 
 
 class Performed:
@@ -106,7 +106,7 @@ class Code:
         if index not in self.fallbacks:
             self._converting.append(node)
             try:
-                functor = placement.with_numbers(pytorch_funcify(op, node=node, **kwargs), node)
+                functor = placement.with_numbers(convert(op, node, **kwargs), node)
             except Exception as error:
                 if index is None:
                     raise

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from inspector.errors import InspectorError
+from inspector.fx import backends
 from inspector.linkers import failures, functions, generated, reference, torch_steps, torch_stock
 from inspector.linkers.checking import SLACK, Culprit, Rung
 from inspector.linkers.functions import Function
@@ -29,7 +30,12 @@ def rungs(fn: Function, notes: list[str]) -> list[Rung]:
     return [
         Rung("funcified", partial(copies.run, None), copies.blame_conversion),
         *(
-            Rung(stage, partial(copies.run, each), partial(copies.blame_compiler, each))
+            Rung(
+                stage,
+                partial(copies.run, each),
+                partial(copies.blame_compiler, each),
+                copies.built_a_graph,
+            )
             for each, stage in stages
         ),
     ]
@@ -40,6 +46,7 @@ class _Copies:
 
     def __init__(self, fn: Function, notes: list[str]) -> None:
         self.fn, self.notes = fn, notes
+        self._graphs = 0
         self.graph = Graph.of(fn.maker.fgraph)
         self.ours: Program | None = fn.vm.jit_fn if functions.is_ours(fn) else None
         self.options = self.ours.options if self.ours else Options(torch.device("cpu"))
@@ -55,7 +62,20 @@ class _Copies:
         program.on_trial = ours.on_trial
         return program
 
+    def built_a_graph(self) -> bool:
+        return self._graphs > 0
+
+    def _counting(self, backend: Any) -> Any:
+        def counted(module: Any, examples: Any) -> Any:
+            compiled = backends.find(backend)(module, examples)
+            self._graphs += 1
+            return compiled
+
+        self._graphs = 0
+        return counted
+
     def run(self, backend: Any, inputs: list[Any]) -> Any:
+        backend = backend and self._counting(backend)
         gpus = [self.options.device] if self.options.device.type == "cuda" else []
         with torch.random.fork_rng(devices=gpus):
             if self.ours:

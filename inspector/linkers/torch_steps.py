@@ -111,7 +111,11 @@ def _compare(step: _Step, expected: list[Any]) -> str:
         (
             problem
             for actual, wanted in zip(step.results, expected, strict=True)
-            if (problem := reference.difference(to_array(actual), wanted, values=values))
+            if (
+                problem := reference.difference(
+                    to_array(actual), wanted, values=values, quote=False
+                )
+            )
         ),
         "",
     )

@@ -18,6 +18,8 @@ class Check(Displayable):
     notes: list[str] = field(default_factory=list)
     #: The stage that departs, with `node` marked.
     graph: Stage | None = None
+    #: The stages whose results were compared with the reference. With none, `ok` is false.
+    compared: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return self.ok

@@ -146,7 +146,8 @@ def _schema(schema: OpSchema) -> Element:
 
 
 def _check(check: Check) -> list[Element]:
-    verdict = chip("✓ agrees", "hit") if check.ok else chip("✕ departs", "error")
+    failure = chip("✕ departs", "error") if check.stage else chip("? not compared", "eager")
+    verdict = chip("✓ agrees", "hit") if check.ok else failure
     location = check.node.location if check.node else None
     parts = [
         el(

@@ -195,11 +195,14 @@ def test_an_op_that_writes_what_it_does_not_declare(op, count, named):
     assert not any(each.any() for each in args)
 
 
-def test_an_honest_op_passes_with_or_without_a_fake_kernel():
+def test_an_honest_op_passes_only_once_dynamo_can_trace_it():
     x = torch.ones(3)
-    assert inspector.check(honest, x, x).ok
+    result = inspector.check(honest, x, x)
+    assert (result.ok, result.stage, result.compared) == (False, None, [])
+    assert "keeps to its schema" in result.message
     honest.register_fake(lambda total, x: torch.empty_like(x))
-    assert inspector.check(honest, torch.zeros(3), x).notes == []
+    result = inspector.check(honest, torch.zeros(3), x)
+    assert (result.ok, result.notes) == (True, [])
 
 
 def test_bad_input():
@@ -207,3 +210,115 @@ def test_bad_input():
         inspector.check(torch.compile(lambda a, b: a @ b), torch.ones(2), torch.ones(3))
     with pytest.raises(inspector.InspectorError, match="got 3"):
         inspector.check(3)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "backend", "stages"),
+    [
+        (torch.compile, "eager", ["dynamo"]),
+        (torch.compile, "aot_eager", ["dynamo", "aten"]),
+        (torch.compile, "inductor", ["dynamo", "aten", "inductor"]),
+        (torch.compile, lambda graph, inputs: graph, ["dynamo", "<lambda>"]),
+        (inspector.jit, "aot_eager", ["traced", "aten"]),
+    ],
+)
+def test_the_stages_compared_end_at_the_functions_own_backend(compiler, backend, stages):
+    result = inspector.check(compiler(lambda x: x.sin(), backend=backend), torch.ones(3))
+    assert (result.ok, result.compared) == (True, stages)
+
+
+def test_the_functions_own_options_are_tested():
+    def miscompile(graph):
+        for node in graph.find_nodes(op="call_function", target=aten.cos.default):
+            node.target = aten.sin.default
+
+    def split(x):
+        torch._dynamo.graph_break()
+        return x + 1
+
+    wrong = torch.compile(lambda x: x.cos(), options={"post_grad_custom_post_pass": miscompile})
+    assert inspector.check(wrong, torch.ones(3)).stage == "inductor"
+    result = inspector.check(torch.compile(split, backend="eager", fullgraph=True), torch.ones(3))
+    assert (result.ok, result.stage, result.compared) == (False, "dynamo", [])
+
+
+excluded = torch.compiler.disable(lambda x: x.sin())
+
+
+def looping(x):
+    for _ in range(2):
+        x = x + 1
+        torch._dynamo.graph_break()
+    return x
+
+
+@pytest.mark.parametrize("fn", [looping, lambda x: excluded(x), lambda x: 3])
+def test_with_no_graph_nothing_has_passed(fn):
+    result = inspector.check(torch.compile(fn, backend="eager"), torch.ones(3))
+    assert (result.ok, result.stage, result.compared) == (False, None, [])
+    assert "no graph" in result.message and "matches" not in result.message
+    assert "not compared" in result._repr_mimebundle_()["text/html"]
+
+
+def test_a_backend_failure_that_torch_suppresses_is_no_pass():
+    def failing(graph, inputs):
+        raise ValueError("no such kernel")
+
+    with torch._dynamo.config.patch(suppress_errors=True):
+        result = inspector.check(torch.compile(torch.sin, backend=failing), torch.ones(3))
+    assert (result.ok, result.stage, result.compared) == (False, "failing", ["dynamo"])
+    assert "no such kernel" in result.message
+
+
+def test_a_cached_entry_that_raises_is_no_pass():
+    built = []
+
+    def fragile(graph, inputs):
+        def run(*inputs):
+            if len(built) > 1 and built[0] is run:
+                raise MemoryError("its buffer was freed")
+            return graph(*inputs)
+
+        built.append(run)
+        return run
+
+    compiled = torch.compile(lambda x: x + 1, backend=fragile)
+    compiled(torch.ones(3))
+    result = inspector.check(compiled, torch.ones(3))
+    assert not result.ok and "has cached" in result.message and "was freed" in result.message
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+
+@pytest.mark.parametrize("wrap", [complex, lambda n: {n}, Slotted, lambda n: [Slotted([n] * n)]])
+def test_results_that_are_no_tensors_are_compared_too(wrap):
+    def fn(x):
+        return x + 1, wrap(1 + torch.compiler.is_compiling())
+
+    result = inspector.check(torch.compile(fn, backend="eager"), torch.ones(3))
+    assert not result.ok and "`result[1]" in result.message
+
+
+def test_a_result_that_cannot_be_compared_has_not_passed():
+    def closure(x):
+        y = x + 1
+        return lambda: y
+
+    def both(x):
+        return x * 2, closure(x)
+
+    for fn, x in [(closure, torch.ones(3)), (torch.sin, torch.ones(3, device="meta"))]:
+        result = inspector.check(torch.compile(fn, backend="eager"), x)
+        assert (result.ok, result.compared) == (False, []) and "`result`" in result.message
+    result = inspector.check(torch.compile(both, backend="eager"), torch.ones(3))
+    assert result.ok and "`result[1]`" in result.notes[0]
+
+
+def test_a_jit_graph_that_runs_as_traced_is_compared_as_traced():
+    result = inspector.check(inspector.jit(lambda x: x[x > 0] * 2), torch.ones(3))
+    assert (result.ok, result.compared) == (True, ["traced"])

@@ -9,7 +9,10 @@ import pytest
 import torch
 from linker_graphs import build, checked, if_else, logistic_gradient, shared_updates
 from pytensor.compile.builders import OpFromGraph
+from pytensor.graph.basic import Apply
+from pytensor.graph.op import Op
 from pytensor.graph.rewriting.basic import in2out, node_rewriter
+from pytensor.link.pytorch.dispatch import pytorch_funcify
 
 import inspector
 
@@ -69,11 +72,26 @@ def test_a_cell_that_ends_in_the_error_shows_the_graph(monkeypatch):
     assert failed(shown[0]) == ["Argmax"]
 
 
+class AnyPositive(Op):
+    __props__ = ()
+
+    def make_node(self, v):
+        return Apply(self, [v], [pt.vector(dtype="bool")])
+
+    def perform(self, node, inputs, outputs):
+        outputs[0][0] = np.atleast_1d((inputs[0] > 0).any())
+
+
+@pytorch_funcify.register(AnyPositive)
+def _(op, **kwargs):
+    return lambda v: torch.equal(v > 0, v > 0)
+
+
 CALLS = {
     "Dot": (lambda: [pt.exp(x), pt.dot(a, x) + 1], False),
     "Switch": (lambda: [pt.exp(x), pt.switch(k, x, 0) * 2], True),
     # This gives a Python bool, and it is a later node that raises.
-    "EQ": (lambda: [pt.exp(x), pt.eq(k, 1).sum()], True),
+    "AnyPositive": (lambda: [pt.exp(x), AnyPositive()(k).sum()], True),
 }
 
 
@@ -136,11 +154,11 @@ def test_check_finds_a_conversion_that_loses_precision(ours):
 
 def test_check_finds_a_node_that_raises_and_passes_it_with_fallback():
     results = [
-        inspector.check(pytensor.function([k], pt.eq(k, 1).sum(), mode=mode), [0, 1])
+        inspector.check(pytensor.function([k], AnyPositive()(k).sum(), mode=mode), [0, 1])
         for mode in (eager(), eager(fallback=True))
     ]
     assert [(each.ok, each.node and each.node.op) for each in results] == [
-        (False, "EQ"),
+        (False, "AnyPositive"),
         (True, None),
     ]
 
@@ -198,3 +216,25 @@ def test_check_refuses_what_it_cannot_judge():
         inspector.check(fn, 1, 2, 3)
     with pytest.raises(inspector.InspectorError, match="no values"):
         inspector.check(pytensor.function([x], x + 1, mode=eager(device="meta")), [1.0])
+
+
+def test_check_says_what_it_compared():
+    def compared(outputs, **options):
+        result = inspector.check(pytensor.function([a], outputs, mode=eager(**options)), np.eye(2))
+        return result.ok, result.compared
+
+    assert compared(pt.exp(a)) == (True, ["dynamo"])
+    assert compared(pt.argmax(a), fallback=True) == (True, ["funcified"])
+    nothing = pytensor.function([], [], mode=eager())
+    assert (inspector.check(nothing).ok, inspector.check(nothing).compared) == (False, [])
+
+
+def test_check_looks_inside_a_pymc_function():
+    pm = pytest.importorskip("pymc")
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("mu"), observed=[1.0, 2.0])
+    point = model.initial_point()
+    result = inspector.check(model.compile_logp(mode=eager(fallback=True)), point)
+    assert result.ok and result.compared and "FAST_COMPILE" in result.message
+    result = inspector.check(model.compile_logp(mode="FAST_COMPILE"), point)
+    assert (result.ok, result.compared) == (False, []) and "inspector.mode()" in result.message

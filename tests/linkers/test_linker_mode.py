@@ -282,3 +282,34 @@ def test_without_jax_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax", None)
     with pytest.raises(inspector.InspectorError, match=r"compile-inspector\[jax\]"):
         inspector.mode("jax")
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype"), [("eager", "float32"), ("eager", "float64"), ("inductor", "float64")]
+)
+def test_mean_squared_error_with_its_gradient(backend, dtype):
+    data, weights, target = pt.matrix(dtype=dtype), pt.vector(dtype=dtype), pt.vector(dtype=dtype)
+    loss = ((data @ weights - target) ** 2).mean()
+    ours, plain = (
+        pytensor.function([data, weights, target], [loss, pytensor.grad(loss, weights)], mode=mode)
+        for mode in (inspector.mode(backend=backend), "FAST_COMPILE")
+    )
+    rng = np.random.default_rng(0)
+    for rows in (5, 7):
+        values = [rng.normal(size=shape).astype(dtype) for shape in ((rows, 3), 3, rows)]
+        assert_same(ours(*values), plain(*values), rtol=1e-5 if dtype == "float32" else 1e-9)
+
+
+def test_equality_is_by_element_wherever_it_stands():
+    m, v, k = pt.dmatrix("m"), pt.dvector("v"), pt.lvector("k")
+    inner = pytensor.compile.builders.OpFromGraph([v], [pt.eq(v, 1)], inline=False)
+    scalars = pytensor.scalar.eq(*(pt.scalar_from_tensor(v[i]) for i in (0, 1)))
+    outputs = [pt.eq(m, v), pt.eq(k, v), pt.eq(k, 2), inner(v), pt.tensor_from_scalar(scalars)]
+    outputs.append(pytensor.grad(v.max(), v))
+    ours, plain = (
+        pytensor.function([m, v, k], outputs, mode=mode)
+        for mode in (inspector.mode(backend="eager"), "FAST_COMPILE")
+    )
+    # The last two integers are equal only once they are rounded to float32.
+    values = np.eye(3), np.array([1.0, 0.0, 2.0**24]), np.array([1, 2, 2**24 + 1])
+    assert_same(ours(*values), plain(*values))
