@@ -84,10 +84,7 @@ def _show(file: str, html: str | None, as_json: bool) -> int:
         if html is not None:
             if os.path.exists(html) and os.path.exists(file) and os.path.samefile(html, file):
                 raise InspectorError(f"cannot write {html}: it is the file being shown")
-            try:
-                recording.to_html(html)
-            except OSError as error:
-                raise InspectorError(f"cannot write {html}: {error.strerror}") from error
+            recording.to_html(html)
         report = json.dumps(summary(recording._journal), indent=2) if as_json else str(recording)
         # A terminal's code page may lack a letter of the user's names.
         if isinstance(sys.stdout, io.TextIOWrapper):

@@ -56,7 +56,7 @@ class Recording:
     @property
     def notes(self) -> list[str]:
         """What was not observed, and why."""
-        return list(self._journal.notes)
+        return self._journal.all_notes()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one compressed file that `load` opens, with or without torch."""
@@ -66,9 +66,10 @@ class Recording:
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Writes the dashboard as one file that needs no kernel and no network."""
-        from inspector.views.export import to_html
+        from inspector.storage.files import write
+        from inspector.views.export import page
 
-        to_html(self._journal, path)
+        write(path, lambda: page(self._journal).encode(), "write")
 
     def view(self, name: str) -> Any:
         """One panel as a widget. All widgets of a recording share the trait `selection`."""

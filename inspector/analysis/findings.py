@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from inspector.analysis.fixes import break_fix, classify, fix_for
 from inspector.analysis.ranks import rank_findings
@@ -93,15 +93,40 @@ def _recompiles(journal: Journal, every: _Troubles) -> Iterator[Finding]:
 
 
 def _change(journal: Journal, function: str, history: list[Cause]) -> str:
+    """Each aspect, such as each dimension, has values of its own."""
+    by_aspect: dict[str, list[Cause]] = defaultdict(list)
+    for cause in history:
+        by_aspect[cause.aspect].append(cause)
+    return "; ".join(_series(journal, function, causes) for causes in by_aspect.values())
+
+
+def _series(journal: Journal, function: str, history: list[Cause]) -> str:
     first = history[0]
     if len(history) == 1 or first.kind == CauseKind.OTHER:
         return first.sentence
-    outcomes = [run.call.outcome for run in journal.calls.runs if run.call.function == function]
-    every = bool(outcomes) and Outcome.HIT not in outcomes and journal.origin != "log"
-    values = [first.before, *(cause.after for cause in history)]
+    values: list[str] = []
+    for cause in history:
+        # A change is told against the nearest entry, which need not be the last one.
+        values += [cause.after] if cause.before in values else [cause.before, cause.after]
     shown = values if len(values) <= 4 else [*values[:3], "…", values[-1]]
+    every = _changes_on_every_call(journal, function, first)
+    subject = first if all(each.also == first.also for each in history) else replace(first, also=())
     how = "changes on every call" if every else "changed again and again"
-    return f"{first.subject} {how} ({' → '.join(shown)})"
+    return f"{subject.subject} {how} ({' → '.join(shown)})"
+
+
+def _changes_on_every_call(journal: Journal, function: str, cause: Cause) -> bool:
+    runs = [run for run in journal.calls.runs if run.call.function == function]
+    if journal.origin == "log" or len(runs) < 2 or any(run.count > 1 for run in runs):
+        return False
+    subject = cause.kind, cause.name, cause.aspect
+    values = [cause.before]
+    for run in runs[1:]:
+        now = [c.after for c in run.call.causes if (c.kind, c.name, c.aspect) == subject]
+        if not now or now[0] == values[-1]:
+            return False
+        values.append(now[0])
+    return True
 
 
 def _eager_seconds(journal: Journal, function: str) -> float:
@@ -156,20 +181,18 @@ def _at_call(journal: Journal, function: str) -> str:
 
 
 def _near_limit(journal: Journal) -> Iterator[Finding]:
-    limit = int(journal.environment.get("recompile_limit", "0"))
     reached = {each.function for each in journal.limits}
     # Torch numbers the entries of one frame `3/0`, `3/1` and so on.
-    newest = {c.id.partition("/")[0]: c for c in journal.compilations if c.causes and "/" in c.id}
-    for compilation in newest.values():
-        index = compilation.id.partition("/")[2].partition(".")[0]
-        count = int(index) + 1 if index.isdecimal() and len(index) < 10 else 0
-        if limit - _NEAR <= count <= limit and compilation.function not in reached:
+    newest = {c.id.rpartition("/")[0]: c for c in journal.compilations if c.limit}
+    for each in newest.values():
+        is_near = each.causes and each.limit - _NEAR <= each.entries <= each.limit
+        if is_near and each.function not in reached:
             message = (
-                f"`{compilation.function}` holds {count} graphs, and the recompile limit is "
-                f"{limit}. Past it, calls that miss run eagerly."
+                f"`{each.function}` holds {each.entries} graphs, and the recompile limit is "
+                f"{each.limit}. Past it, calls that miss run eagerly."
             )
             fix = "Remove the causes above, or raise `torch._dynamo.config.recompile_limit`."
-            yield Finding("near_limit", message, fix, 0.0, compilation.location, compilation.id)
+            yield Finding("near_limit", message, fix, 0.0, each.location, each.id)
 
 
 def _break(journal: Journal, site: Break) -> Finding:

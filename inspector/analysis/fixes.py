@@ -7,6 +7,7 @@ from dataclasses import replace
 from inspector.model import Break, BreakKind, Cause, CauseKind
 
 NEEDED = "This recompile is needed"
+_HOOKS = re.compile(r"\._(global_)?(forward|backward)_(pre_)?hooks$")
 _NUMBER = re.compile(r"-?(\d+\.?\d*(e[-+]?\d+)?|inf|nan)")
 
 
@@ -48,6 +49,7 @@ def fix_for(history: Sequence[Cause], generated: bool = False) -> str:
     """`generated` says that the user wrote a PyTensor graph, not the torch code."""
     # A bare `*args` gives no name that could stand in a line of code.
     cause = replace(history[0], name=re.sub(r"\(?argument (\d+)\)?", r"arg\1", history[0].name))
+    cause = replace(cause, dims=tuple(sorted({dim for each in history for dim in each.dims})))
     name = f"`{cause.name}`"
     match cause.kind:
         case CauseKind.SHAPE if generated:
@@ -85,7 +87,7 @@ def fix_for(history: Sequence[Cause], generated: bool = False) -> str:
             return (
                 f"Create or clone {name} on the same side of `torch.inference_mode()` every time."
             )
-        case CauseKind.CONTAINER if cause.name.endswith("_hooks"):
+        case CauseKind.CONTAINER if _HOOKS.search(cause.name):
             return "Register the hooks before the first call."
         case CauseKind.CONTAINER if cause.detail == "attribute":
             return f"Give {name} all its attributes before the first call."
@@ -164,7 +166,7 @@ def _shape_fix(cause: Cause) -> str:
 
 def _value_fix(cause: Cause, kind: str) -> str:
     name = f"`{cause.name}`"
-    if cause.name.endswith("training"):
+    if cause.name.rpartition(".")[2] == "training" and cause.after in ("True", "False"):
         return f"{NEEDED}: training and evaluation are different graphs. Each is kept."
     if kind == "recompile":
         return f"{NEEDED} for each value of {name}. If it takes many, keep it outside."
@@ -180,7 +182,7 @@ def _value_fix(cause: Cause, kind: str) -> str:
         return f"{name} sets a size. Compile with `dynamic=True`, which makes it a symbol at once."
     if cause.detail == "after_break":
         return f"Keep {name} a tensor: as a Python number it is a constant of the next graph."
-    if cause.name.endswith("['lr']"):
+    if re.search(r"\.param_groups\[\d+\]\['lr'\]$", cause.name):
         return f"Give the optimizer its rate as a tensor: `lr=torch.tensor({cause.before})`."
     if cause.detail == "attribute":
         owner, _, attribute = cause.name.rpartition(".")

@@ -106,8 +106,8 @@ def _place(compilation: Compilation) -> tuple[str, int, bool]:
 def _guard_codes(compilation: Compilation) -> dict[str, None]:
     """Its guards without their addresses, which differ between any two processes."""
     if compilation not in _codes:
-        checks = _CHECK.findall(compilation.guard_tree) or [g.raw for g in compilation.guards]
-        codes = "\n".join(check.partition("  # ")[0].rstrip() for check in checks)
+        checks = _CHECK.findall(compilation._guard_tree) or [g.raw for g in compilation.guards]
+        codes = "\n".join(raw_guard("", "", check).shown for check in checks)
         lines = _ADDRESS.sub(", 0)", codes).splitlines()
         _codes[compilation] = dict.fromkeys(map(sys.intern, lines))
     return _codes[compilation]

@@ -48,10 +48,10 @@ def name_symbols(captured: Captured) -> dict[str, str]:
     return {symbol: user_name(of, captured.aliases) for symbol, of in captured.symbols.items()}
 
 
-def find_mutations(compilation: Compilation, graph_module: Any) -> None:
+def find_mutations(compilation: Compilation, graph_module: Any, captured: Captured) -> None:
     with hub.contained("Finding mutations"):
         # By name: fx builds on this package, so it cannot be imported from here.
-        import_module("inspector.fx.mutations").attach(compilation, graph_module)
+        import_module("inspector.fx.mutations").attach(compilation, graph_module, captured)
 
 
 def adopt(
@@ -73,7 +73,7 @@ def adopt(
     compilation.symbols = name_symbols(captured)
     compilation.device = ", ".join(devices("".join(captured.texts.values())))
     if graph_module is not None:
-        find_mutations(compilation, graph_module)
+        find_mutations(compilation, graph_module, captured)
     return compilation, captured
 
 

@@ -87,7 +87,7 @@ def absorb(event: Event, captured: Captured, compilation: Compilation) -> Any:
 def attach(captured: Captured, compilation: Compilation) -> None:
     compilation.sources = captured.sources
     compilation._add_step(captured.build)
-    compilation._add_step(_add_schemas)
+    hub.defer(compilation, "Reading schemas", _add_schemas)
 
 
 def _add_schemas(detail: Detail) -> None:

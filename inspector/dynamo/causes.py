@@ -17,6 +17,7 @@ from inspector.dynamo.guard_tree import Check, flatten
 from inspector.dynamo.naming import frame_aliases, hidden_aliases
 from inspector.model import Cause, CauseKind, Location
 from inspector.observe import sources
+from inspector.observe.privacy import hidden, is_secret
 from inspector.observe.values import WIDTH, describe, shorten
 from inspector.parsing.changes import fold
 from inspector.parsing.guard_text import RawGuard, expected_value, parse_tree
@@ -129,7 +130,7 @@ class _Comparison:
 
     def _add(self, cause: Cause, guard: RawGuard, source: str = "") -> None:
         location = cause.location or self._locate(guard, source)
-        self.found.append(replace(cause, guard=guard.code, location=location))
+        self.found.append(replace(cause, guard=guard.shown, location=location))
 
     def _compare_value(self, check: Check) -> None:
         guard = check.guard
@@ -188,6 +189,7 @@ class _Comparison:
             if (access := _ACCESS.fullmatch(c.guard.source)) and access[1] == source
         ]
         keys = list(dict.fromkeys(filter(None, ordered))) or list(dict.fromkeys(filter(None, read)))
+        keys = [hidden(key) if is_secret(key) else shorten(key) for key in keys]
         before, after = f"[{', '.join(keys)}]", describe(list(dict.keys(value)))
         # A `Sequential` or a `ModuleList` keeps its layers in a dict, under their positions.
         is_list = source.endswith("._modules") and all(map(str.isdigit, dict.keys(value)))

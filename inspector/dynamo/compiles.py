@@ -22,6 +22,7 @@ from inspector.dynamo.naming import frame_aliases, hidden_aliases
 from inspector.dynamo.surprises import report_redefinition
 from inspector.model import Cause, CauseKind, Compilation, Dispatch, Limit
 from inspector.observe import hub, sources
+from inspector.observe.privacy import redact
 from inspector.observe.upstream import Private
 from inspector.observe.values import describe, shorten
 from inspector.parsing.break_text import is_prelude, parse_break
@@ -215,8 +216,10 @@ class Compiles:
             )
             if built:
                 if running.graph_module is not None:
-                    adopt.find_mutations(compilation, running.graph_module)
+                    adopt.find_mutations(compilation, running.graph_module, captured)
                 self._register(compilation, captured)
+                compilation.entries = (metrics.get("cache_size") or 0) + 1
+                compilation.limit = torch._dynamo.config.recompile_limit
                 name = partial(user_name, aliases=captured.aliases)
                 compilation.causes = tuple(
                     size_causes.in_hindsight(cause, captured, name) for cause in compilation.causes
@@ -236,7 +239,7 @@ class Compiles:
                 journal.limits.append(limit)
         elif metrics.get("fail_type"):
             kind = re.sub(r"<class '(?:.*\.)?(\w+)'>", r"\1", metrics["fail_type"])
-            compilation.error = shorten(f"{kind}: {reason.strip()}", 2000)
+            compilation.error = shorten(redact(f"{kind}: {reason.strip()}"), 2000)
             if not captured.breaks and "Explanation:" in reason and kind == "Unsupported":
                 # Under fullgraph=True a break is raised, and not logged.
                 self._add_break(running, _as_break_payload(reason, metrics))

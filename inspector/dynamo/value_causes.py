@@ -13,9 +13,10 @@ import torch
 from inspector.dynamo.evaluate import Missing, Scope, Unreadable, attribute, length
 from inspector.dynamo.guard_tree import Check
 from inspector.model import Cause, CauseKind
+from inspector.observe.privacy import short_value
 from inspector.observe.upstream import Private
-from inspector.observe.values import describe, shorten
-from inspector.parsing.changes import tensor_changes
+from inspector.observe.values import describe
+from inspector.parsing.changes import contrast, tensor_changes
 from inspector.parsing.guard_text import (
     TensorFacts,
     expected_length,
@@ -94,7 +95,7 @@ def explain(check: Check, name: str, scope: Scope, objects: Mapping[int, str]) -
             return []
         if guard.source.endswith(".__dict__") and not was_there:
             return [_shadowing(name, scope.read(guard.source[:-9]), scope.read(key), value)]
-        told = (f"having {key}", f"not having {key}")
+        told = (f"having {short_value(key)}", f"not having {short_value(key)}")
         before, after = told if was_there else told[::-1]
         detail = "attribute" if guard.kind == "NO_HASATTR" else "member"
         return [Cause(CauseKind.CONTAINER, name, before, after, detail=detail)]
@@ -111,7 +112,7 @@ def explain(check: Check, name: str, scope: Scope, objects: Mapping[int, str]) -
         expected = "nan"
     if expected is not None:
         kind = CauseKind.CONTAINER if type(value) in (set, frozenset) else CauseKind.VALUE
-        return [Cause(kind, name, *_contrast(expected, value))]
+        return [Cause(kind, name, *_contrast(guard.source, expected, value))]
     if guard.kind in ("DICT_VERSION", "MAPPING_KEYS_MATCH") and isinstance(value, Mapping):
         return [Cause(CauseKind.CONTAINER, name, "its earlier contents", describe(list(value)))]
     return [Cause(CauseKind.OTHER, name, "true", "false")]
@@ -142,16 +143,9 @@ def _holds(check: Check, value: object, expected: str | None) -> bool:
         raise Unreadable(check.guard.code) from error
 
 
-def _contrast(expected: str, value: object) -> tuple[str, str]:
-    """Short texts for two values that still differ when the long ones start alike."""
-    before, after = shorten(expected), describe(value)
-    if before == after and type(value) is str:
-        whole = repr(value)
-        start = next(
-            (i for i, (a, b) in enumerate(zip(expected, whole, strict=False)) if a != b), 0
-        )
-        start = max((start or min(len(expected), len(whole))) - 20, 0)
-        return shorten("…" + expected[start:]), shorten("…" + whole[start:])
+def _contrast(source: str, expected: str, value: object) -> tuple[str, str]:
+    whole = repr(value) if type(value) in (str, bytes) else describe(value)
+    before, after = contrast(source, expected, whole)
     return (before, after) if before != after else (before, "a different value")
 
 

@@ -277,7 +277,7 @@ class _Checker:
 
 
 def _backends_by_stage(target: Target, first: str) -> dict[str, backends.Backend]:
-    """The stages that the function's own backend passes through, and a backend that ends at each."""
+    """Each stage on the way to the function's own backend, with a backend that ends there."""
     own, names = target.backend_name, list(_STAGES)
     earlier = names[: names.index(own)] if own in names else ["eager"]
     stages = {_STAGES[name]: backends.find(name) for name in earlier}

@@ -80,12 +80,12 @@ def describe_trace(
         for node in traced.module.graph.nodes:
             if module := mark_of(node).module:
                 facts[node.name] = replace(facts[node.name], source=module)
-        mutations.attach(compilation, traced.module, TRACED)
-        compilation._add_step(partial(_annotate, note))
+        mutations.attach(compilation, traced.module, artifacts, TRACED)
+        hub.defer(compilation, "Describing a traced graph", partial(_annotate, note))
 
 
 def _annotate(note: str, detail: Detail) -> None:
-    detail.stages[TRACED].note = note
+    detail.stages[TRACED].note = detail.stages[TRACED].note or note
 
 
 def loop_nest(artifacts: Artifacts) -> str:

@@ -3,7 +3,7 @@
 import ast
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from typing import Any
@@ -14,6 +14,8 @@ from inspector.fx.schemas import schema
 from inspector.fx.writes import Write, storage_of, value_of, writes
 from inspector.model import Compilation, Mutation, Node, NodeKind, OpSchema, Stage
 from inspector.model.compilation import Detail
+from inspector.observe import hub
+from inspector.parsing.artifacts import Artifacts
 from inspector.parsing.fx_text import short_op
 
 _VIEW = re.compile(
@@ -45,7 +47,9 @@ class _Site:
     size: str
 
 
-def attach(compilation: Compilation, graph_module: Any, stage: str = "dynamo") -> None:
+def attach(
+    compilation: Compilation, graph_module: Any, artifacts: Artifacts, stage: str = "dynamo"
+) -> None:
     """Notes the writes of a graph that is, or will be, the stage `stage` of `compilation`."""
     nodes = graph_module.graph.nodes
     found = [write for node in nodes for write in writes(node)]
@@ -58,7 +62,7 @@ def attach(compilation: Compilation, graph_module: Any, stage: str = "dynamo") -
     schemas = {op: schema(op) for op in {write.op for write in found}}
     sites = [_site(write, owners, schemas[write.op]) for write in found]
     compilation.mutates = True
-    compilation._add_step(partial(_fill, stage, sites))
+    hub.defer(compilation, "Following mutations", partial(_fill, stage, artifacts, sites))
 
 
 def _site(write: Write, owners: dict[int | None, Any], op: OpSchema) -> _Site:
@@ -103,9 +107,12 @@ def _size(tensor: Any) -> str:
     return f"{round(amount, 1):g} {unit} ({shape})"
 
 
-def _fill(source: str, sites: list[_Site], detail: Detail) -> None:
+def _fill(source: str, artifacts: Artifacts, sites: list[_Site], detail: Detail) -> None:
     fates = _Fates(source, detail.stages)
     for site in sites:
+        # An input's name is cut where it spells out a long key.
+        owner, target = (artifacts.input_names.get(n, n) for n in (site.owner, site.target))
+        site = replace(site, owner=owner, target=target)
         node = fates.written.get(site.node)
         copied = fates.copied(site)
         detail.mutations.append(

@@ -98,9 +98,9 @@ class _Comparison:
         readable = [reference.is_comparable(each) for each in self.expected]
         if not any(readable):
             return Check(False, message=f"`{name}` was not compared: it gives no dense array.")
-        if skipped := [str(index) for index, each in enumerate(readable) if not each]:
-            if len(skipped) > sum(isinstance(e, np.random.Generator) for e in self.expected):
-                self.notes.append(f"Only arrays are compared, so not output {', '.join(skipped)}.")
+        skipped = [str(index) for index, each in enumerate(readable) if not each]
+        if len(skipped) > sum(isinstance(each, np.random.Generator) for each in self.expected):
+            self.notes.append(f"Only arrays are compared, so not output {', '.join(skipped)}.")
         final = self._departure(last)
         if not final:
             message = f"`{name}` agrees with FAST_COMPILE."

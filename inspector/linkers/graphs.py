@@ -2,7 +2,7 @@
 
 import re
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from functools import cache
 from pathlib import PurePath
@@ -100,27 +100,34 @@ def type_text(variable: Variable) -> str:
     return f"{short_dtype(kind.dtype)}[{sizes}]"
 
 
-def constant_text(constant: Variable) -> str:
+def written_numbers(graph: Graph) -> set[Any]:
+    """The scalars that stand in a graph's formulas. PyMC gives observed data a name."""
+    operands = [*graph.outputs, *(each for node in every_node(graph) for each in node.inputs)]
+    constants = (each.data for each in operands if isinstance(each, Constant) and not each.name)
+    arrays = (data for data in constants if isinstance(data, np.ndarray | np.generic))
+    return {data.item() for data in arrays if not data.ndim}
+
+
+def constant_text(constant: Variable, numbers: Set[Any]) -> str:
+    """Only its type, unless it is one of `numbers`, which rewrites may have given dimensions."""
     data = constant.data
     if not isinstance(data, np.ndarray | np.generic):
         return describe(data)
-    if data.size == 1:
+    if data.size == 1 and data.item() in numbers:
         return f"{data.item():.6g}" if data.dtype.kind == "f" else str(data.item())
-    if data.ndim == 1 and data.size <= 4:
-        return shorten(str(data.tolist()), 30)
-    return str(constant.name or type_text(constant))
+    return type_text(constant)
 
 
-def expression(variable: Variable, depth: int = 3) -> str:
+def expression(variable: Variable, numbers: Set[Any], depth: int = 3) -> str:
     """The top of the expression that computes a variable, such as `Log(Add(1, x))`."""
     if isinstance(variable, Constant):
-        return constant_text(variable)
+        return str(variable.name or constant_text(variable, numbers))
     node = variable.owner
     if node is None or (variable.name and depth < 3):
         return str(variable.name or type_text(variable))
     if depth == 0:
         return "…"
-    operands = [expression(operand, depth - 1) for operand in node.inputs[:4]]
+    operands = [expression(operand, numbers, depth - 1) for operand in node.inputs[:4]]
     return f"{op_name(node)}({', '.join(operands + ['…'] * (len(node.inputs) > 4))})"
 
 

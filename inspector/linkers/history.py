@@ -24,6 +24,8 @@ class History(Feature):  # type: ignore[misc]
     def __init__(self, fgraph: Any) -> None:
         graph = Graph.of(fgraph)
         self.sketch = Sketch("pytensor", graph)
+        #: The constants that may be shown. Rewrites bring in a few small ones of their own.
+        self.numbers = self.sketch.numbers | {0, 0.5, 1, 2, -0.5, -1, -2}
         self.rewrites: list[Rewrite] = []
         # Rewrites change nodes in place, so only a copy stays as it was written.
         copies = clone_get_equiv(graph.inputs, graph.outputs, copy_inputs=False, copy_orphans=False)
@@ -104,7 +106,8 @@ class History(Feature):  # type: ignore[misc]
         name = _rewrite_name(reason, old.owner)
         written = (each.node.location for each in self._sources.get(old.owner, ()))
         location = next(filter(None, written), None)
-        rewrite = Rewrite(name, graphs.expression(old), graphs.expression(new), location)
+        before, after = (graphs.expression(each, self.numbers) for each in (old, new))
+        rewrite = Rewrite(name, before, after, location)
         self._logged[old, new] = rewrite
         self.rewrites.append(rewrite)
 

@@ -13,13 +13,14 @@ from inspector.linkers import accounts, failures, functions, jax_signatures, jax
 from inspector.linkers.functions import Function
 from inspector.linkers.jax_signatures import Signature
 from inspector.linkers.portrait import Mark
-from inspector.model import Cause, CauseKind, Compilation
+from inspector.model import Cause, CauseKind, Compilation, Stage
 from inspector.model.compilation import Detail
 from inspector.observe import hub
 from inspector.observe.upstream import Private
 from inspector.observe.values import error_text
 
 _cache_size = Private("jaxlib._jax", "PjitFunction._cache_size")
+_UNREAD = "This text could not be read as nodes."
 _PHASES = {
     "/jax/core/compile/jaxpr_trace_duration": "trace",
     "/jax/core/compile/jaxpr_to_mlir_module_duration": "lower",
@@ -80,13 +81,14 @@ def _read(fn: Function, key: Signature) -> Compilation:
             for _ in argument.arrays
         ]
         jaxpr = jax_stages.jaxpr_stage(traced.jaxpr, portrait, sources)
-        text = traced.lower().as_text(debug_info=True)
+        text = jax_stages.without_data(traced.lower().as_text(debug_info=True), portrait)
 
         def add_stages(detail: Detail) -> None:
             detail.stages["jaxpr"] = jaxpr
+            detail.stages["stablehlo"] = Stage("stablehlo", text, [], "mlir", note=_UNREAD)
             detail.stages["stablehlo"] = jax_stages.stablehlo_stage(text, jaxpr, portrait)
 
-        compilation._add_step(add_stages)
+        hub.defer(compilation, "Reading StableHLO", add_stages)
     return compilation
 
 

@@ -1,16 +1,21 @@
 """JAX's two forms of a program as stages, each linked to the one before."""
 
+import cmath
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from inspector.linkers.graphs import Names
 from inspector.linkers.portrait import Frame, Portrait
 from inspector.model import Node, NodeKind, Stage
 from inspector.observe.values import shorten
 
+_NUMBER = r"-?\d[\d.]*(?:[eE][-+]?\d+)?"
+_LITERAL = re.compile(rf"(?<=constant dense<){_NUMBER}(?=>)|(?<=\s){_NUMBER}(?=:\w+\[\])")
 _BINDER = re.compile(r"(\w+):[\w<>]+\[")
 _LOCATION = re.compile(r" loc\((?:#loc\d*|unknown|\"[^\"]*\"(?:\(#loc\d*\))?)\)")
 _OPERATION = re.compile(r'    (%\w+)(?::\d+)?(?:, %\w+)* = "?([\w.]+)"?( @[\w.]+)?')
@@ -18,7 +23,7 @@ _OPERATION = re.compile(r'    (%\w+)(?::\d+)?(?:, %\w+)* = "?([\w.]+)"?( @[\w.]+
 
 def jaxpr_stage(closed: Any, portrait: Portrait, traced_inputs: list[Node]) -> Stage:
     """`traced_inputs` has the input of `funcified` behind each of the jaxpr's inputs."""
-    jaxpr, text = closed.jaxpr, str(closed)
+    jaxpr, text = closed.jaxpr, without_data(str(closed), portrait)
     lines = text.split("\n")
     first, starts, last = _equation_lines(lines, len(jaxpr.eqns))
     header = _BINDER.findall("\n".join(lines[first - 1 : starts[0] - 1 if starts else first]))
@@ -43,7 +48,8 @@ def jaxpr_stage(closed: Any, portrait: Portrait, traced_inputs: list[Node]) -> S
     for index, equation in enumerate(jaxpr.eqns):
         span = (starts[index], [*starts, last][index + 1] - 1) if starts else None
         binder = _BINDER.search(lines[span[0] - 1]) if span else None
-        literals = [str(each.val) for each in equation.invars if hasattr(each, "val")]
+        values = [each.val for each in equation.invars if hasattr(each, "val")]
+        literals = [_literal(value, portrait) for value in values]
         called = [str(equation.params["name"])] if "name" in equation.params else []
         add(
             binder[1] if binder else equation.primitive.name,
@@ -58,6 +64,15 @@ def jaxpr_stage(closed: Any, portrait: Portrait, traced_inputs: list[Node]) -> S
     fields = {"spans": ((last, len(lines)),), "origins": (("funcified", _output(portrait)),)}
     add("output", NodeKind.OUTPUT, [], op="output", inputs=operands(jaxpr.outvars), **fields)
     return Stage("jaxpr", text + "\n", nodes, language="text")
+
+
+def _literal(value: Any, portrait: Portrait) -> str:
+    return "…" if np.ndim(value) or _is_withheld(np.asarray(value).item(), portrait) else str(value)
+
+
+def _is_withheld(value: Any, portrait: Portrait) -> bool:
+    numbers = (each for each in portrait.withheld if not isinstance(each, int) or abs(each) > 2)
+    return any(cmath.isclose(value, each, rel_tol=1e-6) for each in numbers)
 
 
 def _output(portrait: Portrait) -> str:
@@ -85,6 +100,12 @@ def _equation_lines(lines: list[str], count: int) -> tuple[int, list[int], int]:
     body = next((n for n, line in numbered[first - 1 :] if line.endswith(". let")), last)
     starts = [n for n, line in numbered[body : last - 1] if re.match(r"    [\w=]", line)]
     return first, starts if len(starts) == count else [], last
+
+
+def without_data(text: str, portrait: Portrait) -> str:
+    """Takes the values of arrays out of JAX's text. In PyMC they are the observations."""
+    text = re.sub(r"(stablehlo\.constant dense<).*?(?=> : tensor<\d)", r"\1…", text)
+    return _LITERAL.sub(lambda n: "…" if _is_withheld(float(n[0]), portrait) else n[0], text)
 
 
 def stablehlo_stage(annotated: str, jaxpr: Stage, portrait: Portrait) -> Stage:

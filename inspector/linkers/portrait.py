@@ -1,5 +1,6 @@
 """All that PyTensor's side of a function adds to a compilation, as plain data."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,7 +10,7 @@ from inspector.linkers.graphs import Graph, Names
 from inspector.linkers.sketch import Drawn, Sketch
 from inspector.model import Compilation, Node, NodeKind, Rewrite, Stage
 from inspector.model.compilation import Detail
-from inspector.observe import sources
+from inspector.observe import hub, sources
 
 #: The index of an Apply node in its graph's order, then its index in each inner graph.
 Path = tuple[int, ...]
@@ -42,6 +43,8 @@ class Portrait:
     variables: dict[str, Node] = field(default_factory=dict)
     inputs: list[Node] = field(default_factory=list)
     files: set[str] = field(default_factory=set)
+    #: The constants of one element that are not shown. JAX turns them into literals.
+    withheld: set[Any] = field(default_factory=set)
 
     def at(self, stack: Iterable[Frame]) -> list[Node]:
         """The nodes of `funcified` that a stack passes through, outermost first."""
@@ -56,13 +59,15 @@ class Portrait:
         nodes = (node for stage in self.stages.values() for node in stage.nodes)
         files = {node.location.file for node in nodes if node.location}
         compilation.sources.update(sources.read(files))
+        for file in self.files & compilation.sources.keys():
+            compilation.sources[file] = list(map(_without_comment, compilation.sources[file]))
         compilation._add_step(self._fill)
         self.mark(compilation, marks)
 
     def mark(self, compilation: Compilation, marks: Mapping[Path, Mark]) -> None:
         if marks:
             now = dict(marks)
-            compilation._add_step(lambda detail: self._mark(detail.stages, now))
+            hub.defer(compilation, "Marking nodes", lambda detail: self._mark(detail.stages, now))
 
     def marked(self, marks: Mapping[Path, Mark]) -> dict[str, Stage]:
         """Copies of the stages with these nodes marked, to be shown on their own."""
@@ -96,9 +101,10 @@ class Portrait:
 
 def paint(fgraph: Any, function: Any = None, labels: Sequence[str] | None = None) -> Portrait:
     """Reads a rewritten graph, and the function generated from it if there is one."""
-    sketch = Sketch("rewritten", Graph.of(fgraph), labels)
-    portrait = Portrait()
-    if past := history.of(fgraph):
+    past = history.of(fgraph)
+    sketch = Sketch("rewritten", Graph.of(fgraph), labels, past.numbers if past else None)
+    portrait = Portrait(withheld=sketch.withheld)
+    if past:
         past.link(sketch)
         portrait.stages["pytensor"] = past.sketch.stage
         portrait.rewrites = past.rewrites
@@ -109,6 +115,11 @@ def paint(fgraph: Any, function: Any = None, labels: Sequence[str] | None = None
     if function is not None:
         portrait.stages["funcified"] = _Funcified(portrait, sketch).read(function)
     return portrait
+
+
+def _without_comment(line: str) -> str:
+    """PyTensor's comments in generated code print the values of constants."""
+    return re.sub(r"^(\s*#).*", r"\1", line)
 
 
 def _number(drawn: list[Drawn], above: Path, applies: dict[Path, Node]) -> None:
@@ -145,7 +156,7 @@ class _Funcified:
         self, function: Any, listing: generated.Listing, drawn: list[Drawn], outermost: bool
     ) -> None:
         offset = len(self.text)
-        self.text += [*listing.source.split("\n"), "", ""]
+        self.text += [*map(_without_comment, listing.source.split("\n")), "", ""]
         self.portrait.files.add(listing.file)
         previous = 1
         for statement, each in zip(listing.statements, drawn, strict=True):
@@ -157,6 +168,8 @@ class _Funcified:
                     self.mirrors[operand.name].spans = ()
             mirror = self._mirror(each.node, statement.targets[0], offset + previous + 1, line)
             previous = statement.line
+            if self.text[line - 2].endswith("#"):
+                self.text[line - 2] += f" {each.call}"
             self.portrait.lines[listing.file, statement.line] = mirror
             if outermost:
                 self.portrait.variables.update(dict.fromkeys(statement.targets, mirror))

@@ -47,7 +47,9 @@ class Retelling:
         own_frame = start is not None and start.file not in portrait.files
         callers = _live_stack(portrait) if start and start.file != _outermost(portrait) else []
         portrait.add_to(compilation, functions.fallbacks(self._fn))
-        compilation._add_step(_linking(portrait, callers, own_frame))
+        hub.defer(
+            compilation, "Linking to PyTensor's graph", _linking(portrait, callers, own_frame)
+        )
         within = portrait.at([*callers, *([(start.file, start.line)] if start else [])])
         compilation.location = _first_location(within[::-1] or portrait.stages["rewritten"].nodes)
         compilation.causes = self._at_their_source(compilation.causes, own_frame, within)

@@ -4,8 +4,9 @@ The text has one line for each node. PyTensor's own printer repeats shared subgr
 takes megabytes for a graph of a thousand nodes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
+from typing import Any
 
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant
@@ -24,6 +25,8 @@ class Drawn:
     #: The `Node` behind each of the Apply's inputs.
     operands: list[Node]
     inner: list["Drawn"] = field(default_factory=list)
+    #: The Op with its options.
+    call: str = ""
 
 
 # A variable's node, and how the text refers to the variable.
@@ -38,7 +41,16 @@ def input_labels(inputs: Sequence[Variable]) -> list[str]:
 class Sketch:
     """A stage, and which part of the graph each of its nodes stands for."""
 
-    def __init__(self, name: str, graph: Graph, labels: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        graph: Graph,
+        labels: Sequence[str] | None = None,
+        numbers: Set[Any] | None = None,
+    ) -> None:
+        #: The constants whose values may be shown: the scalars of the graph as it was written.
+        self.numbers = graphs.written_numbers(graph) if numbers is None else numbers
+        self.withheld: set[Any] = set()
         self._names = graphs.Names()
         self._nodes: list[Node] = []
         self._lines: list[str] = []
@@ -81,7 +93,9 @@ class Sketch:
         if not isinstance(variable, Constant):
             self._input(variable, variable.name or "free", scope, module)
             return scope[variable]
-        value = graphs.constant_text(variable)
+        value = graphs.constant_text(variable, self.numbers)
+        if getattr(variable.data, "size", 0) == 1 and value == graphs.type_text(variable):
+            self.withheld.add(variable.data.item())
         node = Node(
             self._names.take(variable.name or "constant"),
             NodeKind.CONSTANT,
@@ -115,7 +129,7 @@ class Sketch:
         node.inputs = tuple(dict.fromkeys(each.name for each in drawn.operands + results))
         for index, variable in enumerate(apply.outputs):
             scope[variable] = node, node.name + (f"[{index}]" if len(apply.outputs) > 1 else "")
-        call = f"{op}{{{options}}}" if options else op
+        call = drawn.call = f"{op}{{{options}}}" if options else op
         self._write(node, f"{node.name} = {call}({', '.join(text for _, text in operands)})")
         return drawn
 

@@ -43,13 +43,13 @@ class Run:
     #: This run's position among the runs, shifted as it stands in a log entry.
     tag: int
     count: int = 0
-    nanoseconds: int = 0
+    ticks: int = 0
     #: False once the function compiled again: later calls belong to a new run.
     open: bool = True
 
     @property
     def seconds(self) -> float:
-        return self.nanoseconds / 1e9
+        return (self.ticks << _TICK_BITS) / 1e9
 
 
 # A log entry is a run's index above a duration in units of 128 ns: room for 67 million runs,
@@ -103,7 +103,7 @@ class CallLog(Sequence[Call]):
         # No call comes before the append, so neither a thread nor an interrupt can split this.
         ticks = nanoseconds >> _TICK_BITS
         run.count += 1
-        run.nanoseconds += nanoseconds
+        run.ticks += ticks
         self._entries.append(run.tag | (ticks if ticks < _LONGEST else _LONGEST))
 
     def order(self) -> Iterator[tuple[int, int]]:

@@ -34,6 +34,8 @@ class Detail:
     guards: list[Guard] = field(default_factory=list)
     mutations: list[Mutation] = field(default_factory=list)
     rewrites: list[Rewrite] = field(default_factory=list)
+    #: What could not be worked out, and why.
+    notes: list[str] = field(default_factory=list)
 
 
 #: Fills in or amends a fresh `Detail`. It may run again, and must hold only plain data.
@@ -75,10 +77,14 @@ class Compilation:
     sources: dict[str, list[str]] = field(default_factory=dict)
     #: True once the graphs and guards were let go to bound memory.
     dropped: bool = False
-    #: From a log: the printed guards, to compare ranks without building the detail. Never saved.
-    guard_tree: str = field(default="", repr=False, compare=False)
+    #: The cache entries that counted towards dynamo's recompile limit once this one was added,
+    #: and that limit. Both are 0 where there is no limit, or the compile was not seen.
+    entries: int = 0
+    limit: int = 0
 
     def __post_init__(self) -> None:
+        #: From a log: the printed guards, to compare ranks without building the detail.
+        self._guard_tree = ""
         self._steps: list[Step] = []
         self._built: tuple[Detail, Links] | None = None
 

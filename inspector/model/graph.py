@@ -40,7 +40,7 @@ class Node:
     #: `parameter`, `failed` or `fallback`; `note` says more about the last two.
     mark: str = ""
     note: str = ""
-    #: The (file, line) of each frame that made the node, outermost first. Never saved.
+    #: The (file, line) of each frame that made the node, outermost first.
     stack: tuple[tuple[str, int], ...] = field(default=(), repr=False, compare=False)
 
 

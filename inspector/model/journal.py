@@ -32,6 +32,12 @@ class Journal:
         if text not in self.notes:
             self.notes.append(text)
 
+    def all_notes(self) -> list[str]:
+        """With those of the compilations that were looked at. The others have had no fault yet."""
+        built = (each._built for each in list(self.compilations))
+        late = (note for each in built if each for note in each[0].notes)
+        return list(dict.fromkeys([*self.notes, *late]))
+
     def report(self, finding: Finding) -> None:
         if finding not in self.reported:
             self.reported.append(finding)

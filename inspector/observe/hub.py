@@ -12,6 +12,7 @@ from typing import Protocol
 
 from inspector.model import Break, Call, Cause, Compilation, Finding, Journal, Outcome
 from inspector.model.calls import Run
+from inspector.model.compilation import Detail, Step
 from inspector.observe.patches import Patches
 from inspector.observe.upstream import MissingUpstream
 from inspector.observe.values import error_text
@@ -167,6 +168,20 @@ def contained(feature: str) -> Iterator[None]:
         if strict:
             raise
         note(f"{feature} failed, so something may be missing: {error_text(error, lines=1)}")
+
+
+def defer(compilation: Compilation, feature: str, step: Step) -> None:
+    """Adds a step that runs when someone looks. A fault in it costs only a note."""
+
+    def contained_step(detail: Detail) -> None:
+        try:
+            step(detail)
+        except Exception as error:
+            if strict:
+                raise
+            detail.notes.append(f"{feature} failed: {error_text(error, lines=1)}")
+
+    compilation._add_step(contained_step)
 
 
 def current() -> OpenCall | None:

@@ -5,8 +5,9 @@ import reprlib
 import types
 from collections.abc import Sized
 
-#: Findings quote a value whole up to this many characters.
-WIDTH = 60
+from inspector.observe.privacy import WIDTH, hidden, is_secret, redact, shorten
+
+__all__ = ["WIDTH", "describe", "error_text", "shorten"]
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...))
 _CONTAINERS = (list, tuple, set, frozenset, dict)
@@ -25,7 +26,7 @@ class _Describer(reprlib.Repr):
         if kind in _CONTAINERS:
             return super().repr1(x, level)
         if isinstance(x, str | bytes) and kind in _PLAIN:
-            return repr(x[: 2 * WIDTH])
+            return hidden(repr(x)) if is_secret(repr(x)) else repr(x[: 2 * WIDTH])
         if kind in _PLAIN or kind.__name__ in _TRUSTED.get(kind.__module__, ()):
             return repr(x)
         if issubclass(kind, enum.Enum):
@@ -49,17 +50,13 @@ def describe(value: object) -> str:
         return f"<{type(value).__name__}>"
 
 
-def shorten(text: str, width: int = WIDTH) -> str:
-    """Cuts to `width` characters, not counting a string's quotes."""
-    quotes = 2 if text[:1] in ("'", '"') else 0
-    return text if len(text) <= width + quotes else text[: width - 1] + "…"
-
-
 def error_text(error: BaseException, lines: int = 12) -> str:
     """An exception's type and the start of its message."""
     try:
         message = str(error).strip()
     except Exception:
         message = ""
-    message = shorten("\n".join(message.splitlines()[:lines]), 2000)
+    # PyTensor goes on to list the values of the node's inputs.
+    message = message.partition("\nApply node that caused the error")[0].rstrip()
+    message = shorten(redact("\n".join(message.splitlines()[:lines])), 2000)
     return f"{type(error).__name__}: {message}" if message else type(error).__name__

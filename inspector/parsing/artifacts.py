@@ -1,17 +1,21 @@
 """The texts that torch emits during one compile, and the linked stages that they make."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 from inspector.model import Location, Node, NodeKind, Stage
 from inspector.model.compilation import Detail
+from inspector.observe import hub
+from inspector.observe.privacy import digest, redact, withheld_strings
 from inspector.observe.sources import users_frame
+from inspector.observe.values import error_text
 from inspector.parsing import graph_links, kernel_links
 from inspector.parsing.fx_text import parse_graph, short_op
 from inspector.parsing.guard_text import parse_tree
 from inspector.parsing.guard_wording import readable_guards
-from inspector.parsing.kernel_text import parse_kernels
+from inspector.parsing.kernel_text import Wrapper, parse_kernels
 from inspector.parsing.names import module_path, user_name
 from inspector.parsing.stacks import frames
 
@@ -26,6 +30,7 @@ _STAGES = {
 }
 _GUARDS = "dynamo_cpp_guards_str"
 _CACHE = re.compile(r"(fx_graph|aotautograd)_cache_(hit|miss|bypass)")
+_UNLINKED = "Its links to other stages could not be worked out"
 _MATCHED = "Links to earlier stages were matched from the printed text."
 
 
@@ -60,6 +65,10 @@ class Artifacts:
     reads: dict[str, tuple[str, int]] = field(default_factory=dict)
     sources: dict[str, list[str]] = field(default_factory=dict)
     cells: dict[str, int | None] = field(default_factory=dict)
+    #: A log may be damaged, so there a text that does not parse is no fault of ours.
+    from_log: bool = False
+    #: Set by `build`: the shorter name of each input that was named after a long key.
+    input_names: dict[str, str] = field(default_factory=dict)
 
     def stage_of(self, name: str, payload: str) -> str | None:
         """The stage that an artifact is the text of."""
@@ -99,8 +108,20 @@ class Artifacts:
         return Location(file, line, text, self.cells.get(file))
 
     def build(self, detail: Detail) -> None:
+        """A fault costs only the stage, the links or the guards that it is in."""
         detail.stages.update(_Builder(self).stages)
-        detail.guards += readable_guards(parse_tree(self.guard_tree), self.aliases, self.read_at)
+        with self.noting(detail.notes.append, "The guards could not be read"):
+            guards = parse_tree(self.guard_tree)
+            detail.guards += readable_guards(guards, self.aliases, self.read_at)
+
+    @contextmanager
+    def noting(self, note: Callable[[str], object], consequence: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if hub.strict and not self.from_log:
+                raise
+            note(f"{consequence}: {error_text(error, lines=1)}")
 
     def read_at(self, source: str, cited: Location | None) -> Location | None:
         """Where a source was read. A guard's comment cites only the end of a file's path."""
@@ -116,21 +137,47 @@ class _Builder:
     def __init__(self, artifacts: Artifacts) -> None:
         self.artifacts = artifacts
         texts = dict(artifacts.texts)
-        self.stages = {
-            name: parse_graph(name, text) for name, text in texts.items() if "kernels" not in name
-        }
-        links = self._find_links()
+        names = artifacts.input_names = _shorter_names(
+            texts.get("dynamo", ""), artifacts.guard_tree
+        )
+        self.stages: dict[str, Stage] = {}
+        wrappers = []
+        for name, text in texts.items():
+            text = _without_long_values(text)
+            if names:
+                text = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), text)
+            self.stages[name] = Stage(name, text, [])
+            with self._noting("This text could not be read as nodes", name):
+                if name.endswith("kernels"):
+                    wrappers.append(parse_kernels(name, text))
+                    self.stages[name] = wrappers[-1].stage
+                else:
+                    self.stages[name] = parse_graph(name, text)
+        links = {}
+        with self._noting(_UNLINKED, *self.stages):
+            links = self._find_links()
         if "dynamo" in self.stages:
-            self._describe_dynamo(self.stages["dynamo"])
+            with self._noting("Its nodes could not be traced to their lines", "dynamo"):
+                self._describe_dynamo(self.stages["dynamo"])
         for name, (earlier, origins) in links.items():
-            self._inherit(self.stages[name], self.stages[earlier], origins)
-        for name, graph in (("kernels", "inductor"), ("backward_kernels", "backward_inductor")):
-            if name in texts:
-                self.stages[name] = self._kernels(name, texts[name], self.stages.get(graph))
+            with self._noting(_UNLINKED, name):
+                self._inherit(self.stages[name], self.stages[earlier], origins)
+        for wrapper in wrappers:
+            graph = self.stages.get(wrapper.stage.name.replace("kernels", "inductor"))
+            if graph and graph.nodes:
+                with self._noting(_UNLINKED, wrapper.stage.name):
+                    self._link_kernels(wrapper, graph)
+
+    def _noting(self, consequence: str, *stages: str) -> AbstractContextManager[None]:
+        def note(text: str) -> None:
+            for name in stages:
+                self.stages[name].note = f"{self.stages[name].note} {text}".strip()
+
+        return self.artifacts.noting(note, consequence)
 
     def _find_links(self) -> dict[str, tuple[str, dict[str, str]]]:
         """Runs before any location is replaced, since the matching compares what the texts cite."""
-        stages, links = self.stages, {}
+        stages, links = {name: each for name, each in self.stages.items() if each.nodes}, {}
         # An entry from before the recording has kept inductor's graph, but not ATen's.
         first = next((stages[name] for name in ("aten", "inductor") if name in stages), None)
         if first and (dynamo := stages.get("dynamo")):
@@ -178,6 +225,8 @@ class _Builder:
     def _describe_dynamo(self, stage: Stage) -> None:
         facts, aliases = self.artifacts.facts.get("dynamo", {}), self.artifacts.aliases
         guarded = _by_input_name(self.artifacts.guard_tree)
+        for name, short in self.artifacts.input_names.items():
+            facts = {**facts, short: facts.get(name, NodeFacts(source=guarded.get(name, "")))}
         for node in stage.nodes:
             known = facts.get(node.name, NodeFacts())
             node.stack = tuple(frames(known.stack_trace))
@@ -218,12 +267,9 @@ class _Builder:
                 r"File: (.+?:\d+) in .*", lambda m: renumbered.get(m[1], m[0]), stage.text
             )
 
-    def _kernels(self, name: str, text: str, graph: Stage | None) -> Stage:
-        wrapper = parse_kernels(name, text)
+    def _link_kernels(self, wrapper: Wrapper, graph: Stage) -> None:
         stage = wrapper.stage
-        if graph is None:
-            return stage
-        observed = self.artifacts.buffer_origins.get(name)
+        observed = self.artifacts.buffer_origins.get(stage.name)
         if observed:
             members = kernel_links.members_from_scheduler(wrapper, observed)
         else:
@@ -245,7 +291,29 @@ class _Builder:
                 last = made_from[-1]
                 node.type, node.label, node.mark = last.type, last.label, last.mark
                 node.location = next((n.location for n in made_from[::-1] if n.location), None)
-        return stage
+
+
+def _without_long_values(text: str) -> str:
+    """Only an operation's arguments can be the user's. Other long strings are torch's own."""
+    lines = text.split("\n")
+    is_module = "async_compile" in text
+    for index, line in enumerate(lines):
+        is_torchs = "_assert_scalar" in line or (is_module and "torch.ops." not in line)
+        if "'" in line and not (is_torchs or line.lstrip().startswith("#")):
+            lines[index] = redact(line)
+    return "\n".join(lines)
+
+
+def _shorter_names(graph: str, guard_tree: str) -> dict[str, str]:
+    """Dynamo names an input after its source, which spells out each key that leads to it."""
+    sources = " ".join(_by_input_name(guard_tree).values())
+    names = {}
+    for key in withheld_strings(sources):
+        spelt = re.sub(r"[^a-zA-Z0-9]+", "_", key).strip("_")
+        for before, found, after in re.findall(rf"\b(\w*?)({spelt})(\w*)", graph, re.IGNORECASE):
+            name = before + found + after
+            names[name] = f"{before}key_{digest(name)[:8]}_" if spelt else name
+    return names
 
 
 def _cite(location: Location) -> str:

@@ -3,6 +3,7 @@
 import re
 
 from inspector.model import Break, BreakKind, Location
+from inspector.observe.privacy import redact
 from inspector.observe.sources import in_package, users_frame
 from inspector.observe.values import shorten
 from inspector.parsing.stacks import frames, function_names, quoted_code
@@ -53,7 +54,7 @@ def parse_break(payload: str) -> tuple[Break, list[tuple[str, int]]]:
     stack = frames(user_trace)
     if not stack and (at := re.match(r"Graph break in user code at (.+):(\d{1,9})", payload)):
         stack = [(at[1], int(at[2]))]
-    reason, evidence = _reason(head if "Explanation:" in head else head + internal_trace)
+    reason, evidence = _reason(redact(head if "Explanation:" in head else head + internal_trace))
     kind = next((kind for kind, pattern in _KINDS if pattern.search(evidence)), BreakKind.OTHER)
     site = users_frame(stack)
     location = Location(*site, quoted_code(user_trace, *site)) if site else None

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from inspector.model import Cause, CauseKind
+from inspector.observe.privacy import hidden, is_environment, is_secret, redact, shorten
 from inspector.parsing.guard_text import Sizes, TensorFacts
 
 # The numbers that torch's C++ side gives to floating dtypes.
@@ -39,6 +40,21 @@ _KEY_MEANINGS = {
 
 def sizes_text(sizes: Sizes) -> str:
     return "(" + ", ".join("any" if size is None else str(size) for size in sizes) + ")"
+
+
+def contrast(source: str, before: str, after: str) -> tuple[str, str]:
+    """Short forms of two reprs, which still differ when the long ones start alike."""
+    # A container's items are redacted one by one.
+    before, after = (each if each[:1] in "b'\"" else redact(each) for each in (before, after))
+    old, new = (
+        hidden(each) if is_environment(source) or is_secret(each) else shorten(each)
+        for each in (before, after)
+    )
+    if old == new and before != after:
+        differing = (i for i, (a, b) in enumerate(zip(before, after, strict=False)) if a != b)
+        start = max(next(differing, min(len(before), len(after))) - 20, 0)
+        return shorten("…" + before[start:]), shorten("…" + after[start:])
+    return old, new
 
 
 def switch_text(value: object) -> str:

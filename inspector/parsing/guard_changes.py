@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from inspector.model import Cause, CauseKind
-from inspector.observe.values import shorten
+from inspector.observe.privacy import short_value
 from inspector.parsing import changes
 from inspector.parsing.guard_text import RawGuard, Sizes, TensorFacts, parse_state, parse_tensor
 from inspector.parsing.names import user_name
@@ -115,7 +115,7 @@ def guard_changes(
     for source, cause in found:
         if not source.startswith(replaced):
             guard = old.guards[source]
-            causes.append(replace(cause, guard=guard.code, location=guard.cited))
+            causes.append(replace(cause, guard=guard.shown, location=guard.cited))
     return changes.fold(causes)
 
 
@@ -130,7 +130,7 @@ def _changes(
                 yield source, cause
     for (source, key), present in old.members.items():
         if new.members.get((source, key), present) != present:
-            texts = (f"with {key}", f"without {key}")
+            texts = (f"with {short_value(key)}", f"without {short_value(key)}")
             before, after = texts if present else texts[::-1]
             yield source, Cause(CauseKind.CONTAINER, user_name(source), before, after)
 
@@ -150,7 +150,7 @@ def _of_source(
     value = new.values.get(source) or seen[1].numbers.get(source)
     if values := _differ(old.values.get(source), value):
         if same_process or not any(" at 0x" in each for each in values):
-            before, after = map(shorten, values)
+            before, after = changes.contrast(source, *values)
             return [Cause(CauseKind.VALUE, user_name(source), before, after, detail=_role(source))]
     elif same_process and source in old.objects and source in new.objects:
         number, kind = old.objects[source]

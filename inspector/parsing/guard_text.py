@@ -7,12 +7,15 @@ from functools import lru_cache
 from typing import Any
 
 from inspector.model import Location
+from inspector.observe.privacy import redact
 
 _MANAGER = re.compile(
     r"GuardManager: source=(.*?)(?:, accessed_by=.*?)?, type=<(?:class|enum) '(.*?)'>"
 )
 _LEAF = re.compile(r"([A-Z][A-Z_]+)(?:: (.*))?$")
 _CITATION = re.compile(r"(?:(.*?)  # )?([^#]+?):(\d{1,9}) in \S+")
+# A guarded string may itself hold what looks like the start of a comment.
+_BEFORE_COMMENT = re.compile(r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|(?!  # ).)*+""")
 _TENSOR = re.compile(
     r"check_tensor\((.*), (\w+), DispatchKeySet\((.*?)\), torch\.(\w+), device=(\w+), "
     r"requires_grad=(\w+), size=\[(.*?)\], stride=\[(.*?)\]"
@@ -33,6 +36,11 @@ class RawGuard:
     value_type: str = ""
 
     @property
+    def shown(self) -> str:
+        """The code as a recording may keep it."""
+        return redact(self.code)
+
+    @property
     def cited(self) -> Location | None:
         """The line in the comment. Its file is only the end of a path."""
         cited = _CITATION.match(self.comment)
@@ -42,7 +50,8 @@ class RawGuard:
 
 
 def raw_guard(kind: str, source: str, text: str, value_type: str = "") -> RawGuard:
-    code, _, comment = text.partition("  # ")
+    code = _BEFORE_COMMENT.match(text)[0] if "  # " in text else text  # type: ignore[index]
+    comment = text[len(code) + 4 :]
     code = re.sub(r"\s*\(HINT: .*", "", code).strip()
     return RawGuard(kind, source, code, comment.strip(), value_type)
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 
 from inspector.model import CauseKind, Guard, Location
-from inspector.observe.values import shorten
+from inspector.observe.privacy import hidden, is_environment, short_value, shorten
 from inspector.parsing import changes
 from inspector.parsing.guard_text import (
     RawGuard,
@@ -45,7 +45,7 @@ def readable_guards(
         boilerplate = boilerplate or any(_INTERNAL.search(source) for source in subjects)
         if location and "site-packages" in location.file and _PLUMBING.search(guard.source):
             boilerplate = True
-        by_name.setdefault(name, []).append(Guard(name, text, guard.code, location, boilerplate))
+        by_name.setdefault(name, []).append(Guard(name, text, guard.shown, location, boilerplate))
     flat = [guard for group in by_name.values() for guard in group]
     return sorted(flat, key=lambda guard: (guard.boilerplate, guard.name == "settings"))
 
@@ -80,9 +80,14 @@ def _wording(guard: RawGuard, aliases: Mapping[str, str]) -> tuple[str, bool]:
         case "DIMENSION_DYNAMIC_MARKING_GUARD":
             return "has no new marks on its dimensions", True
     if (value := expected_value(guard)) is not None:
-        return f"is {shorten(user_name(value, aliases) if sources_in(value) else value)}", False
+        if sources_in(value):
+            return f"is {shorten(user_name(value, aliases))}", False
+        return f"is {hidden(value) if is_environment(guard.source) else short_value(value)}", False
     if (length := expected_length(guard)) is not None:
         return f"has length {length}", False
     if guard.source and (member := expected_member(guard)):
-        return f"has {'' if member[1] else 'no '}{member[0]}", guard.kind == "NO_HASATTR"
-    return user_name(guard.code, aliases), not sources_in(guard.code)
+        return (
+            f"has {'' if member[1] else 'no '}{short_value(member[0])}",
+            guard.kind == "NO_HASATTR",
+        )
+    return user_name(guard.shown, aliases), not sources_in(guard.code)

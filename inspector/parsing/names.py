@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping
 
+from inspector.observe.privacy import redact
+
 # Something that a subscript, an attribute or a call can follow: a name and its trailers.
 _PATH = r"[\w.]+(?:\[[^\[\]]*\][\w.]*)*"
 _REWRITES = [
@@ -20,6 +22,7 @@ _REWRITES = [
         (r"\.(?:_modules|_parameters|_buffers)(?=\[|$|\))", ""),
         (r"\.(?:__code__|__func__|fget|cell_contents)\b|\.__mro__\[\d+\]", ""),
         (r"\.__dict__\b", ""),
+        (r"\benviron\._data(?:(\[)b?)?", r"environ\1"),
         (r"\._(name|value)_\b", r".\1"),
         (rf"\b(?:___from_numpy|___as_tensor|dict|type|list)\(({_PATH})\)(?:\.item\(\))?", r"\1"),
         (rf"list\(dict\.keys\(({_PATH})\)\)\[(\d+)\]", r"\1.keys[\2]"),
@@ -37,6 +40,7 @@ def user_name(source: str, aliases: Mapping[str, str] | None = None) -> str:
     for hidden in sorted(aliases or (), key=len, reverse=True):
         if aliases and hidden in name:
             name = name.replace(hidden, aliases[hidden])
+    name = redact(name)
     name = re.sub(r"\b(?:L\[')?kwargs(?:'\])?\['(\w+)'\]", r"\1", name)
     for _ in range(4):  # Wrappers nest, and each pass peels one.
         before = name

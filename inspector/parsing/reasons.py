@@ -41,7 +41,7 @@ def parse_reasons(payload: str) -> list[Cause]:
 
 def parse_reason(reason: str) -> Cause:
     guard = raw_guard("", "", re.sub(r"^[\d/!]+: ", "", reason.split("\n")[0]))
-    text, location = guard.code, guard.cited
+    text, location = guard.shown, guard.cited
 
     def cause(
         kind: CauseKind, name: str, before: str, after: str = NOT_TOLD, **more: object

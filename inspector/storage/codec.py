@@ -34,9 +34,6 @@ def fields_of(kind: type) -> tuple[Field, ...]:
     hints = get_type_hints(kind)
     found = []
     for each in dataclasses.fields(kind):
-        # Such a field is an observer's scratch space, and no part of the record.
-        if not each.init or not (each.repr or each.compare):
-            continue
         factory = each.default_factory
         default = each.default if factory is dataclasses.MISSING else factory()
         required = default is dataclasses.MISSING

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -108,13 +109,27 @@ def _journal(document: dict[str, Any]) -> Journal:
         if not re.fullmatch(r"-?[0-9]{1,30}", journal.environment.get(name, "0")):
             del journal.environment[name]
     journal.compilations = decoder.compilations
+    if not any(each.limit for each in journal.compilations):
+        _count_entries(journal)
     journal.calls = _call_log(member("calls", decoder.reader(SavedCalls)))
     return journal
+
+
+def _count_entries(journal: Journal) -> None:
+    """Older files lack `entries`, so the graphs that dynamo built in the file are counted."""
+    counts: Counter[str] = Counter()
+    limit = int(journal.environment.get("recompile_limit", "0"))
+    for each in journal.compilations:
+        frame = re.fullmatch(r"((?:rank\d+:)?\d+)/\d+", each.id)
+        if frame and limit and each.seconds and not each.error:
+            counts[frame[1]] += 1
+            each.entries, each.limit = counts[frame[1]], limit
 
 
 def _compilation(decoder: Decoder, data: Any) -> Compilation:
     compilation: Compilation = decoder.record(Compilation, data)
     compilation._add_step(partial(_restore, decoder.record(Detail, data)))
+    compilation._build()
     return compilation
 
 

@@ -4,6 +4,7 @@ import gzip
 import os
 import secrets
 import shutil
+from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -23,28 +24,35 @@ _OTHER_FORMATS = {
 
 
 def save(journal: Journal, path: str | os.PathLike[str]) -> None:
-    """Writes the file whole or not at all."""
-    target = _as_path(path)
-    knows_ranks = journal.origin == "log" or {"rank", "ranks"} & journal.environment.keys()
-    text = document.to_json(journal, {} if knows_ranks else ranks.launched())
-    if len(text) > limits.RECORDING_BYTES:
-        raise InspectorError(
-            f"cannot save {_shown(target)}: it would pass the limit of "
-            f"{size_text(limits.RECORDING_BYTES)} unpacked; lower Inspector.max_compilations"
-        )
-    try:
-        _write_atomically(target, gzip.compress(text, compresslevel=6, mtime=0))
-    except OSError as error:
-        raise InspectorError(f"cannot save {_shown(target)}: {_cause(error)}") from error
+    def packed() -> bytes:
+        knows_ranks = journal.origin == "log" or {"rank", "ranks"} & journal.environment.keys()
+        text = document.to_json(journal, {} if knows_ranks else ranks.launched())
+        if len(text) > limits.RECORDING_BYTES:
+            raise OSError(
+                f"it would pass the limit of {size_text(limits.RECORDING_BYTES)} unpacked; "
+                "lower Inspector.max_compilations"
+            )
+        return gzip.compress(text, compresslevel=6, mtime=0)
+
+    write(path, packed, "save")
 
 
-def _write_atomically(path: Path, data: bytes) -> None:
+def write(path: str | os.PathLike[str], content: Callable[[], bytes], verb: str) -> None:
+    """Writes a file whole or not at all. A bad path is refused before `content` is worked out."""
+    given = _as_path(path)
     # Through a link, so that the link stays one.
-    target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
-        raise OSError("it is a folder" if target.is_dir() else "it is not a regular file")
-    if not target.parent.is_dir():
-        raise OSError("its folder does not exist")
+    target = Path(os.path.realpath(given))
+    try:
+        if target.exists() and not target.is_file():
+            raise OSError("it is a folder" if target.is_dir() else "it is not a regular file")
+        if not target.parent.is_dir():
+            raise OSError(f"there is no folder to hold it: {_shown(target.parent)} does not exist")
+        _replace(target, content())
+    except OSError as error:
+        raise InspectorError(f"cannot {verb} {_shown(given)}: {_cause(error)}") from error
+
+
+def _replace(target: Path, data: bytes) -> None:
     draft = target.with_name(f".inspector-{secrets.token_hex(8)}.tmp")
     try:
         with draft.open("xb") as file:

@@ -44,6 +44,9 @@ class Compile:
     timings: dict[str, float] = field(default_factory=dict)
     fail_type: str = ""
     fail_reason: str = ""
+    #: The frame's earlier entries that count towards the recompile limit, and that limit.
+    entries: int = 0
+    limit: int = 0
     started: bool = False
     finished: bool = False
 
@@ -115,7 +118,9 @@ class Process:
         # Ids start again after `torch._dynamo.reset()`, and a refused compile uses none up.
         if known is None or (name in _OPENERS and (known.started or known.finished)):
             rank = _whole(metadata["rank"]) if "rank" in metadata else None
-            known = self._newest[key] = Compile(key, rank, Artifacts(sources=self._sources))
+            known = self._newest[key] = Compile(
+                key, rank, Artifacts(sources=self._sources, from_log=True)
+            )
             self.compiles.append(known)
         return known
 
@@ -175,6 +180,7 @@ class Process:
             self.environment["torch"] = _text(version)
         if limit := re.search(r'"recompile_limit": (\d{1,9})', metrics.get("dynamo_config") or ""):
             self.environment["recompile_limit"] = limit[1]
+            compile_.entries, compile_.limit = _whole(metrics.get("cache_size") or 0), int(limit[1])
 
     def _backward_metrics(self, compile_: Compile, metrics: Any, _: Record) -> None:
         if not metrics.get("is_runtime") and (seconds := _seconds(metrics)):

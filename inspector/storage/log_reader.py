@@ -3,13 +3,10 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from functools import partial
 
-from inspector.model import Call, Cause, Compilation, Journal, Limit, Outcome, Stage
-from inspector.model.compilation import Detail
+from inspector.model import Call, Cause, Compilation, Journal, Limit, Outcome
+from inspector.observe.privacy import redact, shorten
 from inspector.observe.sources import in_package
-from inspector.observe.values import error_text, shorten
-from inspector.parsing.artifacts import Artifacts
 from inspector.parsing.stacks import plain_function
 from inspector.storage.limits import Foreign, Unreadable
 from inspector.storage.log_causes import explain
@@ -214,21 +211,13 @@ class _Teller:
             timings=compile_.timings,
             disk_cache=artifacts.disk_cache,
             error=error,
-            guard_tree=artifacts.guard_tree,
         )
-        compilation._add_step(partial(_build, artifacts))
+        if not error:
+            compilation.entries, compilation.limit = compile_.entries + 1, compile_.limit
+        compilation._guard_tree = artifacts.guard_tree
+        compilation._add_step(artifacts.build)
         self._journal.compilations.append(compilation)
         return compilation
-
-
-def _build(artifacts: Artifacts, detail: Detail) -> None:
-    """This runs when someone looks, long after `load` could have refused a damaged text."""
-    try:
-        artifacts.build(detail)
-    except Exception as error:
-        note = f"This text could not be read as nodes: {error_text(error, lines=1)}"
-        for name, text in artifacts.texts.items():
-            detail.stages.setdefault(name, Stage(name, text, [], note=note))
 
 
 def _resumes(compile_: Compile) -> bool:
@@ -277,4 +266,4 @@ def _error(compile_: Compile) -> str:
     if not compile_.fail_type or gave_up:
         return ""
     reason = "\n".join(compile_.fail_reason.split("\n")[:12])
-    return shorten(f"{compile_.fail_type}: {reason}", 2000)
+    return shorten(redact(f"{compile_.fail_type}: {reason}"), 2000)

@@ -5,10 +5,8 @@ import os
 from base64 import b64encode
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
-from inspector.errors import InspectorError
 from inspector.model import Compilation, Journal
 from inspector.views import assets, wording
 from inspector.views.diff_panel import shared_stages
@@ -20,17 +18,6 @@ from inspector.views.report import report
 
 # With this policy the browser itself refuses any request that leaves the file.
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:"
-
-
-def to_html(journal: Journal, path: str | os.PathLike[str]) -> None:
-    target = Path(path).expanduser()
-    if not target.parent.is_dir():
-        raise InspectorError(f"cannot write {target}: there is no folder {target.parent}")
-    text = page(journal)
-    try:
-        target.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise InspectorError(f"cannot write {target}: {error.strerror}") from error
 
 
 def page(journal: Journal) -> str:

@@ -163,6 +163,7 @@ class Presenter:
     def _contents(self, name: str) -> dict[str, Any]:
         compilation = self.compilation(name)
         notices = [el("pre.pre.failure", compilation.error)] if compilation.error else []
+        notices += map(message, compilation._build()[0].notes)
         if not compilation.stages:
             unseen = "No graph was seen for this compilation."
             notices.append(message(panels.DROPPED if compilation.dropped else unseen))

@@ -20,7 +20,7 @@ def report(journal: Journal) -> str:
         _section("Calls", [list(_lane(lane)) for lane in lanes(journal)]),
         _section("Compilations", [list(_compilation(each)) for each in journal.compilations]),
         _section("Graph breaks", [list(_break(site)) for site in journal.breaks]),
-        _section("Notes", [[note] for note in journal.notes]),
+        _section("Notes", [[note] for note in journal.all_notes()]),
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 

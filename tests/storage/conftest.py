@@ -24,8 +24,7 @@ def _plain(value):
 
 
 def _fields(record):
-    names = [each.name for each in dataclasses.fields(record) if each.repr or each.compare]
-    return {name: _plain(getattr(record, name)) for name in names}
+    return {each.name: _plain(getattr(record, each.name)) for each in dataclasses.fields(record)}
 
 
 @pytest.fixture(scope="session")

@@ -130,6 +130,16 @@ def test_random_recordings_round_trip(tmp_path, facts):
         assert path.read_bytes() == first, seed
 
 
+def test_every_field_of_every_record_is_in_the_round_trip():
+    """`invent` and `facts` go by type hints, and so see new fields, except those of a journal."""
+    assert {each.name for each in dataclasses.fields(Journal)} == {
+        *("calls", "compilations", "breaks", "limits", "reported", "notes"),
+        *("origin", "environment"),
+        # These two say what is happening now, which a file cannot.
+        *("compiling", "live"),
+    }
+
+
 def test_calls_point_at_the_recordings_own_compilations(saved):
     recording = inspector.load(saved)
     called = [each for call in recording.calls for each in call.compilations]

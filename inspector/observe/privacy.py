@@ -1,0 +1,94 @@
+"""Keeps long values, and the values of environment variables, out of the text that we store.
+
+Torch prints the Python values that it guards as reprs. Recordings get shared, so such text passes
+through here on its way into a record.
+"""
+
+import ast
+import hashlib
+import os
+import re
+import warnings
+from contextlib import suppress
+
+#: A value is quoted whole up to this many characters.
+WIDTH = 60
+#: A shorter string may equal an environment variable by chance, as `1` and `cpu` do.
+_SHORTEST_SECRET = 8
+
+# A repr has double quotes only if it holds a single one, so type annotations and the paths in
+# tracebacks do not match. Neither does an apostrophe in a word, nor the name in `<class '...'>`.
+_STRING = r"""b?(?:'(?:[^'\\\n]|\\.)*'|"(?=[^"\n]*')(?:[^"\\\n]|\\.)*")"""
+_LITERAL = re.compile(rf"(?<![\w'\"\\])(?:<(?:class|enum|module) '[^'\n]*'|({_STRING})(?!\w))")
+_OF_ENVIRONMENT = re.compile(rf"(environb?\W[^\n=]{{0,200}}? == )({_STRING})")
+_EXPECTED = re.compile(r"(?<= == )(?:\w+\(|[\[({\d]).*?(?= +# |$)", re.MULTILINE)
+_FROM_ENVIRONMENT = re.compile(r"\benvironb?(?:'\])?(?:\._data)?\[")
+
+# The number of each hidden value, by its digest, so that equal values still read as equal.
+_numbers: dict[str, int] = {}
+
+
+def shorten(text: str, width: int = WIDTH) -> str:
+    """Cuts to `width` characters, not counting a string's quotes."""
+    quotes = 2 if text[:1] in ("'", '"') else 0
+    return text if len(text) <= width + quotes else text[: width - 1] + "…"
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+
+
+def is_environment(source: str) -> bool:
+    """Whether a guard's source is an environment variable."""
+    return bool(_FROM_ENVIRONMENT.search(source))
+
+
+def hidden(literal: str) -> str:
+    """What stands for the value of an environment variable."""
+    return f"<hidden value {_numbers.setdefault(digest(literal), len(_numbers) + 1)}>"
+
+
+def is_secret(literal: str) -> bool:
+    """Whether a repr is that of a string which an environment variable holds now."""
+    if len(literal) < _SHORTEST_SECRET + 2 or not re.fullmatch(_STRING, literal):
+        return False
+    with suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):
+        return os.fsdecode(ast.literal_eval(literal)) in os.environ.values()
+    return False
+
+
+def short_value(text: str) -> str:
+    """The repr of one value. A checksum keeps apart two that are cut and start alike."""
+    if is_secret(text):
+        return hidden(text)
+    if len(text) <= WIDTH + 3:
+        return text
+    closing = text[-1] if text[-1] in "'\"" else ""
+    start = text[: WIDTH - 8].rstrip("\\")
+    return f"{start}…#{digest(text)[:6]}{closing}"
+
+
+def redact(text: str) -> str:
+    """Any text that may quote the user's strings, such as a graph, a guard or an error."""
+    text = _OF_ENVIRONMENT.sub(lambda found: found[1] + hidden(found[2]), text)
+    return _EXPECTED.sub(_short_expected, _LITERAL.sub(_short_literal, text))
+
+
+def _short_literal(found: re.Match[str]) -> str:
+    if not found[1]:
+        return found[0]
+    short = short_value(found[1])
+    # It stays a literal, so that the code around it still parses.
+    return repr(short) if short.startswith("<") else short
+
+
+def _short_expected(found: re.Match[str]) -> str:
+    """A guard can expect a value that is long without being one string, such as a set."""
+    is_condition = re.search(r"\b[LG]\[|\.size\(\)", found[0])
+    return found[0] if is_condition else short_value(found[0])
+
+
+def withheld_strings(text: str) -> list[str]:
+    """The reprs in a text that `redact` would not keep."""
+    literals = dict.fromkeys(found[1] for found in _LITERAL.finditer(text) if found[1])
+    return [each for each in literals if short_value(each) != each]
