@@ -16,10 +16,10 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 import inspector
 from inspector.model import Node, NodeKind, Stage
-from inspector.views import layout
-from inspector.views.outline import Outline, title
-from inspector.views.picture import picture
-from inspector.views.presenter import Presenter
+from inspector.views.graph import layout
+from inspector.views.graph.outline import Outline, title
+from inspector.views.graph.picture import picture
+from inspector.views.requests import RequestHandler
 
 PLAIN_CAP = 60
 
@@ -84,9 +84,9 @@ def main() -> None:
         raise SystemExit("This benchmark compares with dot, which is not on PATH.")
     rec = training_step(12, "aot_eager")
     began = time.perf_counter()
-    presenter = Presenter(rec._journal)
-    for request in presenter.opening_requests(presenter.overview()["default"]):
-        presenter.answer(request)
+    handler = RequestHandler(rec._journal)
+    for request in handler.opening_requests(handler.overview()["default"]):
+        handler.answer(request)
     first = time.perf_counter() - began
     stages = max(rec.compilations, key=lambda each: len(each.stages["aten"].nodes)).stages
     plain = plain_dot(stages["aten"])

@@ -28,7 +28,7 @@ for length in (8, 9, 10):
 # Prints the number of compilations, then the peak memory after the imports and at the end.
 READER = """
 import resource, sys
-import inspector.recording, inspector.storage.files, inspector.storage.log_reader
+import inspector.recording, inspector.storage.files, inspector.torch_trace.log.reader
 def peak():
     unit = 1 if sys.platform == "darwin" else 1024
     if sys.platform == "linux":  # There, getrusage inherits the parent's peak.

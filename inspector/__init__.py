@@ -7,82 +7,57 @@ the package imports no compiler.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from inspector.display import Displayable
+
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from inspector.api import check, peek, would_recompile
     from inspector.errors import InspectorError
     from inspector.explorer import explore
-    from inspector.fx.functional_op import register_functional_op
-    from inspector.fx.schemas import schema
-    from inspector.fx.specialize import jit
-    from inspector.fx.tracer import trace
-    from inspector.linkers.modes import mode
-    from inspector.model import (
-        Break,
-        Call,
-        Cause,
-        Check,
-        Compilation,
-        Dispatch,
-        Finding,
-        Location,
-        Mutation,
-        Node,
-        OpSchema,
-        Stage,
-    )
+    from inspector.model.calls import Call
+    from inspector.model.causes import Cause
+    from inspector.model.compilation import Compilation
+    from inspector.model.graph import Node, Stage
+    from inspector.model.records import Break, Dispatch, Finding, Mutation
+    from inspector.model.results import Check, OpSchema
+    from inspector.model.source import Location
+    from inspector.ops.functional_op import register_functional_op
+    from inspector.ops.schemas import schema
+    from inspector.pytensor.modes import mode
     from inspector.recording import Recording, load, record
+    from inspector.tracing.specialize import jit
+    from inspector.tracing.tracer import trace
 
-__all__ = [
-    "Break",
-    "Call",
-    "Cause",
-    "Check",
-    "Compilation",
-    "Dispatch",
-    "Finding",
-    "InspectorError",
-    "Location",
-    "Mutation",
-    "Node",
-    "OpSchema",
-    "Recording",
-    "Stage",
-    "check",
-    "explore",
-    "jit",
-    "load",
-    "mode",
-    "peek",
-    "record",
-    "register_functional_op",
-    "schema",
-    "trace",
-    "would_recompile",
-]
-
-_HOMES = {
-    "InspectorError": "errors",
-    "Recording": "recording",
-    "check": "api",
-    "explore": "explorer",
-    "jit": "fx.specialize",
-    "load": "recording",
-    "mode": "linkers.modes",
-    "peek": "api",
-    "record": "recording",
-    "register_functional_op": "fx.functional_op",
-    "schema": "fx.schemas",
-    "trace": "fx.tracer",
-    "would_recompile": "api",
+# By the module that defines them.
+_PUBLIC = {
+    "api": ("check", "peek", "would_recompile"),
+    "errors": ("InspectorError",),
+    "explorer": ("explore",),
+    "model.calls": ("Call",),
+    "model.causes": ("Cause",),
+    "model.compilation": ("Compilation",),
+    "model.graph": ("Node", "Stage"),
+    "model.records": ("Break", "Dispatch", "Finding", "Mutation"),
+    "model.results": ("Check", "OpSchema"),
+    "model.source": ("Location",),
+    "ops.functional_op": ("register_functional_op",),
+    "ops.schemas": ("schema",),
+    "pytensor.modes": ("mode",),
+    "recording": ("Recording", "load", "record"),
+    "tracing.specialize": ("jit",),
+    "tracing.tracer": ("trace",),
 }
+__all__ = sorted(name for names in _PUBLIC.values() for name in names)
+
+Displayable.render = lambda record: import_module("inspector.views.display").mimebundle(record)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'inspector' has no attribute {name!r}")
-    return getattr(import_module(f"inspector.{_HOMES.get(name, 'model')}"), name)
+    for module, names in _PUBLIC.items():
+        if name in names:
+            return getattr(import_module(f"inspector.{module}"), name)
+    raise AttributeError(f"module 'inspector' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -12,12 +12,12 @@ from inspector.observe import hub
 from inspector.observe.patches import Patches
 
 if TYPE_CHECKING:
-    from inspector.views.board import Board
+    from inspector.views.widget_group import WidgetGroup
 
 # Each compiler's module, and ours that observes it once it is imported.
 _OBSERVERS = {
     "torch._dynamo": "inspector.dynamo.observer",
-    "pytensor": "inspector.linkers.observer",
+    "pytensor": "inspector.pytensor.observer",
 }
 
 
@@ -26,7 +26,7 @@ class Recording:
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        self._board: Board | None = None
+        self._widgets: WidgetGroup | None = None
 
     @property
     def calls(self) -> Sequence[Call]:
@@ -75,12 +75,12 @@ class Recording:
         """One panel as a widget. All widgets of a recording share the trait `selection`."""
         return self._shown().view(name)
 
-    def _shown(self) -> "Board":
-        from inspector.views.board import Board
+    def _shown(self) -> "WidgetGroup":
+        from inspector.views.widget_group import WidgetGroup
 
-        if self._board is None:
-            self._board = Board(self._journal)
-        return self._board
+        if self._widgets is None:
+            self._widgets = WidgetGroup(self._journal)
+        return self._widgets
 
     def _ipython_display_(self) -> None:
         self._shown().show()

@@ -1,12 +1,18 @@
+import dataclasses
+import gzip
 import os
 import shutil
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from inspector.model import Compilation
 from inspector.observe import hub
 
 pytest_plugins = ["pytester"]
+DATA = Path(__file__).parent / "storage" / "data"
 
 
 @pytest.fixture(autouse=True)
@@ -34,3 +40,64 @@ def need():
         return path
 
     return find
+
+
+def _plain(value):
+    if isinstance(value, Compilation):
+        return value.id
+    if dataclasses.is_dataclass(value):
+        return _fields(value)
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_plain, value))
+    return type(value), value
+
+
+def _fields(record):
+    return {each.name: _plain(getattr(record, each.name)) for each in dataclasses.fields(record)}
+
+
+@pytest.fixture(scope="session")
+def facts():
+    """All that a recording holds, as values that compare by content."""
+
+    def of(recording):
+        journal = recording._journal
+        return {
+            "calls": _plain(list(journal.calls)),
+            "runs": [(run.first, run.count) for run in journal.calls.runs],
+            "compilations": [_fields(c) | _fields(c._build()[0]) for c in journal.compilations],
+            "rest": _plain([journal.breaks, journal.limits, journal.reported, journal.notes]),
+            "origin": journal.origin,
+            "environment": {k: v for k, v in journal.environment.items() if k != "rank"},
+        }
+
+    return of
+
+
+@pytest.fixture(scope="session")
+def data():
+    return DATA
+
+
+@pytest.fixture(scope="session")
+def log_bytes():
+    return gzip.decompress((DATA / "torch-2.13.log.gz").read_bytes())
+
+
+@pytest.fixture
+def command(tmp_path):
+    """Runs `python -m inspector` in the test's folder."""
+
+    def run(*arguments, **options):
+        return subprocess.run(
+            [sys.executable, "-m", "inspector", *map(str, arguments)],
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            timeout=300,
+            **options,
+        )
+
+    return run

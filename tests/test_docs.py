@@ -2,6 +2,8 @@
 
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -32,3 +34,12 @@ def test_links_resolve(page):
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             slugs = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
             assert anchor in slugs, f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize(
+    "script", sorted((ROOT / "tests" / "released").iterdir()), ids=lambda p: p.stem
+)
+def test_the_examples_of_each_release_run_unchanged(script, tmp_path):
+    """Each file holds the examples of one page at a released commit. Never edit those files."""
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]

@@ -8,28 +8,21 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from time import perf_counter_ns
+from time import perf_counter_ns, time_ns
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
 
-from inspector.dynamo import entries
-from inspector.dynamo.compiles import Compiles, retell
-from inspector.dynamo.limits import LimitWatch, starting_frame
-from inspector.dynamo.surprises import report_ignored_hooks
+from inspector.compat.torch import callables, frames, private
+from inspector.dynamo.compiles import Compiles, translate
+from inspector.dynamo.hazards import report_ignored_hooks
+from inspector.dynamo.limits import LimitWatch
 from inspector.model import Cause, Journal, Outcome
 from inspector.model.calls import Run
-from inspector.observe import hub
+from inspector.observe import hub, sources
 from inspector.observe.patches import Patches
-from inspector.observe.upstream import Private
 from inspector.observe.values import error_text
-
-# torch.compile's wrapper calls this with dynamo off: before the user's function, and after it.
-_around_call = Private("torch._dynamo.eval_frame", "set_skip_guard_eval_unsafe")
-_skip_code = Private("torch._dynamo.eval_frame", "skip_code")
-_get_code_callback = Private("torch._C._dynamo.eval_frame", "get_bytecode_debugger_callback")
-_set_code_callback = Private("torch._C._dynamo.eval_frame", "set_bytecode_debugger_callback")
 
 _LONGEST_PLAN = 64
 # A call's offset moves within its inline caches when Python specializes it.
@@ -53,7 +46,7 @@ class _Plan:
     """Where to log a call that runs the same code as an earlier one, while nothing has changed."""
 
     journals: tuple[Journal, ...]
-    runs: Sequence[tuple[Callable[[Run, int], None], Run]]
+    runs: Sequence[tuple[Callable[[Run, int, int], None], Run]]
     hooks_registered: int
     #: Keeps alive the code whose ids are this plan's key.
     codes: list[CodeType]
@@ -82,16 +75,16 @@ class Calls:
 
     def install(self, patches: Patches) -> None:
         with hub.contained("Recording cache hits and eager calls"):
-            if _get_code_callback() is None:
-                patches.callback(_set_code_callback.get(), None)
-                _set_code_callback(self.sink)
+            if private.get_code_callback() is None:
+                patches.callback(private.set_code_callback.get(), None)
+                private.set_code_callback(self.sink)
                 self.sees_hits = True
             else:
                 hub.note("Cache hits are not recorded while dynamo's bytecode debugger is on.")
         with hub.contained("Noticing the recompile limit"):
             self.limits.look_for_full_caches()
         patches.callback(self._close)
-        patches.replace(_around_call, self._stand_in)
+        patches.replace(private.around_call, self._stand_in)
 
     def _close(self) -> None:
         thread = self.sink.thread
@@ -102,7 +95,7 @@ class Calls:
 
     def _stand_in(self, original: Callable[[bool], bool]) -> Callable[[bool], bool]:
         sink, plans, limits = self.sink, self.plans, self.limits
-        getframe, exception = sys._getframe, sys.exception
+        getframe, exception, is_start = sys._getframe, sys.exception, frames.is_before_call
         handles = torch.utils.hooks.RemovableHandle
         wrapper: CodeType | None = None
         first_half = 0
@@ -124,14 +117,15 @@ class Calls:
                         and plan.journals is hub.journals
                         and plan.hooks_registered == handles.next_id
                         and exception() is None
-                        and (plan.callee is None or plan.callee() is frame.f_locals["fn"])
+                        and (plan.callee is None or plan.callee() is frames.callee_of(frame))
                     ):
                         state.frame = None
+                        started = (time_ns() - spent) // 1000
                         for repeat, run in plan.runs:
-                            repeat(run, spent)
+                            repeat(run, spent, started)
                     else:
                         self._end(thread, frame, key, spent)
-                elif frame.f_lasti < first_half if frame.f_code is wrapper else _is_start(frame):
+                elif frame.f_lasti < first_half if frame.f_code is wrapper else is_start(frame):
                     if wrapper is None:
                         wrapper, first_half = frame.f_code, frame.f_lasti + _CALL_BYTES
                     if (state.frame is None or self._recover(thread, frame)) and not state.muted:
@@ -144,12 +138,13 @@ class Calls:
                 with hub.contained("Recording a call"):
                     raise
             except BaseException:
-                _clean_up_for(frame, original, value)
+                # A Ctrl-C in our hook would skip the rest of the wrapper's clean-up.
+                frames.finish_clean_up(frame, functools.partial(original, value))
                 raise
             return original(value)
 
         with hub.contained("Hiding our hook from dynamo"):
-            _skip_code(around_call.__code__)
+            private.skip_code(around_call.__code__)
         return around_call
 
     def _first_on_thread(self) -> _Thread:
@@ -160,16 +155,13 @@ class Calls:
     def _recover(self, thread: _Thread, frame: FrameType) -> bool:
         """Closes a call that raised before its end was seen. False if `frame` is nested in it."""
         state, stale = thread.state, thread.state.frame
-        outer: FrameType | None = frame
-        while outer is not None:
-            if outer is stale:
-                return False
-            outer = outer.f_back
+        if any(each is stale for each in sources.frames(frame)):
+            return False
         state.frame = None
         if thread.outermost and stale is not None:
             call, state.call = state.call or hub.OpenCall(), None
             self.compiles.end_call()
-            call.function = entries.display_name(stale.f_locals.get("fn"))
+            call.function = callables.display_name(frames.callee_of(stale))
             hub.log(call, 0, "The call raised before its end could be observed.")
         return True
 
@@ -184,8 +176,8 @@ class Calls:
     def _complete(
         self, call: hub.OpenCall, thread: _Thread, frame: FrameType, key: object, nanoseconds: int
     ) -> None:
-        callee = frame.f_locals["fn"]
-        call.function = call.function or entries.display_name(callee)
+        callee = frames.callee_of(frame)
+        call.function = call.function or callables.display_name(callee)
         error = _raised_in(frame)
         codes = list({id(code): code for code in thread.codes}.values())
         built = list(call.compilations)
@@ -198,7 +190,7 @@ class Calls:
                 compilation.id = hub.unique_id(compilation.id)
                 call.failed(compilation)
         if call.outcome == Outcome.EAGER and not codes and thread.misses:
-            call.blame(retell(thread.misses))
+            call.blame(translate(thread.misses))
         if built or (call.causes and not thread.misses):
             self.plans.clear()  # A compile begins a new run in its lane.
             with hub.contained("Noticing the recompile limit"):
@@ -220,7 +212,7 @@ class Calls:
         """Adds the cached graphs that ran, and says whether hooks on modules had to be checked."""
         # Only a first sight and the check for hooks need the arguments, and binding them is slow.
         any_hooks = torch.utils.hooks.RemovableHandle.next_id > 0 and call.frontend is None
-        values = functools.cache(lambda: getattr(starting_frame(frame), "locals", {}))
+        values = functools.cache(lambda: getattr(frames.starting_frame(frame), "locals", {}))
         ran = [self.compiles.compilation_of(code, values) for code in codes]
         calls_modules = False
         for code, compilation in zip(codes, ran, strict=True):
@@ -234,26 +226,10 @@ class Calls:
         return calls_modules
 
 
-def _is_start(frame: FrameType) -> bool:
-    is_wrapper = frame.f_code.co_name == entries.WRAPPER
-    return is_wrapper and "prior_skip_guard_eval_unsafe" not in frame.f_locals
-
-
-def _clean_up_for(wrapper: FrameType, original: Callable[[bool], bool], value: bool) -> None:
-    """A Ctrl-C in our hook skips the rest of the wrapper's clean-up, so do it in its place."""
-    variables = wrapper.f_locals
-    if "prior_isolate_recompiles_id" in variables:
-        original(value)
-        restore = wrapper.f_globals["set_eval_frame_isolate_recompiles_id"]
-        restore(variables["prior_isolate_recompiles_id"])
-    for cleanup in variables.get("cleanups", ()):
-        cleanup()
-
-
 def _raised_in(frame: FrameType) -> str:
     """The exception leaving the frame. One that a caller is handling does not count."""
     error = sys.exception()
     if error is None:
         return ""
     leaving = error.__traceback__ is not None and error.__traceback__.tb_frame is frame
-    return "" if frame.f_locals.get("call_succeeded", not leaving) else error_text(error)
+    return "" if frames.has_returned(frame, not leaving) else error_text(error)

@@ -4,28 +4,15 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
-from inspector.dynamo import graph_facts
-from inspector.dynamo.captured import Captured
-from inspector.model import Compilation
-from inspector.model.compilation import Detail
+from inspector.compat.torch import frames, graphs, private
+from inspector.model import Compilation, Detail
 from inspector.observe import hub
-from inspector.observe.upstream import Private
-from inspector.parsing.fx_text import devices
-
-_trace_log = Private("torch._logging._internal", "trace_log")
-
-
-@dataclass(slots=True)
-class Event:
-    name: str
-    data: Any
-    payload: str | None
-    #: Empty outside dynamo's compiles.
-    compile_id: str
-    attempt: int
+from inspector.torch_trace.artifacts import Artifacts
+from inspector.torch_trace.assembler import Assembler, Compile
+from inspector.torch_trace.events import PHASE, Event, name_of
 
 
 class _Listener(logging.Handler):
@@ -36,76 +23,66 @@ class _Listener(logging.Handler):
     def handle(self, record: logging.LogRecord) -> bool:
         # An exception here would fail the user's compile.
         with hub.contained("Reading torch's trace"):
-            metadata: dict[str, Any] = record.__dict__["metadata"]
-            name = next(iter(metadata))
-            if name != "chromium_event" and not name.startswith(("describe_", "str")):
-                data = metadata[name]
-                name = data["name"] if name in ("artifact", "graph_dump") else name
-                payload, attempt = record.__dict__["payload"], metadata.get("attempt", 0)
-                self.receive(Event(name, data, payload, _compile_id(metadata), attempt))
+            metadata, payload = vars(record)["metadata"], vars(record)["payload"]
+            name = name_of(metadata)
+            # These describe tensors and files, which a live process can see for itself.
+            if name == "str" or name.startswith("describe_"):
+                return True
+            if event := Event.of(name, metadata, payload or "", record.created):
+                self.receive(event)
         return True
-
-
-def _compile_id(metadata: dict[str, Any]) -> str:
-    if "frame_id" not in metadata:
-        return ""
-    autograd = metadata.get("compiled_autograd_id")
-    prefix = "" if autograd is None else f"!{autograd}/"
-    return f"{prefix}{metadata['frame_id']}/{metadata.get('frame_compile_id')}"
 
 
 @contextmanager
 def listen(receive: Callable[[Event], None]) -> Iterator[None]:
-    logger, listener = _trace_log.get(), _Listener(receive)
+    logger, listener = private.trace_log.get(), _Listener(receive)
     try:
-        # First in line: torch's own idle handler removes itself mid-loop, which skips the next.
+        # Ours goes first, because torch's idle handler removes itself and so skips the next one.
         logger.handlers = [listener, *logger.handlers]
         yield
     finally:
         logger.handlers = [handler for handler in logger.handlers if handler is not listener]
 
 
-def absorb(event: Event, captured: Captured, compilation: Compilation) -> Any:
-    """Files a stage's text with the facts that only live objects have. Returns its graph."""
-    stage = captured.stage_of(event.name, event.payload or "")
-    if not captured.take(event.name, event.payload):
-        return None
-    compilation.disk_cache = captured.disk_cache
-    compilation._refresh()
-    if stage is None:
-        return None
+def snapshot(compile_: Compile, event: Event) -> Any:
+    """Adds what only live objects know to a stage that was just logged, and returns its graph."""
+    artifacts = compile_.artifacts
+    stage = next((name for name, text in artifacts.texts.items() if text is event.payload), "")
     graph_module = None
-    compilation.device = compilation.device or ", ".join(devices(event.payload or ""))
     with hub.contained("Linking stages exactly"):
         if stage.endswith("kernels"):
-            captured.buffer_origins[stage] = graph_facts.scheduler_origins()
-        elif (graph_module := graph_facts.emitted_graph(stage)) is not None:
-            graph_facts.snapshot(captured, stage, graph_module)
+            artifacts.buffer_origins[stage] = graphs.scheduler_origins()
+        elif (graph_module := frames.logged_graph(stage)) is not None:
+            graphs.snapshot(artifacts, stage, graph_module)
     return graph_module
 
 
-def attach(captured: Captured, compilation: Compilation) -> None:
-    compilation.sources = captured.sources
-    compilation._add_step(captured.build)
-    hub.defer(compilation, "Reading schemas", _add_schemas)
+def add_live_steps(compile_: Compile) -> None:
+    """This process has the source files and the operators' schemas, which a log does not."""
+    compile_.compilation.sources = compile_.artifacts.sources
+    hub.defer(compile_.compilation, "Reading schemas", _add_schemas)
 
 
 def _add_schemas(detail: Detail) -> None:
     nodes = [node for stage in detail.stages.values() for node in stage.nodes]
-    schemas = {op: graph_facts.schema_of(op) for op in {n.op for n in nodes} if op.count(".") == 2}
+    schemas = {op: graphs.schema_text(op) for op in {n.op for n in nodes} if op.count(".") == 2}
     for node in nodes:
         node.schema = node.schema or schemas.get(node.op, "")
 
 
 @contextmanager
-def capture(compilation: Compilation) -> Iterator[Captured]:
+def capture(compilation: Compilation) -> Iterator[Artifacts]:
     """Gathers the stages of a compile that this thread runs outside dynamo."""
-    captured, thread = Captured(), threading.get_ident()
+    assembler, thread = Assembler(Artifacts), threading.get_ident()
+    compile_ = assembler.open(compilation.id, compilation, Artifacts())
+    add_live_steps(compile_)
 
     def receive(event: Event) -> None:
-        if threading.get_ident() == thread:
-            absorb(event, captured, compilation)
+        wanted = threading.get_ident() == thread and (
+            event.name == PHASE or Artifacts.takes(event.name)
+        )
+        if wanted and assembler.take(replace(event, compile_id=compile_.id)):
+            snapshot(compile_, event)
 
-    attach(captured, compilation)
     with listen(receive):
-        yield captured
+        yield compile_.artifacts

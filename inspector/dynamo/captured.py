@@ -3,22 +3,21 @@
 import weakref
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any
 
-from inspector.dynamo.ambient import Ambient
+from inspector.compat.torch.entries import Entry
+from inspector.dynamo.global_state import GlobalState
 from inspector.model import Break, Location
-from inspector.parsing.artifacts import Artifacts
+from inspector.torch_trace.artifacts import Artifacts
 
 
 @dataclass(eq=False)
 class Captured(Artifacts):
-    ambient: Ambient | None = None
+    #: None if the compile was not seen.
+    state: GlobalState | None = None
     #: The value that each size or scalar in a condition had at compile time.
-    terms: dict[str, str] = field(default_factory=dict)
+    terms: dict[str, float] = field(default_factory=dict)
     #: The functions and objects that guards know only by `id`.
     objects: dict[int, str] = field(default_factory=dict)
-    #: Each symbolic size, and its source.
-    symbols: dict[str, str] = field(default_factory=dict)
     #: By the source of a symbolic size or number: the line that put a condition on it.
     conditions: dict[str, Location] = field(default_factory=dict)
     breaks: list[Break] = field(default_factory=list)
@@ -32,13 +31,18 @@ _remembered: "weakref.WeakValueDictionary[tuple[int, str], Captured]" = (
 )
 
 
-def remember(captured: Captured, code: CodeType, compile_id: str, transformed: CodeType) -> None:
-    captured.code, captured.transformed = weakref.ref(code), weakref.ref(transformed)
+def remember(
+    captured: Captured, code: CodeType, compile_id: str, transformed: CodeType | None
+) -> None:
+    captured.code, captured.transformed = (
+        weakref.ref(code),
+        transformed and weakref.ref(transformed),
+    )
     _remembered[id(code), compile_id] = captured
 
 
-def recall(code: CodeType, entry: Any) -> Captured | None:
-    captured = _remembered.get((id(code), str(entry.compile_id)))
+def recall(code: CodeType, entry: Entry) -> Captured | None:
+    captured = _remembered.get((id(code), entry.id))
     if captured is None or captured.code is None or captured.code() is not code:
         return None
     # Ids start again after a reset. An invalidated entry has no code left to compare.

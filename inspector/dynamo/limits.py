@@ -3,9 +3,8 @@
 from collections import Counter
 from types import CodeType, FrameType
 
-import torch
-
-from inspector.dynamo import causes, entries
+from inspector.compat.torch import callables, entries, frames, private
+from inspector.dynamo.guards import comparison
 from inspector.model import Cause
 from inspector.observe import hub
 
@@ -23,41 +22,27 @@ class LimitWatch:
         self.reached = any(map(_is_full, entries.compiled_codes()))
 
     def update(self, callee: object) -> None:
-        first = entries.first_frame(callee)
+        first = callables.first_frame(callee)
         self.reached = self.reached or (first is not None and _is_full(first[0].__code__))
 
     def foresee(self, wrapper: FrameType) -> list[Cause] | None:
         """A call may change the values that make it miss, so they are read before it runs."""
         with hub.contained("Explaining eager calls"):
-            callee = wrapper.f_locals["fn"]
-            first = entries.first_frame(callee)
+            callee = frames.callee_of(wrapper)
+            first = callables.first_frame(callee)
             if first is None or self._explained[key := id(first[0].__code__)] >= EXPLAINED_CALLS:
                 return None
-            if _is_full(first[0].__code__) and (frame := starting_frame(wrapper)):
+            if _is_full(first[0].__code__) and (frame := frames.starting_frame(wrapper)):
                 self._explained[key] += 1
                 if self._explained[key] == EXPLAINED_CALLS:
                     hub.note(
-                        f"Only the first {EXPLAINED_CALLS} calls of {entries.display_name(callee)} "
+                        f"Only the first {EXPLAINED_CALLS} calls of "
+                        f"{callables.display_name(callee)} "
                         "after the recompile limit are given causes."
                     )
-                return causes.nearest(frame, entries.cache_entries(frame.code)).causes
+                return comparison.nearest_entry(frame, entries.cache_entries(frame.code)).causes
         return None
-
-
-def starting_frame(wrapper: FrameType) -> causes.Frame | None:
-    """The first frame of the call that torch.compile's wrapper is making."""
-    variables = wrapper.f_locals
-    first = entries.first_frame(variables["fn"])
-    if first is None:
-        return None
-    function, bound = first
-    try:
-        values = entries.bind(function, (*bound, *variables["args"]), variables["kwargs"])
-    except TypeError:
-        return None  # The call itself raises the same.
-    backend = entries.backend_of(variables["callback"])
-    return causes.Frame(function.__code__, values, function.__globals__, backend, wrapper)
 
 
 def _is_full(code: CodeType) -> bool:
-    return len(entries.cache_entries(code)) >= max(int(torch._dynamo.config.recompile_limit), 1)
+    return entries.count_entries(code) >= max(int(private.recompile_limit.get()), 1)

@@ -2,7 +2,7 @@
 
 import torch
 
-from inspector.dynamo import dispatch
+from inspector.compat.torch import dispatch, private
 from inspector.dynamo.calls import Calls
 from inspector.dynamo.capture import listen
 from inspector.dynamo.compiles import Compiles
@@ -13,7 +13,8 @@ from inspector.observe.patches import Patches
 def install(patches: Patches) -> None:
     for journal in hub.journals:
         journal.environment["torch"] = str(torch.__version__)
-        journal.environment["recompile_limit"] = str(torch._dynamo.config.recompile_limit)
+        with hub.contained("Noting the recompile limit"):
+            journal.environment["recompile_limit"] = str(private.recompile_limit.get())
     compiles = Compiles()
     with hub.contained("Recording compiles and calls"):
         patches.enter_context(listen(compiles.receive))

@@ -1,44 +1,48 @@
 """Looking at a compiled callable's cache without calling it."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from types import CodeType, FunctionType
-from typing import Any
 
 import torch
 
-from inspector.dynamo import adopt, causes, entries
+from inspector.compat.torch import callables, entries, private
+from inspector.compat.torch.entries import Entry
+from inspector.compat.torch.frames import Frame
+from inspector.dynamo.captured import Captured
+from inspector.dynamo.earlier_entries import UNSEEN, read_entry
+from inspector.dynamo.guards.comparison import nearest_entry
 from inspector.errors import InspectorError
-from inspector.model import Break, BreakKind, Cause, CauseKind, Journal
+from inspector.model import Break, BreakKind, Cause, Journal
 from inspector.observe import hub, sources
-from inspector.observe.upstream import Private
-from inspector.parsing.reasons import parse_reason
-
-_stance = Private("torch._dynamo.eval_frame", "_stance")
+from inspector.observe.functions import closure_of
+from inspector.torch_trace.assembler import Assembler
+from inspector.torch_trace.parsers.reasons import parse_reason
 
 
 def peek(
     compiled: object, name: str | None = None, frontend: hub.Frontend | None = None
 ) -> Journal:
-    callee = entries.wrapped(compiled)
-    name = name or entries.display_name(callee)
+    callee = callables.wrapped(compiled)
+    name = name or callables.display_name(callee)
     journal = Journal(origin="peek", environment={"torch": str(torch.__version__)})
-    first = entries.first_frame(callee)
-    values = entries.closure_of(first[0]) if first else {}
+    first = callables.first_frame(callee)
+    values = closure_of(first[0]) if first else {}
     held = _entries_from(first[0].__code__, compiled) if first else ()
-    for code, entry in sorted(held, key=lambda pair: _order(pair[1])):
+    for code, entry in sorted(held, key=lambda pair: pair[1].order):
         is_first = first is not None and code is first[0].__code__
-        if is_first and entries.is_torchs_shim(code) and _is_for_another(first, entry, values):
+        if first and is_first and _is_for_another(first[0], entry):
             continue
-        function = name if is_first or frontend else adopt.function_name(code)
-        compilation, captured = adopt.adopt(code, entry, function, values)
+        function = name if is_first or frontend else None
+        compilation, captured = read_entry(Assembler(Captured), code, entry, function, values)
         if entries.has_graph(entry.code):
             if frontend:
                 frontend.adopt(compilation)
             journal.compilations.append(compilation)
-        for site in captured.breaks if captured.ambient else _unseen_breaks(entry, name):
+        for site in captured.breaks if captured.state else _unseen_breaks(entry, name):
             journal.add_break(site)
-        if captured.ambient is None:
-            journal.note(adopt.UNSEEN)
+        if captured.state is None:
+            journal.note(UNSEEN)
     journal.note(
         f"This is what {name} holds now. Its calls were not observed."
         if journal.compilations
@@ -50,88 +54,66 @@ def peek(
 
 
 def would_recompile(
-    compiled: object, args: Sequence[object], kwargs: Mapping[str, object]
+    compiled: object, args: Sequence[object], kwargs: Mapping[str, object], name: str | None = None
 ) -> list[Cause]:
-    callee = entries.wrapped(compiled)
-    name = entries.display_name(callee)
-
-    def unknown(why: str) -> list[Cause]:
-        return [Cause(CauseKind.UNKNOWN, name, "", why)]
-
-    first = entries.first_frame(callee)
-    if first is None:
-        return unknown("the function that it starts in cannot be told")
+    callee = callables.wrapped(compiled)
+    name = name or callables.display_name(callee)
+    unknown = partial(Cause.unknown, name)
+    if (first := callables.first_frame(callee)) is None:
+        return [unknown("the function that it starts in cannot be told")]
     function, bound = first
     try:
-        values = entries.bind(function, (*bound, *args), kwargs)
+        values = callables.bind(function, (*bound, *args), kwargs)
     except TypeError as error:
         raise InspectorError(f"{name} cannot take these arguments: {error}") from None
-    earlier = _usable(function.__code__, compiled)
-    if not earlier:
-        return unknown("nothing is compiled for it yet")
-    if _stance.get().stance == "force_eager":
-        return unknown("the compiler's stance is force_eager")
-    module = entries.module_behind(callee)
-    if bound and module is not None and (module._forward_pre_hooks or module._forward_hooks):
-        return unknown("its hooks run outside the graph, and are compiled apart from it")
-    wrapper = entries.wrapper_of(compiled)
-    assert wrapper is not None
-    backend = entries.backend_of(entries.closure_of(wrapper)["callback"])
-    frame = causes.Frame(function.__code__, values, function.__globals__, backend)
-    miss = causes.nearest(frame, earlier, stop_at=0)
+    if not (earlier := _usable(function.__code__, compiled)):
+        return [unknown("nothing is compiled for it yet")]
+    if private.stance.get() == "force_eager":
+        return [unknown("the compiler's stance is force_eager")]
+    module = callables.module_behind(callee)
+    if bound and module is not None and private.has_forward_hooks(module):
+        return [unknown("its hooks run outside the graph, and are compiled apart from it")]
+    frame = Frame(
+        function.__code__, values, function.__globals__, callables.options_of(compiled)[0]
+    )
+    miss = nearest_entry(frame, earlier, may_hit=True)
     if miss.causes:
         return miss.causes
-    if miss.unjudged:
-        return unknown("judging one of its guards would run your code")
-    if not miss.entry.guard_manager.check(values):
-        failed = miss.entry.guard_manager.check_verbose(values).verbose_code_parts
-        return [parse_reason(next(iter(failed), ""))]
-    if _resumes(miss.entry) or not entries.has_graph(miss.entry.code):
-        return unknown("the code after its graph break sees values that only a run can give")
+    if miss.uncertain:
+        return [unknown("judging one of its guards would run your code")]
+    if (failure := miss.entry.first_failure(values)) is not None:
+        return [parse_reason(failure)]
+    if miss.entry.resumes() or not entries.has_graph(miss.entry.code):
+        return [unknown("the code after its graph break sees values that only a run can give")]
     return []
 
 
-def _usable(code: CodeType, compiled: object) -> list[Any]:
-    region = getattr(entries.wrapper_of(compiled), "_isolate_recompiles_id", -1)
-    found = entries.cache_entries(code)
-    return [each for each in found if getattr(each, "isolate_recompiles_id", -1) in (-1, region)]
+def _usable(code: CodeType, compiled: object) -> list[Entry]:
+    regions = -1, callables.options_of(compiled)[2]
+    return [each for each in entries.cache_entries(code) if each.region in regions]
 
 
-def _order(entry: Any) -> tuple[int, int]:
-    return entry.compile_id.frame_id, entry.compile_id.frame_compile_id
-
-
-def _resumes(entry: Any) -> list[CodeType]:
-    """The code that continues after each of an entry's graph breaks."""
-    namespace = entry.guard_manager.global_scope["G"]
-    held = (namespace.get(name) for name in entry.code.co_names if name.startswith("__resume_at"))
-    found = []
-    for each in held:
-        # Where the frame has free variables, the global is a factory that closes over the code.
-        parts = [each, *entries.closure_of(each).values()] if type(each) is FunctionType else [each]
-        codes = [getattr(part, "__code__", part) for part in parts]
-        found += [c for c in codes if isinstance(c, CodeType) and "resume_in" in c.co_name]
-    return found
-
-
-def _entries_from(code: CodeType, compiled: object) -> Iterator[tuple[CodeType, Any]]:
+def _entries_from(code: CodeType, compiled: object) -> Iterator[tuple[CodeType, Entry]]:
     pending, seen = [code], {id(code)}
     while pending:
         code = pending.pop()
         for entry in _usable(code, compiled):
             if entry.code is not None:
                 yield code, entry
-                pending += [each for each in _resumes(entry) if id(each) not in seen]
+                pending += [each for each in entry.resumes() if id(each) not in seen]
                 seen.update(map(id, pending))
 
 
-def _is_for_another(first: Any, entry: Any, values: dict[str, Any]) -> bool:
-    frame = causes.Frame(first[0].__code__, values, first[0].__globals__, entry.backend)
-    return any(cause.name.startswith("self") for cause in causes.nearest(frame, [entry]).causes)
+def _is_for_another(function: FunctionType, entry: Entry) -> bool:
+    """Whether an entry belongs to another callable that shares torch's shim."""
+    if not callables.is_torchs_shim(function.__code__):
+        return False
+    frame = Frame(function.__code__, closure_of(function), function.__globals__, entry.backend)
+    return any(cause.path.name == "self" for cause in nearest_entry(frame, [entry]).causes)
 
 
-def _unseen_breaks(entry: Any, function: str) -> Iterator[Break]:
-    for code in _resumes(entry):
+def _unseen_breaks(entry: Entry, function: str) -> Iterator[Break]:
+    for code in entry.resumes():
         location = sources.locate(code.co_filename, int(code.co_name.rpartition("_")[2]))
         reason = "The reason was not observed, because this was compiled before recording."
         yield Break(BreakKind.OTHER, reason, location, function)

@@ -1,7 +1,7 @@
 """The example arguments, and copies of them in other sizes and dtypes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +9,8 @@ import numpy as np
 import torch
 
 from inspector.errors import InspectorError
-from inspector.observe.upstream import Private
-
-_flatten = Private("torch.utils._pytree", "tree_flatten_with_path")
-_path_text = Private("torch.utils._pytree", "keystr")
+from inspector.observe.values import dtype_name
+from inspector.tracing.arguments import Arguments
 
 _NUMPY_DTYPES = ("float64", "float32", "float16", "int64", "int32", "bool")
 _TORCH_DTYPES = (*_NUMPY_DTYPES[:3], "bfloat16", *_NUMPY_DTYPES[3:])
@@ -32,7 +30,7 @@ class Example:
 
     @property
     def form(self) -> Form:
-        return tuple(self.value.shape), str(self.value.dtype).removeprefix("torch.")
+        return tuple(self.value.shape), dtype_name(self.value.dtype)
 
     @property
     def dtypes(self) -> list[str]:
@@ -82,29 +80,18 @@ def _is_inexact(tensor: torch.Tensor) -> bool:
     return bool(tensor.is_floating_point() or tensor.is_complex())
 
 
-class Arguments:
+class Examples:
     """The arguments of a call. A tensor that is passed twice stays one tensor."""
 
-    def __init__(
-        self, names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> None:
-        self._keywords = list(kwargs)
-        self._trees = [_flatten(value) for value in (*args, *kwargs.values())]
+    def __init__(self, arguments: Arguments) -> None:
+        self._arguments = arguments
         examples: dict[int, Example] = {}
-        for name, (leaves, _) in zip([*names, *kwargs], self._trees, strict=True):
-            for path, leaf in leaves:
-                if isinstance(leaf, torch.Tensor | np.ndarray):
-                    examples.setdefault(id(leaf), Example(name + _path_text(path), leaf))
+        for name, leaf in arguments.leaves.items():
+            if isinstance(leaf, torch.Tensor | np.ndarray):
+                examples.setdefault(id(leaf), Example(name, leaf))
         self.examples = list(examples.values())
 
     def made(self, forms: Sequence[Form], device: torch.device) -> tuple[list[Any], dict[str, Any]]:
-        copies = {
-            id(example.value): example.made(form, device)
-            for example, form in zip(self.examples, forms, strict=True)
-        }
-        values = [
-            structure.unflatten([copies.get(id(leaf), leaf) for _, leaf in leaves])
-            for leaves, structure in self._trees
-        ]
-        count = len(values) - len(self._keywords)
-        return values[:count], dict(zip(self._keywords, values[count:], strict=True))
+        pairs = zip(self.examples, forms, strict=True)
+        copies = {id(example.value): example.made(form, device) for example, form in pairs}
+        return self._arguments.rebuild(lambda leaf: copies.get(id(leaf), leaf))

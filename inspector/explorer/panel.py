@@ -11,19 +11,17 @@ import torch
 import traitlets
 
 from inspector.api import would_recompile
+from inspector.compat.torch import private
 from inspector.errors import InspectorError
 from inspector.explorer.inputs import Example, Form
 from inspector.explorer.subjects import Options, Subject
-from inspector.fx import devices
-from inspector.model import CauseKind, Compilation, Journal, Outcome
-from inspector.observe.upstream import Private
-from inspector.observe.values import error_text
+from inspector.model import CauseKind, Compilation, Journal
+from inspector.observe.privacy import shorten
+from inspector.observe.values import dtype_name, error_text
 from inspector.recording import Recording, record
 from inspector.settings import settings
-from inspector.views import wording
+from inspector.tracing import devices
 from inspector.views.markup import Child, chip, el, html, prose
-
-_recompile_limit = Private("torch._dynamo.config", "recompile_limit")
 
 _BACKENDS = ("inductor", "aot_eager", "eager")
 _DYNAMIC = {"automatic": None, "True": True, "False": False}
@@ -125,8 +123,7 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
             finally:
                 self._journal.live = False
                 self._merge(seen)
-                builds = (Outcome.COMPILE, Outcome.RECOMPILE)
-                self._builds[_cache_of(compiled)] += any(c.outcome in builds for c in seen.calls)
+                self._builds[_cache_of(compiled)] += any(c.outcome.builds for c in seen.calls)
 
     def _merge(self, seen: Journal) -> None:
         journal = self._journal
@@ -179,7 +176,7 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
             ]
         elif causes[0].kind == CauseKind.UNKNOWN:
             parts = [chip("may hit"), why]
-        elif builds >= _recompile_limit.get():
+        elif builds >= private.recompile_limit.get():
             parts = [chip("will run eagerly", "eager"), why]
         else:
             parts = [chip("will recompile", "recompile"), why]
@@ -250,8 +247,8 @@ def _said(*parts: Child) -> str:
 
 def _described(output: object) -> str:
     if isinstance(output, list | tuple):
-        return wording.shortened(f"({', '.join(map(_described, output[:8]))})", 300)
+        return shorten(f"({', '.join(map(_described, output[:8]))})", 300)
     if hasattr(output, "shape") and hasattr(output, "dtype"):
         where = f" on {output.device}" if isinstance(output, torch.Tensor) else ""
-        return f"{str(output.dtype).removeprefix('torch.')}{list(output.shape)}{where}"
+        return f"{dtype_name(output.dtype)}{list(output.shape)}{where}"
     return "None" if output is None else type(output).__name__

@@ -5,8 +5,8 @@ import inspect
 import itertools
 import linecache
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import FunctionType, MethodType
 from typing import Any
@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from inspector.dynamo import entries
-from inspector.dynamo.controls import isolation, size_history
+from inspector.compat.torch import callables, private
 from inspector.errors import InspectorError
-from inspector.explorer.inputs import Arguments
-from inspector.fx.specialize import Specialized
+from inspector.explorer.inputs import Examples
 from inspector.observe import sources
-from inspector.observe.upstream import MissingUpstream
+from inspector.observe.functions import copy_function
+from inspector.rerun.isolation import SizeHistory
+from inspector.tracing.arguments import Arguments, Signature
+from inspector.tracing.specialize import Specialized
 
 _serials = itertools.count(1)
 
@@ -37,12 +38,12 @@ class Subject:
 
     def __init__(self, name: str, arguments: Arguments) -> None:
         self.name = name
-        self.arguments = arguments
+        self.arguments = Examples(arguments)
         self.reset()
 
     def reset(self) -> None:
         self._compiled: dict[Options, Any] = {}
-        self._sizes: object = None
+        self._sizes = SizeHistory()
 
     def compiled(self, options: Options) -> Any:
         """Compiles nothing until it is called."""
@@ -53,30 +54,23 @@ class Subject:
     def _compile(self, options: Options) -> Any:
         raise NotImplementedError
 
-    @contextmanager
-    def apart(self) -> Iterator[None]:
+    def apart(self) -> AbstractContextManager[None]:
         """Sizes that vary in here make nothing dynamic outside, nor the other way round."""
-        try:
-            holder, name = size_history.locate()
-        except MissingUpstream:
-            yield
-            return
-        theirs = getattr(holder, name)
-        setattr(holder, name, self._sizes)
-        try:
-            yield
-        finally:
-            self._sizes = getattr(holder, name)
-            setattr(holder, name, theirs)
+        return self._sizes.in_use() if private.size_history.exists() else nullcontext()
 
 
 class TorchSubject(Subject):
     def __init__(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._fn = fn
-        name = entries.display_name(fn)
-        self._names = _argument_names(fn, name, args, kwargs)
+        name = callables.display_name(fn)
+        signature = Signature(fn)
+        try:
+            signature.check(*args, **kwargs)
+        except TypeError as error:
+            raise InspectorError(f"{name} cannot take these arguments: {error}") from None
+        self._names = [signature.name(position) for position in range(len(args))]
         self._keywords = list(kwargs)
-        super().__init__(name, Arguments(self._names, args, kwargs))
+        super().__init__(name, Arguments(signature, args, kwargs))
 
     def reset(self) -> None:
         super().reset()
@@ -89,14 +83,15 @@ class TorchSubject(Subject):
         """A function to compile. Unless `fn` is a plain function, it takes `_owner` first."""
         fn = self._fn
         if isinstance(fn, torch.nn.Module):
-            has_hooks = fn._forward_hooks or fn._forward_pre_hooks
-            is_plain = not has_hooks and getattr(fn.forward, "__self__", None) is fn
+            is_plain = (
+                not private.has_forward_hooks(fn) and getattr(fn.forward, "__self__", None) is fn
+            )
             fn = fn.forward if is_plain else None
         function = getattr(fn, "__func__", fn)
         self._calls_owner = not (
             isinstance(function, FunctionType)
             and not sources.in_package(function.__code__.co_filename, "torch")
-            and not entries.is_compiled(function)
+            and not callables.is_compiled(function)
         )
         if self._calls_owner:
             return _caller(self.name, self._names, self._keywords)
@@ -120,10 +115,7 @@ class TorchSubject(Subject):
             # Functions that are called across a graph break are compiled on their own code,
             # which the user's cache shares. From 2.13 on, torch can keep our entries apart.
             self._wrappers[key] = torch.compile(
-                self._entry,
-                backend=options.backend,
-                dynamic=options.dynamic,
-                **isolation(),
+                self._entry, backend=options.backend, dynamic=options.dynamic, **private.isolation()
             )
         if isinstance(self._fn, FunctionType) and not self._calls_owner:
             return self._wrappers[key]
@@ -132,7 +124,7 @@ class TorchSubject(Subject):
 
 class PyTensorSubject(Subject):
     def __init__(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        from inspector.linkers import functions
+        from inspector.pytensor import functions
 
         self._fn = fn
         labels = functions.labels(fn)
@@ -142,8 +134,10 @@ class PyTensorSubject(Subject):
             """Lists and numbers become arrays of the input's dtype, so that they get controls."""
             return values[index] if isinstance(values[index], np.ndarray) else given
 
+        signature = Signature(None)
+        signature.positional = labels
         arguments = Arguments(
-            labels[: len(args)],
+            signature,
             [typed(index, value) for index, value in enumerate(args)],
             {name: typed(labels.index(name), value) for name, value in kwargs.items()},
         )
@@ -152,7 +146,7 @@ class PyTensorSubject(Subject):
         self.compiled(Options(torch.device("cpu"), "inductor", None))
 
     def _compile(self, options: Options) -> Any:
-        from inspector.linkers.probe import relink
+        from inspector.pytensor.modes import relink
 
         return relink(
             self._fn, device=options.device, backend=options.backend, dynamic=options.dynamic
@@ -161,15 +155,15 @@ class PyTensorSubject(Subject):
 
 def subject_for(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Subject:
     if "pytensor" in sys.modules:
-        from inspector.linkers.probe import is_function
+        from inspector.pytensor.functions import is_function
 
         if is_function(fn):
             return PyTensorSubject(fn, args, kwargs)
     if isinstance(fn, Specialized):
         fn = inspect.unwrap(fn, stop=lambda each: not isinstance(each, Specialized))
-    if entries.is_compiled(fn):
-        fn = entries.original(fn)
-        module = entries.module_behind(fn)
+    if callables.is_compiled(fn):
+        fn = callables.original(fn)
+        module = callables.module_behind(fn)
         fn = fn if module is None else module
     if not callable(fn) or isinstance(fn, type):
         raise InspectorError(
@@ -179,38 +173,9 @@ def subject_for(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Subj
     return TorchSubject(fn, args, kwargs)
 
 
-def _argument_names(
-    fn: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> list[str]:
-    """The name of each positional argument."""
-    try:
-        signature = inspect.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn)
-    except (TypeError, ValueError):
-        return [f"args[{index}]" for index in range(len(args))]
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as error:
-        raise InspectorError(f"{name} cannot take these arguments: {error}") from None
-    names = []
-    for parameter in signature.parameters.values():
-        if parameter.kind == parameter.VAR_POSITIONAL:
-            names += [f"{parameter.name}[{index}]" for index in range(len(args))]
-        else:
-            names.append(parameter.name)
-    return names[: len(args)]
-
-
 def _copy_of(function: FunctionType, name: str) -> FunctionType:
-    twin = FunctionType(
-        function.__code__.replace(),
-        function.__globals__,
-        function.__name__,
-        function.__defaults__,
-        function.__closure__,
-    )
-    twin.__kwdefaults__ = function.__kwdefaults__
+    twin = copy_function(function)
     twin.__qualname__ = name
-    vars(twin).update(vars(function))
     return twin
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from inspector.model.display import Displayable
+from inspector.display import Displayable
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""Calls, and a log that holds a repeated call in eight bytes."""
+"""Calls, and a log that holds a repeated call in sixteen bytes."""
 
 import threading
 from array import array
@@ -18,6 +18,10 @@ class Outcome(StrEnum):
     HIT = "hit"
     EAGER = "eager"
 
+    @property
+    def builds(self) -> bool:
+        return self in (Outcome.COMPILE, Outcome.RECOMPILE)
+
 
 @dataclass(frozen=True, slots=True)
 class Call:
@@ -31,6 +35,8 @@ class Call:
     #: The exception's type and message, if the call raised.
     error: str = ""
     rank: int | None = None
+    #: In seconds since the epoch, or 0 if that is not known.
+    started: float = field(default=0.0, compare=False)
 
 
 @dataclass(slots=True)
@@ -53,7 +59,7 @@ class Run:
 
 
 # A log entry is a run's index above a duration in units of 128 ns: room for 67 million runs,
-# and for calls of nine hours.
+# and for calls of nine hours. The call's start, in microseconds since the epoch, follows it.
 _DURATION_BITS = 38
 _TICK_BITS = 7
 _LONGEST = (1 << _DURATION_BITS) - 1
@@ -69,22 +75,22 @@ class CallLog(Sequence[Call]):
         self._lock = threading.RLock()
 
     @classmethod
-    def of(cls, runs: Iterable[Call], order: Iterable[tuple[int, int]]) -> "CallLog":
+    def of(cls, runs: Iterable[Call], order: Iterable[tuple[int, int, int]]) -> "CallLog":
         """A finished log, from each run's call and what `order` gave."""
         log = cls()
         log.runs = [Run(call, 0, n << _DURATION_BITS, open=False) for n, call in enumerate(runs)]
-        for position, (index, nanoseconds) in enumerate(order):
+        for position, (index, nanoseconds, started) in enumerate(order):
             run = log.runs[index]
             if not run.count:
                 run.first = position
-            log.repeat(run, nanoseconds)
+            log.repeat(run, nanoseconds, started)
         return log
 
     def add(self, call: Call) -> Run:
         """Logs a call. While the returned run is open, `repeat` logs more like it."""
         with self._lock:
             lane = self._open.setdefault((call.function, call.rank), {})
-            builds = call.outcome in (Outcome.COMPILE, Outcome.RECOMPILE)
+            builds = call.outcome.builds
             if builds:
                 for earlier in lane.values():
                     earlier.open = False
@@ -96,36 +102,38 @@ class CallLog(Sequence[Call]):
                 self.runs.append(run)
                 if run.open:
                     lane[key] = run
-            self.repeat(run, round(call.seconds * 1e9))
+            self.repeat(run, round(call.seconds * 1e9), round(call.started * 1e6))
             return run
 
-    def repeat(self, run: Run, nanoseconds: int) -> None:
-        # No call comes before the append, so neither a thread nor an interrupt can split this.
+    def repeat(self, run: Run, nanoseconds: int, started: int = 0) -> None:
+        # Python switches threads and raises interrupts only at calls, and this has just one.
         ticks = nanoseconds >> _TICK_BITS
         run.count += 1
         run.ticks += ticks
-        self._entries.append(run.tag | (ticks if ticks < _LONGEST else _LONGEST))
+        self._entries.extend((run.tag | (ticks if ticks < _LONGEST else _LONGEST), started))
 
-    def order(self) -> Iterator[tuple[int, int]]:
-        """Each call as the index of its run and its duration in nanoseconds."""
-        for entry in self._entries[:]:
-            yield entry >> _DURATION_BITS, (entry & _LONGEST) << _TICK_BITS
+    def order(self) -> Iterator[tuple[int, int, int]]:
+        """Each call as the index of its run, its nanoseconds, and its start in microseconds."""
+        entries = self._entries[:]
+        for entry, started in zip(entries[::2], entries[1::2], strict=True):
+            yield entry >> _DURATION_BITS, (entry & _LONGEST) << _TICK_BITS, started
 
-    def _call(self, entry: int) -> Call:
+    def _call(self, position: int) -> Call:
+        entry, started = self._entries[2 * position : 2 * position + 2]
         seconds = ((entry & _LONGEST) << _TICK_BITS) / 1e9
-        return replace(self.runs[entry >> _DURATION_BITS].call, seconds=seconds)
+        call = self.runs[entry >> _DURATION_BITS].call
+        return replace(call, seconds=seconds, started=started / 1e6)
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._entries) // 2
 
     @overload
     def __getitem__(self, index: int) -> Call: ...
     @overload
     def __getitem__(self, index: slice) -> list[Call]: ...
     def __getitem__(self, index: int | slice) -> Call | list[Call]:
-        if isinstance(index, slice):
-            return [self._call(entry) for entry in self._entries[index]]
-        return self._call(self._entries[index])
+        at = range(len(self))[index]
+        return self._call(at) if isinstance(at, int) else list(map(self._call, at))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)

@@ -1,9 +1,12 @@
 """Why a call missed the cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from typing import Any
 
+from inspector.model.paths import Path, Role, Root
 from inspector.model.source import Location
+from inspector.model.values import Described, Value, show, show_setting
 
 
 class CauseKind(StrEnum):
@@ -28,45 +31,131 @@ class CauseKind(StrEnum):
     UNKNOWN = "unknown"
 
 
-_SETTINGS = {
-    CauseKind.GRAD_MODE,
-    CauseKind.AUTOCAST,
-    CauseKind.FUNCTION_MODE,
-    CauseKind.GLOBAL_STATE,
-    CauseKind.BACKEND,
+class Part(StrEnum):
+    """What about a value changed, where the kind of cause leaves that open."""
+
+    LENGTH = "length"
+    KEYS = "keys"
+    #: Whether a container holds one key, and whether an object has one attribute.
+    MEMBER = "member"
+    ATTRIBUTE = "attribute"
+    OFFSET = "offset"
+    #: What `mark_dynamic` and its like have said of a tensor.
+    MARKS = "marks"
+    #: The function or the class was defined again.
+    DEFINITION = "redefined"
+    OTHER = "other"
+
+
+class Use(StrEnum):
+    """Why a graph holds only for the old size or number."""
+
+    #: Sizes 0 and 1 are never symbolic.
+    ZERO_OR_ONE = "zero_one"
+    BRANCH = "branch"
+    #: The code needs it as a constant, as `range` does.
+    CONSTANT = "pinned"
+    #: A number that sets a size.
+    SIZE = "size"
+    #: The graph assumes a relation between several sizes, or some other condition on this one.
+    RELATION = "tied"
+    CONDITION = "condition"
+    #: The compiler has no symbolic sizes.
+    SPECIALIZED = "jit"
+    OTHER = "other"
+
+
+_NOUNS: dict[object, str] = {
+    CauseKind.SHAPE: "shape",
+    CauseKind.RANK: "rank",
+    CauseKind.STRIDE: "strides",
+    CauseKind.DTYPE: "dtype",
+    CauseKind.DEVICE: "device",
+    CauseKind.REQUIRES_GRAD: "requires_grad flag",
+    CauseKind.TYPE: "type",
+    Part.LENGTH: "length",
+    Part.KEYS: "keys",
+    Part.OFFSET: "storage offset",
+    Part.MARKS: "marks",
 }
 
 
 @dataclass(frozen=True, slots=True)
 class Cause:
-    """One independent change against the nearest earlier cache entry."""
+    """One independent change against the nearest earlier cache entry. Build it with `of`."""
 
     kind: CauseKind
+    #: `name`, `before`, `after` and `aspect` are for people. Code reads the fields after them.
     name: str
     before: str
     after: str
     location: Location | None = None
     guard: str = ""
-    #: Which property of `name` changed, as a noun: `dimension 1`, `dtype`, `length`.
+    #: Which property changed, as a noun: `dimension 1`, `dtype`, `length`.
     aspect: str = ""
     #: The indices of the sizes that changed.
     dims: tuple[int, ...] = ()
-    #: The circumstance that decides the fix, such as `branch`, `zero_one` or `parameter`.
-    detail: str = ""
     #: Other names that changed in the same way and are folded into this cause.
     also: tuple[str, ...] = ()
+    path: Path = field(default=Path(Root.OTHER, ""), compare=False)
+    old: Value = field(default=None, compare=False)
+    new: Value = field(default=None, compare=False)
+    part: Part = Part.OTHER
+    use: Use = Use.OTHER
+
+    @classmethod
+    def of(cls, kind: CauseKind, path: Path, old: Value, new: Value, **facts: Any) -> "Cause":
+        """`facts` are further fields. `aspect` follows from the others, unless it is given."""
+        dims = facts.get("dims", ())
+        noun = _NOUNS.get(facts.get("part")) or _NOUNS.get(kind, "")
+        facts.setdefault("aspect", f"dimension {dims[0]}" if len(dims) == 1 else noun)
+        before, after = (_shown(kind, path, value) for value in (old, new))
+        return cls(kind, str(path), before, after, path=path, old=old, new=new, **facts)
+
+    @classmethod
+    def other(cls, name: str, guard: str = "") -> "Cause":
+        """A guard failed, and is not understood."""
+        told = Described("true"), Described("false")
+        return cls.of(CauseKind.OTHER, Path(Root.OTHER, name), *told, guard=guard)
+
+    @classmethod
+    def unknown(cls, function: str, why: str) -> "Cause":
+        return cls.of(CauseKind.UNKNOWN, Path(Root.OTHER, function), Described(""), Described(why))
+
+    def about(self, path: Path, **facts: Any) -> "Cause":
+        """The same change, to the value at another path."""
+        return replace(self, path=path, name=str(path), **facts)
 
     @property
-    def subject(self) -> str:
+    def change(self) -> tuple[object, ...]:
+        """Equal for causes that tell of one change, whichever line met it."""
+        guard = self.guard if self.kind == CauseKind.OTHER else ""
+        return self.kind, self.name, self.aspect, self.before, self.after, self.also, guard
+
+    @property
+    def detail(self) -> str:
+        """The circumstance in one word, as the saved file and the JSON report have it."""
+        path, is_value = self.path, self.kind == CauseKind.VALUE
+        if self.use != Use.OTHER:
+            return self.use.value
+        if self.part in (Part.MEMBER, Part.ATTRIBUTE, Part.MARKS, Part.DEFINITION):
+            return self.part.value
+        if path.role in (Role.PARAMETER, Role.MODULE, Role.OPTION, Role.ATTRIBUTE):
+            return path.role.value
+        if is_value and path.root == Root.INTERMEDIATE:
+            return "after_break"
+        if is_value and path.root == Root.ARGUMENT and not path.steps:
+            return "argument"
+        return "setting" * (path.root == Root.SETTING and self.kind == CauseKind.INFERENCE_MODE)
+
+    def subject(self, article: str = "the ") -> str:
         """What changed, with the user's names in backticks."""
-        is_setting = self.kind in _SETTINGS or self.detail == "setting"
-        subject = self.name if is_setting else f"`{self.name}`"
+        subject = self.name if self.path.root == Root.SETTING else f"`{self.name}`"
         if self.also:
             subject += f" (and {len(self.also)} more like it)"
         if not self.aspect:
             return subject
-        article = "" if self.aspect[-1].isdigit() else "the "
-        return f"{article}{self.aspect} of {subject}"
+        return f"{'' if self.aspect[-1].isdigit() else article}{self.aspect} of {subject}"
 
     @property
     def sentence(self) -> str:
@@ -75,7 +164,13 @@ class Cause:
             return f"a hit of `{self.name}` is not certain: {self.after}"
         if self.kind == CauseKind.OTHER:
             return f"a guard failed: {self.guard or self.name}"
-        return f"{self.subject} went from {self.before} to {self.after}"
+        return f"{self.subject()} went from {self.before} to {self.after}"
 
     def __str__(self) -> str:
         return self.sentence.replace("`", "")
+
+
+def _shown(kind: CauseKind, path: Path, value: Value) -> str:
+    if kind == CauseKind.RANK and isinstance(value, tuple):
+        return f"{len(value)} (shape {show(value)})"
+    return show_setting(value) if path.root == Root.SETTING else show(value)

@@ -1,7 +1,7 @@
 """One cache entry: its guards, its graph at every stage, and the links between them."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from inspector.model.causes import Cause
@@ -10,20 +10,21 @@ from inspector.model.links import Links
 from inspector.model.records import Dispatch, Guard, Mutation, Rewrite
 from inspector.model.source import Location
 
-STAGE_ORDER = (
-    "pytensor",
-    "rewritten",
-    "funcified",
-    "jaxpr",
-    "stablehlo",
-    "dynamo",
-    "aten",
-    "backward",
-    "inductor",
-    "kernels",
-    "backward_inductor",
-    "backward_kernels",
+# Any other stage stays behind the one that it was added after.
+_USUAL_ORDER = (
+    *("pytensor", "rewritten", "funcified", "jaxpr", "stablehlo", "traced", "dynamo", "aten"),
+    *("backward", "inductor", "kernels", "backward_inductor", "backward_kernels"),
 )
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A phase of a compile, under the compiler's own name for it. Phases nest by their times."""
+
+    name: str
+    #: In seconds since the epoch, as are all start times.
+    started: float
+    seconds: float
 
 
 @dataclass(slots=True)
@@ -81,6 +82,13 @@ class Compilation:
     #: and that limit. Both are 0 where there is no limit, or the compile was not seen.
     entries: int = 0
     limit: int = 0
+    #: For the code after a graph break, the function that it is a part of.
+    continues: str = ""
+    #: True if Ctrl-C ended the compile, so that `error` is no fault of the code.
+    interrupted: bool = False
+    #: 0 if the compile was not seen.
+    started: float = 0.0
+    spans: list[Span] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         #: From a log: the printed guards, to compare ranks without building the detail.
@@ -122,7 +130,7 @@ class Compilation:
     def _without_detail(self) -> None:
         with _building:
             self._steps, self._built = [], None
-            self.sources, self.dispatches, self.dropped = {}, [], True
+            self.sources, self.dispatches, self.spans, self.dropped = {}, [], [], True
 
     def _build(self) -> tuple[Detail, Links]:
         with _building:
@@ -130,11 +138,16 @@ class Compilation:
                 detail = Detail()
                 for step in self._steps:
                     step(detail)
-                rank = {name: index for index, name in enumerate(STAGE_ORDER)}
-                names = sorted(detail.stages, key=lambda name: rank.get(name, -1))
-                detail.stages = {name: detail.stages[name] for name in names}
+                detail.stages = {name: detail.stages[name] for name in _ordered(detail.stages)}
                 self._built = detail, Links(detail.stages)
             return self._built
 
     def __repr__(self) -> str:
         return f"<Compilation {self.id} of {self.function}>"
+
+
+def _ordered(names: Iterable[str]) -> list[str]:
+    places, place = {}, -1
+    for name in names:
+        place = places[name] = _USUAL_ORDER.index(name) if name in _USUAL_ORDER else place
+    return sorted(places, key=places.__getitem__)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from inspector.model.calls import CallLog
+from inspector.model.calls import CallLog, Outcome
 from inspector.model.compilation import Compilation
 from inspector.model.records import Break, Finding, Limit
 
@@ -44,12 +44,9 @@ class Journal:
 
     def add_break(self, site: Break) -> None:
         """Keeps one break per site, preferring the sighting that left a function uncompiled."""
+        wanted = site.location, site.kind, site.culprit
         for index, known in enumerate(self.breaks):
-            if (known.location, known.kind, known.culprit) == (
-                site.location,
-                site.kind,
-                site.culprit,
-            ):
+            if (known.location, known.kind, known.culprit) == wanted:
                 if site.skipped and not known.skipped:
                     self.breaks[index] = site
                 return
@@ -57,3 +54,10 @@ class Journal:
 
     def compilation(self, compilation_id: str | None) -> Compilation | None:
         return next((each for each in self.compilations if each.id == compilation_id), None)
+
+    def is_generated(self, function: str) -> bool:
+        return any(each.function == function and each.generated for each in self.compilations)
+
+    def eager_seconds(self, function: str) -> float:
+        runs = (run for run in self.calls.runs if run.call.function == function)
+        return sum(run.seconds for run in runs if run.call.outcome == Outcome.EAGER)

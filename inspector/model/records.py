@@ -49,6 +49,8 @@ class Break:
     culprit: str = ""
     #: True if torch's own code breaks here by design, as its optimizers do.
     internal: bool = False
+    #: True if `skipped` is compiled up to the break, and only its rest is not.
+    skips_rest: bool = False
 
     def __str__(self) -> str:
         where = f" at {self.location}" if self.location else ""

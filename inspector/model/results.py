@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from inspector.model.display import Displayable
+from inspector.display import Displayable
 from inspector.model.graph import Node, Stage
 
 

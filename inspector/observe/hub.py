@@ -26,6 +26,8 @@ strict = False
 _lock = threading.RLock()
 _patches = Patches()
 _ids: Counter[str] = Counter()
+#: The notes about features that are off, which a recording that opens later needs too.
+_turned_off: dict[str, None] = {}
 
 
 class Frontend(Protocol):
@@ -34,9 +36,9 @@ class Frontend(Protocol):
     def adopt(self, compilation: Compilation) -> None:
         """Adds its own stages. Called once for each compilation, after dynamo's steps."""
 
-    def retell_cause(self, cause: Cause) -> Cause: ...
+    def translate_cause(self, cause: Cause) -> Cause: ...
 
-    def retell_break(self, site: Break, stack: list[tuple[str, int]]) -> Break:
+    def translate_break(self, site: Break, stack: list[tuple[str, int]]) -> Break:
         """`stack` holds the file and line of each frame at the break, outermost first."""
 
 
@@ -51,29 +53,37 @@ class OpenCall:
     compilations: list[Compilation] = field(default_factory=list)
 
     def ran(self, compilation: Compilation) -> None:
-        self._add(compilation, Outcome.HIT)
+        self.add(compilation, Outcome.HIT)
+        keep(compilation)
 
     def built(self, compilation: Compilation) -> None:
         """Counts as a recompile if the compilation has causes."""
-        self._add(compilation, Outcome.RECOMPILE if compilation.causes else Outcome.COMPILE)
+        self.add(compilation, Outcome.RECOMPILE if compilation.causes else Outcome.COMPILE)
         self.blame(compilation.causes)
+        keep(compilation)
 
     def failed(self, compilation: Compilation) -> None:
         """Keeps the stages of a compile that gave no graph, and leaves the outcome alone."""
-        self._add(compilation, Outcome.EAGER)
+        self.add(compilation, Outcome.EAGER)
         self.blame(compilation.causes)
+        keep(compilation)
 
     def blame(self, causes: Iterable[Cause]) -> None:
         # Frames after a graph break meet the same change again, on another line.
         for cause in causes:
-            if all(cause.sentence != known.sentence for known in self.causes):
+            if all(cause.change != known.change for known in self.causes):
                 self.causes.append(cause)
 
-    def _add(self, compilation: Compilation, outcome: Outcome) -> None:
+    def add(self, compilation: Compilation, outcome: Outcome) -> None:
         if compilation not in self.compilations:
             self.compilations.append(compilation)
         self.outcome = min(self.outcome, outcome, key=list(Outcome).index)
-        keep(compilation)
+
+    def finished(self, started: float, seconds: float, error: str) -> Call:
+        outcome = Outcome.ERROR if error else self.outcome
+        return Call(
+            self.function, outcome, self.causes, self.compilations, seconds, error, None, started
+        )
 
 
 class ThreadState:
@@ -101,7 +111,7 @@ def start(journal: Journal, install: Callable[[Patches], None]) -> None:
         first = not journals
         if not first:
             journal.environment.update(journals[0].environment)
-            journal.notes.extend(note for note in journals[0].notes if _TURNED_OFF in note)
+            journal.notes += _turned_off
         journal.live = True
         journals = (*journals, journal)
         if first:
@@ -119,6 +129,7 @@ def stop(journal: Journal) -> None:
             if journals == (journal,):
                 _patches.close()
                 _ids.clear()
+                _turned_off.clear()
         finally:
             journals = tuple(other for other in journals if other is not journal)
             journal.live = False
@@ -152,9 +163,6 @@ def muted() -> Iterator[None]:
         state.muted = before
 
 
-_TURNED_OFF = " is off: "
-
-
 @contextmanager
 def contained(feature: str) -> Iterator[None]:
     """Turns a fault of ours into a note, so that it is never the user's crash."""
@@ -163,7 +171,8 @@ def contained(feature: str) -> Iterator[None]:
     except MissingUpstream as error:
         if strict:
             raise
-        note(f"{feature}{_TURNED_OFF}{error}.")
+        note(text := f"{feature} is off: {error}.")
+        _turned_off[text] = None
     except Exception as error:
         if strict:
             raise
@@ -221,10 +230,7 @@ def call(function: str, frontend: Frontend | None = None) -> Iterator[OpenCall]:
 
 
 def log(opened: OpenCall, nanoseconds: int, error: str = "") -> list[tuple[Journal, Run]]:
-    outcome = Outcome.ERROR if error else opened.outcome
-    finished = Call(
-        opened.function, outcome, opened.causes, opened.compilations, nanoseconds / 1e9, error
-    )
+    finished = opened.finished(time.time() - nanoseconds / 1e9, nanoseconds / 1e9, error)
     for compilation in opened.compilations:
         keep(compilation)
     return [(journal, journal.calls.add(finished)) for journal in journals]
@@ -278,3 +284,8 @@ def report(finding: Finding) -> None:
     if listening():
         for journal in journals:
             journal.report(finding)
+
+
+def add_break(site: Break) -> None:
+    for journal in journals:
+        journal.add_break(site)

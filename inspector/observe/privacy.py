@@ -22,7 +22,7 @@ _STRING = r"""b?(?:'(?:[^'\\\n]|\\.)*'|"(?=[^"\n]*')(?:[^"\\\n]|\\.)*")"""
 _LITERAL = re.compile(rf"(?<![\w'\"\\])(?:<(?:class|enum|module) '[^'\n]*'|({_STRING})(?!\w))")
 _OF_ENVIRONMENT = re.compile(rf"(environb?\W[^\n=]{{0,200}}? == )({_STRING})")
 _EXPECTED = re.compile(r"(?<= == )(?:\w+\(|[\[({\d]).*?(?= +# |$)", re.MULTILINE)
-_FROM_ENVIRONMENT = re.compile(r"\benvironb?(?:'\])?(?:\._data)?\[")
+
 
 # The number of each hidden value, by its digest, so that equal values still read as equal.
 _numbers: dict[str, int] = {}
@@ -36,11 +36,6 @@ def shorten(text: str, width: int = WIDTH) -> str:
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
-
-
-def is_environment(source: str) -> bool:
-    """Whether a guard's source is an environment variable."""
-    return bool(_FROM_ENVIRONMENT.search(source))
 
 
 def hidden(literal: str) -> str:

@@ -3,10 +3,12 @@
 import linecache
 import re
 import sys
-from collections.abc import Iterable, Sequence
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import pairwise
 from pathlib import PurePath
+from types import CodeType, FrameType
 
 from inspector.model import Location
 
@@ -53,10 +55,26 @@ def is_installed(file: str) -> bool:
 
 def users_frame(stack: Sequence[tuple[str, int]]) -> tuple[str, int] | None:
     """The innermost frame that is neither torch's nor Python's own; failing that, the innermost."""
-    outside = [frame for frame in stack if _is_users(frame[0])]
+    outside = [frame for frame in stack if is_users(frame[0])]
     return (outside or stack)[-1] if stack else None
 
 
 @cache
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
     return not (in_package(file, "torch", "inspector") or _STANDARD_LIBRARY.search(file))
+
+
+def frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """A running frame and its callers, innermost first."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def passed_through(error: BaseException) -> list[tuple[str, int]]:
+    """The file and line of each frame in an exception's traceback, outermost first."""
+    return [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+
+
+def lines_of(code: CodeType) -> set[tuple[str, int | None]]:
+    return {(code.co_filename, line) for _, _, line in code.co_lines()}

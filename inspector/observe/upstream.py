@@ -1,5 +1,6 @@
 """The private names of torch, PyTensor and JAX that we rely on."""
 
+import sys
 from importlib import import_module
 from typing import Any, ClassVar
 
@@ -11,7 +12,7 @@ class MissingUpstream(InspectorError):
 
 
 class Private:
-    """One private name, looked up when used. Declare it in the only module that uses it.
+    """One private name, looked up when it is used. Declare it in `inspector.compat`.
 
     The tests check that each declared name exists, and what happens when it does not.
     """
@@ -27,13 +28,19 @@ class Private:
         """The object that holds the name, and the attribute that it goes by."""
         *parents, attribute = self.path.split(".")
         try:
-            holder = import_module(self.module)
+            holder = sys.modules.get(self.module) or import_module(self.module)
             for parent in parents:
                 holder = getattr(holder, parent)
             getattr(holder, attribute)
         except (ImportError, AttributeError) as error:
             raise MissingUpstream(f"the installed version has no {self}") from error
         return holder, attribute
+
+    def exists(self) -> bool:
+        try:
+            return bool(self.locate())
+        except MissingUpstream:
+            return False
 
     def get(self) -> Any:
         return getattr(*self.locate())

@@ -60,3 +60,8 @@ def error_text(error: BaseException, lines: int = 12) -> str:
     message = message.partition("\nApply node that caused the error")[0].rstrip()
     message = shorten(redact("\n".join(message.splitlines()[:lines])), 2000)
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def dtype_name(dtype: object) -> str:
+    """`float32`, for a dtype of torch or of NumPy."""
+    return str(dtype).removeprefix("torch.")

@@ -2,16 +2,17 @@
 
 import json
 import re
-from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 from inspector.model import Call, CallLog, Compilation, Journal, Location
 from inspector.model.compilation import Detail
-from inspector.storage import limits
-from inspector.storage.codec import Decoder, Encoder, Malformed, fields_of, sequence
-from inspector.storage.limits import Foreign, Unreadable
+from inspector.observe import limits
+from inspector.observe.limits import Foreign, Unreadable
+from inspector.storage import migrations
+from inspector.storage.codec import Decoder, Encoder, Malformed, Sources
 from inspector.storage.streams import Content
 
 FORMAT = "compile-inspector recording"
@@ -20,23 +21,29 @@ VERSION = 1
 
 # These say what is happening now, which a file cannot.
 _TRANSIENT = ("compiling", "live")
+_APART = (*_TRANSIENT, "calls", "compilations")
 _SIGNATURE = re.compile(rb'\s*\{.*?"format"\s*:\s*"' + re.escape(FORMAT.encode()), re.DOTALL)
 _OPENING = b'{"format":"' + FORMAT.encode()
 
 
 @dataclass
 class SavedCalls:
-    """Each distinct call once, and then two numbers for each call that was made."""
+    """Each distinct call once, and then three numbers for each call that was made."""
 
     runs: list[Call] = field(default_factory=list)
     order: list[int] = field(default_factory=list)
     nanoseconds: list[int] = field(default_factory=list)
+    #: Each start, in microseconds after the one before it. Small numbers compress well.
+    starts: list[int] = field(default_factory=list)
 
 
 def to_json(journal: Journal, environment: dict[str, str]) -> bytes:
     # Observers may still be writing. Read in this order, nothing refers to what is left out.
     calls = SavedCalls()
-    for index, nanoseconds in journal.calls.order():
+    last = 0
+    for index, nanoseconds, started in journal.calls.order():
+        calls.starts.append(started - last)
+        last = started
         calls.order.append(index)
         calls.nanoseconds.append(nanoseconds)
     calls.runs = [run.call for run in journal.calls.runs[: max(calls.order, default=-1) + 1]]
@@ -44,21 +51,16 @@ def to_json(journal: Journal, environment: dict[str, str]) -> bytes:
     compilations = list(dict.fromkeys([*journal.compilations, *called]))
 
     encoder = Encoder(compilations)
+    outline, detail = encoder.fields(Compilation), encoder.fields(Detail)
     document = {
         "format": FORMAT,
         "version": VERSION,
-        **encoder.record(journal, without=(*_TRANSIENT, "calls", "compilations")),
+        **encoder.fields(Journal, without=_APART)(journal),
         "environment": {**journal.environment, **environment},
-        "compilations": [
-            encoder.record(each) | encoder.record(each._build()[0]) for each in compilations
-        ],
-        "calls": {
-            "runs": encoder.value(calls.runs),
-            "order": calls.order,
-            "nanoseconds": calls.nanoseconds,
-        },
-        "locations": encoder.locations,
-        "sources": encoder.sources,
+        "compilations": [outline(each) | detail(each._build()[0]) for each in compilations],
+        "calls": {**vars(calls), "runs": list(map(encoder.fields(Call), calls.runs))},
+        "locations": list(map(encoder.fields(Location), (at for at, _ in encoder.locations))),
+        "sources": list(encoder.sources),
     }
     return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
 
@@ -85,7 +87,7 @@ def read(content: Content) -> Journal:
         raise Foreign("it is JSON, but not a recording")
     version = document.get("version")
     if type(version) is not int or version < 1:
-        raise Malformed("is not a positive integer", "version")
+        raise Malformed("version is not a positive integer")
     if version > VERSION:
         raise Unreadable(
             f"its format version {version} is newer than version {VERSION}, which this release "
@@ -96,51 +98,47 @@ def read(content: Content) -> Journal:
 
 def _journal(document: dict[str, Any]) -> Journal:
     decoder = Decoder()
-    member = partial(decoder.member, document)
-    decoder.sources = member("sources", decoder.reader(list[list[str]]))
-    decoder.locations = member("locations", sequence(partial(decoder.record, Location)))
-    decoder.compilations = member("compilations", sequence(partial(_compilation, decoder)))
-    if len({each.id for each in decoder.compilations}) < len(decoder.compilations):
-        raise Malformed("has an id twice", "compilations")
-    apart = (*_TRANSIENT, "calls", "compilations")
-    rest = {name: value for name, value in document.items() if name not in apart}
-    journal: Journal = decoder.record(Journal, rest)
+    for name in ("sources", "locations", "compilations", "calls"):
+        if name not in document:
+            raise Malformed(f"{name} is missing")
+
+    def table(name: str, kind: Any) -> list[Any]:
+        rows, read = decoder.read(name, document[name], list[Any]), decoder.fields(kind)
+        return [decoder.read(f"{name}[{index}]", row, read) for index, row in enumerate(rows)]
+
+    decoder.tables[Sources] = decoder.read("sources", document["sources"], list[list[str]])
+    decoder.tables[Location] = table("locations", Location)
+    journal: Journal = decoder.read("", document, decoder.fields(Journal, without=_APART))
+    journal.compilations = decoder.tables[Compilation] = table("compilations", Compilation)
+    details = table("compilations", Detail)
+    for each, detail, saved in zip(
+        journal.compilations, details, document["compilations"], strict=True
+    ):
+        migrations.complete_compilation(each, saved)
+        each._add_step(partial(_restore, detail))
+        each._build()
+    if len({each.id for each in journal.compilations}) < len(journal.compilations):
+        raise Malformed("compilations has an id twice")
     for name in ("rank", "world_size", "recompile_limit"):
         if not re.fullmatch(r"-?[0-9]{1,30}", journal.environment.get(name, "0")):
             del journal.environment[name]
-    journal.compilations = decoder.compilations
     if not any(each.limit for each in journal.compilations):
-        _count_entries(journal)
-    journal.calls = _call_log(member("calls", decoder.reader(SavedCalls)))
+        migrations.count_entries(journal)
+    journal.calls = _call_log(decoder.read("calls", document["calls"], decoder.fields(SavedCalls)))
     return journal
 
 
-def _count_entries(journal: Journal) -> None:
-    """Older files lack `entries`, so the graphs that dynamo built in the file are counted."""
-    counts: Counter[str] = Counter()
-    limit = int(journal.environment.get("recompile_limit", "0"))
-    for each in journal.compilations:
-        frame = re.fullmatch(r"((?:rank\d+:)?\d+)/\d+", each.id)
-        if frame and limit and each.seconds and not each.error:
-            counts[frame[1]] += 1
-            each.entries, each.limit = counts[frame[1]], limit
-
-
-def _compilation(decoder: Decoder, data: Any) -> Compilation:
-    compilation: Compilation = decoder.record(Compilation, data)
-    compilation._add_step(partial(_restore, decoder.record(Detail, data)))
-    compilation._build()
-    return compilation
-
-
 def _restore(saved: Detail, detail: Detail) -> None:
-    for each in fields_of(Detail):
+    for each in fields(Detail):
         setattr(detail, each.name, getattr(saved, each.name))
 
 
 def _call_log(saved: SavedCalls) -> CallLog:
     if len(saved.order) != len(saved.nanoseconds) or min(saved.nanoseconds, default=0) < 0:
-        raise Malformed("does not give each call a duration", "calls.nanoseconds")
+        raise Malformed("calls.nanoseconds does not give each call a duration")
     if set(saved.order) != set(range(len(saved.runs))):
-        raise Malformed("does not match the runs", "calls.order")
-    return CallLog.of(saved.runs, zip(saved.order, saved.nanoseconds, strict=True))
+        raise Malformed("calls.order does not match the runs")
+    starts = list(accumulate(saved.starts)) or [0] * len(saved.order)
+    if len(starts) != len(saved.order) or not all(0 <= each < 2**63 for each in starts):
+        raise Malformed("calls.starts does not give each call a time")
+    return CallLog.of(saved.runs, zip(saved.order, saved.nanoseconds, starts, strict=True))

@@ -5,15 +5,17 @@ import os
 import secrets
 import shutil
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from inspector.errors import InspectorError
 from inspector.model import Journal
-from inspector.storage import document, limits, ranks
-from inspector.storage.limits import Foreign, Unreadable, size_text
+from inspector.observe import limits
+from inspector.observe.limits import Foreign, Unreadable, size_text
+from inspector.storage import document, ranks
 from inspector.storage.merge import merge
-from inspector.storage.streams import Progress, opened, size_of
+from inspector.storage.streams import Content, progress_bar, size_of
 
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive",
@@ -74,28 +76,29 @@ def open_path(path: str | os.PathLike[str]) -> Journal:
             return _open_folder(source)
         if not source.exists() and (siblings := ranks.files_of_ranks(source)):
             return _open_all(source.parent, siblings)
-        with closing(Progress(size_of(source))) as progress:
+        with progress_bar(size_of(source)) as progress:
             return merge(_read(source, progress))
     except (Unreadable, OSError) as error:
         raise InspectorError(f"cannot open {_shown(source)}: {_cause(error)}") from error
 
 
-def _read(path: Path, progress: Progress) -> list[Journal]:
+def _read(path: Path, progress: Any) -> list[Journal]:
     """One journal for each process that wrote to the file."""
-    with opened(path, progress) as content:
+    with path.open("rb") as file:
+        content = Content(file, progress)
         head = content.head
         if not head:
             raise Unreadable("it is cut off") if content.cut else Foreign("it is empty")
         if document.looks_like_json(head):
             return [document.read(content)]
         for magic, kind in _OTHER_FORMATS.items():
-            if head.startswith(magic):
+            if content.magic.startswith(magic):
                 raise Foreign(f"it is {kind}, not a recording or a TORCH_TRACE log")
-        if head[257:262] == b"ustar":
+        if content.magic[257:262] == b"ustar":
             raise Foreign("it is a tar archive; unpack it and open the folder")
-        from inspector.storage.log_reader import read_log
+        from inspector.torch_trace.log.reader import read_log
 
-        return read_log(content)
+        return read_log(content, head, lambda: content.cut)
 
 
 def _open_folder(folder: Path) -> Journal:
@@ -114,7 +117,7 @@ def _visible(folder: Path) -> list[Path]:
 def _open_all(folder: Path, paths: list[Path]) -> Journal:
     parts: list[Journal] = []
     problems = []
-    with closing(Progress(sum(map(size_of, paths)))) as progress:
+    with progress_bar(sum(map(size_of, paths))) as progress:
         for path in paths:
             name = _shown(path.relative_to(folder))
             rank = ranks.rank_in_name(name)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from inspector.analysis.ranks import ranks_text
+from inspector.analysis.findings.ranks import ranks_text
 from inspector.model import Call, CallLog, Journal
 from inspector.storage.ranks import as_rank
 
@@ -35,10 +35,10 @@ def merge(parts: list[Journal]) -> Journal:
         for finding in part.reported:
             whole.report(finding)
 
-    def order() -> Iterator[tuple[int, int]]:
+    def order() -> Iterator[tuple[int, int, int]]:
         for start, (_, part) in zip(starts, ranked, strict=True):
-            for index, nanoseconds in part.calls.order():
-                yield start + index, nanoseconds
+            for index, nanoseconds, started in part.calls.order():
+                yield start + index, nanoseconds, started
 
     whole.calls = CallLog.of(runs, order())
     _merge_notes(whole, ranked, ranks)

@@ -2,57 +2,42 @@
 
 import codecs
 import gzip
-import time
+import json
 import zlib
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from io import BufferedIOBase
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from inspector.storage import limits
-from inspector.storage.limits import Unreadable, size_text
+from tqdm.auto import tqdm
+
+from inspector.observe import limits
+from inspector.observe.limits import Unreadable, size_text
 
 CHUNK_BYTES = 1 << 18
 PATIENCE_SECONDS = 0.5
 
 
-class Progress:
+def _as_cp1252(error: Any) -> tuple[str, int]:
+    """On Windows torch writes its log in the locale's code page."""
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("inspector.cp1252", _as_cp1252)
+
+
+def progress_bar(total: int) -> Any:
     """Counts bytes read. It draws in a terminal or a notebook, and never into a pipe."""
-
-    def __init__(self, total: int) -> None:
-        self._total = total
-        self._done = 0
-        self._began = time.monotonic()
-        self._bar: Any = None
-
-    def advance(self, size: int) -> None:
-        self._done += size
-        if self._bar is not None:
-            self._bar.update(size)
-        elif time.monotonic() - self._began >= PATIENCE_SECONDS:
-            from tqdm.auto import tqdm
-
-            self._bar = tqdm(
-                desc="Reading",
-                total=self._total or None,
-                initial=self._done,
-                unit="B",
-                unit_scale=True,
-                leave=False,
-                disable=None,
-            )
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
+    options: dict[str, Any] = {"unit": "B", "unit_scale": True, "leave": False, "disable": None}
+    return tqdm(desc="Reading", total=total or None, delay=PATIENCE_SECONDS, **options)
 
 
 class _Counted:
     """Counts what is read from a file, since a pipe cannot tell its position."""
 
-    def __init__(self, file: BufferedIOBase, progress: Progress) -> None:
+    def __init__(self, file: BufferedIOBase, progress: Any) -> None:
         self._file = file
         self._progress = progress
         self.count = 0
@@ -60,18 +45,24 @@ class _Counted:
     def read(self, size: int = -1) -> bytes:
         data = self._file.read(size)
         self.count += len(data)
-        self._progress.advance(len(data))
+        self._progress.update(len(data))
         return data
 
 
 class Content:
     """Iterate once. `head` is the start of the text; `cut` is set if its packing ended early."""
 
-    def __init__(self, file: Any, progress: Progress) -> None:
+    def __init__(self, file: Any, progress: Any) -> None:
         self.cut = False
         self.limit = limits.LOG_BYTES
         self._packed = _Counted(file, progress)
-        self._chunks = _as_utf8(self._unpacked(gzipped=file.peek(2)[:2] == b"\x1f\x8b"))
+        chunks = self._unpacked(gzipped=file.peek(2)[:2] == b"\x1f\x8b")
+        #: The first bytes as they are, which tell an archive.
+        self.magic = next(chunks, b"")
+        # Log rotation leaves zeros at the start, which would pass for UTF-32.
+        encoding = json.detect_encoding(self.magic.lstrip(b"\0"))
+        text = codecs.iterdecode(chain([self.magic], chunks), encoding, "inspector.cp1252")
+        self._chunks = map(str.encode, text)
         self.head = next(self._chunks, b"")
 
     def __iter__(self) -> Iterator[bytes]:
@@ -105,24 +96,6 @@ class Content:
             raise Unreadable(
                 f"it unpacks past the limit of {limits.EXPANSION} times its compressed size"
             )
-
-
-def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    first = next(chunks, b"")
-    # PowerShell's `>` writes UTF-16.
-    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        decoder = codecs.getincrementaldecoder("utf-16")("replace")
-        for chunk in chain([first], chunks):
-            yield decoder.decode(chunk).encode()
-    else:
-        yield first.removeprefix(codecs.BOM_UTF8)
-        yield from chunks
-
-
-@contextmanager
-def opened(path: Path, progress: Progress) -> Iterator[Content]:
-    with path.open("rb") as file:
-        yield Content(file, progress)
 
 
 def size_of(path: Path) -> int:

@@ -55,4 +55,6 @@ def summary(journal: Journal) -> dict[str, Any]:
 
 
 def _cause(cause: Cause) -> dict[str, Any]:
-    return {**asdict(cause), "text": str(cause)}
+    typed = ("path", "old", "new", "part", "use")
+    words = {name: value for name, value in asdict(cause).items() if name not in typed}
+    return {**words, "detail": cause.detail, "text": str(cause)}

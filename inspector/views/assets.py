@@ -1,22 +1,26 @@
-"""The script and the styles, joined from the files as they were written."""
+"""The script and the styles, as the browser gets them."""
 
+import json
 from functools import cache
 from importlib.resources import files
 
 from inspector.views.markup import Child, el, html
 
-_SCRIPTS = ("dom.js", "client.js", "graph.js", "text.js", "pane.js", "tabs.js", "dashboard.js")
+_STATIC = files("inspector.views") / "static"
 
 
 @cache
 def read(*names: str) -> str:
-    folder = files("inspector.views") / "static"
-    return "\n".join((folder / name).read_text(encoding="utf-8") for name in names)
+    return "\n".join((_STATIC / name).read_text(encoding="utf-8") for name in names)
 
 
 def script(entry: str) -> str:
-    """The files share one scope. `entry` is `widget.js` or `standalone.js`."""
-    return read(*_SCRIPTS, entry)
+    """One module that holds all the others, and runs `widget.js` or `standalone.js`."""
+    sources = {
+        each.name: read(each.name) for each in _STATIC.iterdir() if each.name.endswith(".js")
+    }
+    arguments = json.dumps([sources, entry]).replace("<", "\\u003c")
+    return f"{read('loader.js')}\nexport default (await load(...{arguments})).default;"
 
 
 def styles() -> str:

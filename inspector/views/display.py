@@ -7,7 +7,9 @@ from typing import Any
 from inspector.model import Check, Compilation, Journal, Node, NodeKind, OpSchema, Stage
 from inspector.model.cache_table import CacheTable
 from inspector.views import assets, wording
-from inspector.views.listing import Listing
+from inspector.views.graph.listing import Listing
+from inspector.views.graph.outline import title
+from inspector.views.graph.static_image import fits_one_picture, static_image
 from inspector.views.markup import (
     Child,
     Element,
@@ -21,10 +23,8 @@ from inspector.views.markup import (
     quoted,
     table,
 )
-from inspector.views.outline import title
-from inspector.views.panels import schema_pair
-from inspector.views.presenter import Presenter
-from inspector.views.still import fits_one_picture, still
+from inspector.views.panels.schemas import schema_pair
+from inspector.views.requests import RequestHandler
 
 _MOST_LINES = 400
 
@@ -60,7 +60,9 @@ def _stage(stage: Stage) -> list[Element]:
                 el("b", "after" if side is stage and stage.before else name),
                 el("span.dim", wording.counted(len(_ops(side)), "op")),
             ),
-            el(".figure", still(side, nested=not fits_one_picture(side))) if side.nodes else None,
+            el(".figure", static_image(side, nested=not fits_one_picture(side)))
+            if side.nodes
+            else None,
             fold("Text", _code(side.text, side.language)),
         )
         for name, side in _sides(stage).items()
@@ -101,14 +103,14 @@ def _became(before: Stage, after: Stage) -> Element:
 
 def _browser(stage: Stage) -> dict[str, Any]:
     """The linked panes, for a graph whose groups must be opened."""
-    from inspector.views.board import Board, widget_bundle
+    from inspector.views.widget_group import WidgetGroup, widget_bundle
 
     sides = {name: replace(side, name=name) for name, side in _sides(stage).items()}
     compilation = Compilation(stage.name, stage.name, sources=stage.sources)
     compilation._add_step(lambda detail: detail.stages.update(sides))
     journal = Journal(compilations=[compilation])
-    presenter = Presenter(journal, lambda _, name: "stage" + ".before" * (name != stage.name))
-    return widget_bundle(Board(journal, presenter).widget("graph"))
+    handler = RequestHandler(journal, lambda _, name: "stage" + ".before" * (name != stage.name))
+    return widget_bundle(WidgetGroup(journal, handler).widget("graph"))
 
 
 def _code(text: str, language: str) -> Element:
@@ -158,7 +160,7 @@ def _check(check: Check) -> list[Element]:
         )
     ]
     if check.graph and check.graph.nodes:
-        drawing = still(check.graph, nested=not fits_one_picture(check.graph))
+        drawing = static_image(check.graph, nested=not fits_one_picture(check.graph))
         parts.append(
             el(".section", el("p.dim", f"Stage {check.graph.name}"), el(".figure", drawing))
         )

@@ -9,34 +9,38 @@ from typing import Any
 
 from inspector.model import Compilation, Journal
 from inspector.views import assets, wording
-from inspector.views.diff_panel import shared_stages
-from inspector.views.layout import LayoutError, lay_out
-from inspector.views.linked import SOURCE
+from inspector.views.graph.layout import LayoutError, lay_out
+from inspector.views.graph.linked import SOURCE
 from inspector.views.markup import Element, el, html, to_json
-from inspector.views.presenter import PANELS, Presenter, Request
+from inspector.views.panels.base import tabs
+from inspector.views.panels.diff import shared_stages
 from inspector.views.report import report
+from inspector.views.requests import Request, RequestHandler
 
 # With this policy the browser itself refuses any request that leaves the file.
-_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:"
+_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline' blob:; style-src 'unsafe-inline'; img-src data:"
+)
 
 
 def page(journal: Journal) -> str:
-    presenter = Presenter(journal)
-    overview = presenter.overview()
+    handler = RequestHandler(journal)
+    overview = handler.overview()
     dots: dict[str, str] = {}
     # One part for each compilation, so that the browser unpacks only what is looked at.
     parts = {}
     for compilation in list(journal.compilations):
-        answers = [[each, presenter.answer(each)] for each in _requests(presenter, compilation)]
+        answers = [[each, handler.answer(each)] for each in _requests(handler, compilation)]
         parts[compilation.id] = _packed(answers)
-        dots |= presenter.linked(compilation.id).dots
+        dots |= handler.linked(compilation.id).dots
     calls = {*_calls(overview["lanes"]), *(entry["call"] for entry in overview["entries"])}
-    common: list[Request] = [["breaks"], *(["call", i] for i in sorted(calls - {None}))]
+    common: list[Request] = [["panel", None, tab.name] for tab in tabs("recording")]
+    common += (["call", index] for index in sorted(calls - {None}))
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
         layouts = dict(zip(dots, pool.map(_layout, dots.values()), strict=True))
     table = {
         "overview": overview,
-        "answers": [[each, presenter.answer(each)] for each in common],
+        "answers": [[each, handler.answer(each)] for each in common],
         "layouts": layouts,
     }
     data = [
@@ -59,12 +63,12 @@ def page(journal: Journal) -> str:
     )
 
 
-def _requests(presenter: Presenter, compilation: Compilation) -> Iterator[Request]:
+def _requests(handler: RequestHandler, compilation: Compilation) -> Iterator[Request]:
     name = compilation.id
-    linked = presenter.linked(name)
+    linked = handler.linked(name)
     yield ["compilation", name]
-    yield from (["panel", name, panel] for panel in PANELS)
-    if missed := presenter.journal.compilation(compilation.previous):
+    yield from (["panel", name, tab.name] for tab in tabs("compilation"))
+    if missed := handler.journal.compilation(compilation.previous):
         yield from (["diff", name, missed.id, s] for s in ["", *shared_stages(missed, compilation)])
     for stage in linked.stages:
         outline = linked.outline(stage)

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from inspector.model import Call, Compilation, Journal, Outcome
+from inspector.model import Call, Compilation, Journal
 from inspector.model.calls import Run
 from inspector.views.wording import lane_name
 
-_BUILDS = (Outcome.COMPILE, Outcome.RECOMPILE)
 # Between two compiles, hits on more entries than this share one segment.
 _MOST_BETWEEN_COMPILES = 4
 
@@ -35,7 +34,7 @@ class Segment:
 
     @property
     def builds(self) -> bool:
-        return self.call.outcome in _BUILDS
+        return self.call.outcome.builds
 
     @property
     def compilations(self) -> list[Compilation]:
@@ -65,7 +64,7 @@ def _segments(runs: list[Run]) -> list[Segment]:
     segments: list[Segment] = []
     between: list[Run] = []
     for run in runs:
-        if run.call.outcome in _BUILDS:
+        if run.call.outcome.builds:
             segments += [*_folded(between), Segment([run])]
             between = []
         else:

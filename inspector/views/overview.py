@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 
 from inspector.model import Call, Cause, CauseKind, Finding, Journal, Outcome
+from inspector.observe.privacy import shorten
 from inspector.views import wording
 from inspector.views.lanes import Lane, Segment
 from inspector.views.markup import Child, Element, button, chip, el, fold, place, prose, table
@@ -14,19 +15,19 @@ _MOST_FINDINGS = 100
 _MOST_LANES = 200
 _FIRST_SEGMENTS, _LAST_SEGMENTS = 12, 36
 _MOST_LINKED = 24
+_TONES = dict.fromkeys(["error", "failed_node"], "error")
+_TONES |= dict.fromkeys(["recompile_limit", "near_limit", "uncompiled", "ignored_hook"], "eager")
 
 
 def summary(journal: Journal) -> list[Element]:
     if wording.is_empty(journal):
         waiting = journal.live and journal.origin == "live"
-        text = wording.empty_text(journal)
-        head = "Waiting for a compiled call." if waiting else text.partition(". ")[0].rstrip(".")
-        rest = wording.HOW_TO_START if waiting else text.partition(". ")[2]
+        head, rest = wording.empty_text(journal)
         example = "@torch.compile\ndef wave(signal):\n    return signal.sin() + 1\n\n"
         example += "wave(torch.ones(4))"
         top = el(
             ".empty",
-            el("b", head if waiting else f"{head}."),
+            el("b", "Waiting for a compiled call." if waiting else head),
             prose(rest, "p.dim"),
             el("pre.pre", example) if journal.origin == "live" and not waiting else None,
         )
@@ -57,7 +58,7 @@ def findings_list(findings: Sequence[Finding], journal: Journal) -> list[Element
     rows = []
     for finding in findings[:_MOST_FINDINGS]:
         parts = (
-            chip(finding.kind.replace("_", " "), _tone(finding)),
+            chip(finding.kind.replace("_", " "), _TONES.get(finding.kind, "recompile")),
             el("span.says", prose(finding.message), " ", prose(finding.fix, "span.dim")),
             el("span.dim.cost", wording.duration(finding.seconds) if finding.seconds else ""),
         )
@@ -70,13 +71,6 @@ def findings_list(findings: Sequence[Finding], journal: Journal) -> list[Element
         rest = rows[_FINDINGS_OPEN:]
         return [*rows[:_FINDINGS_OPEN], fold(f"{len(rest)} more findings", *rest)]
     return rows
-
-
-def _tone(finding: Finding) -> str:
-    if any(word in finding.kind for word in ("error", "fail")):
-        return "error"
-    grave = ("eager", "limit", "skip", "uncompiled", "hook")
-    return "eager" if any(word in finding.kind for word in grave) else "recompile"
 
 
 def built_by(journal: Journal) -> dict[str, int]:
@@ -188,7 +182,7 @@ def causes_table(causes: Sequence[Cause]) -> list[Element]:
         if cause.kind in (CauseKind.OTHER, CauseKind.UNKNOWN):
             subject = prose(cause.sentence)
         else:
-            subject = prose(cause.subject.removeprefix("the "))
-        subject[1]["title"] = wording.shortened(cause.guard, 400)
+            subject = prose(cause.subject(article=""))
+        subject[1]["title"] = shorten(cause.guard, 400)
         rows.append([subject, cause.before, el("b", cause.after), place(cause.location)])
     return [el(".causes", table(["changed", "was", "now", "read at"], rows, 40))] if rows else []

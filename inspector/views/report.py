@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from inspector.analysis.findings import findings
 from inspector.model import Break, Compilation, Finding, Journal, Outcome
+from inspector.observe.privacy import shorten
 from inspector.views import wording
 from inspector.views.lanes import Lane, Segment, lanes
 
@@ -76,13 +77,13 @@ def _compilation(compilation: Compilation) -> Iterator[str]:
     yield ": ".join(filter(None, [f"{compilation.id} {name}", ", ".join(filter(None, facts))]))
     if compilation.symbols:
         symbols = ", ".join(f"{name} = {size}" for name, size in compilation.symbols.items())
-        yield wording.shortened(f"symbolic: {symbols}", 160)
+        yield shorten(f"symbolic: {symbols}", 160)
 
 
 def _break(site: Break) -> Iterator[str]:
     where = f" at {site.location}" if site.location else ""
     culprit = f" in {site.culprit}" if site.culprit else ""
-    yield f"{site.kind}{culprit}{where}: {wording.shortened(wording.first_line(site.reason), 160)}"
+    yield f"{site.kind}{culprit}{where}: {shorten(wording.first_line(site.reason), 160)}"
     if site.location and site.location.code:
         yield site.location.code
     if site.skipped:

@@ -11,7 +11,7 @@ from inspector.errors import InspectorError
 from inspector.model import Journal
 from inspector.views import assets
 from inspector.views.markup import to_json
-from inspector.views.presenter import Presenter, Request
+from inspector.views.requests import Request, RequestHandler
 
 _SELECTION_KEYS = {
     "call": int,
@@ -37,15 +37,15 @@ class Dashboard(anywidget.AnyWidget):
     #: The class of the static copy that this widget hides while it is shown.
     _replaces = traitlets.Unicode().tag(sync=True)
 
-    def __init__(self, presenter: Presenter, **traits: object) -> None:
-        self._presenter = presenter
+    def __init__(self, handler: RequestHandler, **traits: object) -> None:
+        self._handler = handler
         self._layouts: dict[str, threading.Event] = {}
         super().__init__(**traits)
         self.on_msg(self._receive)
 
     @traitlets.validate("selection")
     def _checked(self, proposal: Any) -> dict[str, Any]:
-        check_selection(proposal["value"], self._presenter.journal)
+        check_selection(proposal["value"], self._handler.journal)
         return dict(proposal["value"])
 
     def _receive(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
@@ -63,7 +63,7 @@ class Dashboard(anywidget.AnyWidget):
 
     def _reply(self, ticket: str, request: Request) -> None:
         try:
-            reply = {"answer": self._presenter.answer(request, self._layouts.get(ticket))}
+            reply = {"answer": self._handler.answer(request, self._layouts.get(ticket))}
         except InspectorError as error:
             reply = {"error": str(error)}
         except Exception as error:

@@ -27,10 +27,6 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e6:.0f} µs"
 
 
-def shortened(text: str, width: int) -> str:
-    return text if len(text) <= width else text[: width - 1] + "…"
-
-
 def tally(runs: Iterable[Run]) -> dict[Outcome, str]:
     """Each outcome that occurred, as a phrase such as `3 hits`."""
     counts: Counter[Outcome] = Counter()
@@ -47,14 +43,13 @@ def is_empty(journal: Journal) -> bool:
     return not (len(journal.calls) or journal.compilations or journal.breaks)
 
 
-def empty_text(journal: Journal) -> str:
-    if journal.origin == "peek":
-        return "Nothing is compiled yet. Call it once, then look again."
-    if journal.origin == "explore":
-        return "Nothing has run yet. Each press of Run adds a call here."
-    if journal.origin == "log":
-        return "The log holds no compilation."
-    return f"{EMPTY} {HOW_TO_START}"
+def empty_text(journal: Journal) -> tuple[str, str]:
+    """That there is nothing to show, and what to do about it."""
+    return {
+        "peek": ("Nothing is compiled yet.", "Call it once, then look again."),
+        "explore": ("Nothing has run yet.", "Each press of Run adds a call here."),
+        "log": ("The log holds no compilation.", ""),
+    }.get(journal.origin, (EMPTY, HOW_TO_START))
 
 
 def headline(journal: Journal) -> str:
@@ -66,7 +61,7 @@ def headline(journal: Journal) -> str:
 def totals(journal: Journal) -> str:
     """One line without timings, so that it is the same from run to run."""
     if is_empty(journal):
-        return empty_text(journal)
+        return " ".join(empty_text(journal)).strip()
     outcomes = ", ".join(tally(journal.calls.runs).values())
     return f"{headline(journal)}: {outcomes}" if outcomes else headline(journal)
 

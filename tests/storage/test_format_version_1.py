@@ -4,13 +4,13 @@ import gzip
 import json
 from dataclasses import is_dataclass
 from pathlib import Path
+from typing import get_type_hints
 
 import pytest
 
 import inspector
 from inspector.model import Call, Compilation, Journal, Location
 from inspector.model.compilation import Detail
-from inspector.storage.codec import fields_of
 
 pytestmark = pytest.mark.portable
 
@@ -80,6 +80,42 @@ def test_the_docs_name_every_saved_field():
     while pending:
         if (kind := pending.pop()) not in seen:
             seen.add(kind)
-            pending += (each for field in fields_of(kind) for each in records(field.hint))
-    names = {field.name for kind in seen for field in fields_of(kind)} - {"compiling", "live"}
+            pending += (each for hint in get_type_hints(kind).values() for each in records(hint))
+    names = {name for kind in seen for name in kind.__dataclass_fields__} - {"compiling", "live"}
     assert not [name for name in names if f"`{name}`" not in page]
+
+
+def test_its_causes_gain_their_typed_facts(recording):
+    causes = {cause.kind: cause for call in recording.calls for cause in call.causes}
+    assert (causes["shape"].path.name, causes["shape"].old, causes["shape"].new) == ("tokens", 2, 3)
+    assert (causes["value"].old, causes["value"].new) == ("a", "ä")
+    assert causes["function_mode"].path.root == "setting"
+    assert [each.continues for each in recording.compilations if each.continues] == ["gate"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "before", "after", "more", "advice"),
+    [
+        ("shape", "argument 2", "2", "3", {"dims": [0]}, "mark_dynamic(arg2, 0)"),
+        ("shape", "x", "2", "1", {"dims": [0], "detail": "zero_one"}, "mark_unbacked(x, 0)"),
+        ("value", "self.n", "1", "2", {"detail": "attribute"}, "self.register_buffer('n'"),
+        ("value", "n", "1", "2", {"detail": "argument"}, "Pass `n` as a 0-d tensor"),
+        ("value", "n", "1", "2", {"detail": "after_break"}, "Keep `n` a tensor"),
+        ("container", "cfg", "having 'a'", "not", {"detail": "attribute"}, "all its attributes"),
+        ("container", "xs", "2", "3", {"aspect": "length"}, "Keep the length"),
+        ("container", "m._forward_hooks", "0", "1", {"aspect": "length"}, "Register the hooks"),
+        ("dtype", "a", "float32", "int64", {"guard": "___from_numpy(L['a'])"}, "astype"),
+        ("inference_mode", "inference mode", "off", "on", {"detail": "setting"}, "is needed"),
+    ],
+)
+def test_a_cause_in_words_gets_the_advice_that_it_got(
+    tmp_path, kind, name, before, after, more, advice
+):
+    cause = {"kind": kind, "name": name, "before": before, "after": after, **more}
+    document = {"format": "compile-inspector recording", "version": 1, "calls": {}}
+    document |= {"locations": [], "sources": []}
+    document["compilations"] = [{"id": "0/1", "function": "f", "causes": [cause]}]
+    (tmp_path / "old.json").write_text(json.dumps(document))
+    recording = inspector.load(tmp_path / "old.json")
+    assert advice in recording.findings[0].fix
+    assert recording.compilations[0].causes[0].detail == more.get("detail", "")

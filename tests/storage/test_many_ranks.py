@@ -8,7 +8,7 @@ from itertools import chain, zip_longest
 import pytest
 
 import inspector
-from inspector.analysis.ranks import ranks_text
+from inspector.analysis.findings.ranks import ranks_text
 
 portable = pytest.mark.portable
 

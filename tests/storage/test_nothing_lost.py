@@ -8,7 +8,7 @@ import torch
 
 import inspector
 from inspector.observe import hub
-from inspector.parsing import artifacts
+from inspector.torch_trace import artifacts
 
 BLOCKS = """
 import torch
@@ -83,10 +83,10 @@ def test_a_text_that_does_not_parse_costs_its_stage_a_note(mutating, broken, tmp
 @pytest.mark.parametrize(
     "part",
     [
-        "inspector.parsing.artifacts.readable_guards",
-        "inspector.parsing.graph_links.align_passes",
-        "inspector.fx.mutations._Fates",
-        "inspector.dynamo.graph_facts.schema_of",
+        "inspector.torch_trace.artifacts.readable_guards",
+        "inspector.torch_trace.graph_links.align_passes",
+        "inspector.ops.mutations._Fates",
+        "inspector.compat.torch.graphs.schema_text",
     ],
 )
 def test_a_fault_in_any_other_late_step_costs_a_note(mutating, part, tmp_path, monkeypatch):

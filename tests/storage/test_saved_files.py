@@ -14,7 +14,7 @@ import inspector
 from inspector import InspectorError, Recording
 from inspector.model import Break, Call, Compilation, Finding, Journal, Limit, Outcome
 from inspector.model.compilation import Detail
-from inspector.storage import limits
+from inspector.observe import limits
 
 pytestmark = pytest.mark.portable
 
@@ -53,7 +53,8 @@ def invent(rng, hint, pool, depth=0):
     if hint is Compilation:
         return rng.choice(pool)
     if origin in (types.UnionType, typing.Union):
-        return inner(arguments[0]) if count else None
+        present = [each for each in arguments if each is not types.NoneType]
+        return inner(rng.choice(present)) if count or len(present) == len(arguments) else None
     if origin is dict:
         return {inner(str): inner(arguments[1]) for _ in range(count)}
     if origin is tuple and arguments[-1] is not ...:

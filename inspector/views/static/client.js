@@ -1,8 +1,8 @@
-// Asking the presenter, over the widget's messages.
+// Asking the request handler, over the widget's messages.
 
 const MOST_REMEMBERED = 400;
 
-class Client {
+export class Client {
   #model;
   #waiting = new Map();
   #answers = new Map();

@@ -1,17 +1,20 @@
 // The whole dashboard, or the part of it that the model's `_panel` names.
 
-const ALL_TABS = ["graph", "diff", "guards", "breaks", "schemas", "dispatch", "rewrites", "time"];
+import { Client } from "./client.js";
+import { fill, h, patch, same, say, STEPS, Turns } from "./dom.js";
+import { Tabs } from "./tabs.js";
+
 const PANELS = {
-  dashboard: { parts: ["summary", "findings", "lanes"], tabs: ALL_TABS },
+  dashboard: { parts: ["summary", "findings", "lanes"], shows: () => true },
   live: { parts: ["summary", "findings", "lanes"] },
   summary: { parts: ["summary"] },
   findings: { parts: ["findings"] },
   calls: { parts: ["lanes"] },
-  stages: { tabs: ["graph", "rewrites", "time"] },
+  stages: { shows: (tab) => tab.with_stages },
 };
 const WHEN_EMPTY = { findings: "No findings.", calls: "No compiled function was called." };
 
-class Dashboard {
+export class Dashboard {
   #turns = new Turns();
   /** The default selection follows a live recording until the user starts to look around. */
   #pinned = null;
@@ -21,10 +24,10 @@ class Dashboard {
     this.client = new Client(model);
     this.panel = model.get("_panel");
     this.isFile = Boolean(model.isFile);
-    const { parts = [], tabs } = PANELS[this.panel] ?? { tabs: [this.panel] };
+    const { parts = [], shows } = PANELS[this.panel] ?? { shows: (tab) => tab.name === this.panel };
     this.parts = new Map(parts.map((name) => [name, h(`.section.${name}`)]));
     this.called = this.parts.has("lanes") && this.panel !== "live" ? h(".section.called") : null;
-    this.tabs = tabs && new Tabs(this, tabs);
+    this.tabs = shows && new Tabs(this, model.get("_overview").tabs.filter(shows));
     const pin = () => (this.#pinned ??= this.overview.default.compilation ? this.overview.default : null);
     this.element = h(
       ".root.dashboard",
@@ -68,8 +71,9 @@ class Dashboard {
       const trees = this.overview[name];
       patch(element, trees.length || !WHEN_EMPTY[this.panel] ? trees : [say(WHEN_EMPTY[this.panel])]);
     }
-    const { entries, breaks } = this.overview;
-    if (this.tabs) this.tabs.element.hidden = this.panel === "dashboard" && !entries.length && !breaks;
+    const { entries, counts } = this.overview;
+    const isEmpty = !entries.length && !Object.values(counts).some(Boolean);
+    if (this.tabs) this.tabs.element.hidden = this.panel === "dashboard" && isEmpty;
     if (isRevised || !same([before.default, before.entries], [this.overview.default, entries])) this.refresh();
     else this.#press();
   }

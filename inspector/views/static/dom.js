@@ -2,7 +2,7 @@
 
 const SVG = "http://www.w3.org/2000/svg";
 
-function fill(element, attributes, children) {
+export function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
     else if (value != null) element.setAttribute(name, value);
@@ -16,30 +16,30 @@ function prefixed(names) {
 }
 
 /** h("button.tool", {onclick}, "text"): classes get our prefix. */
-function h(selector, attributes = {}, ...children) {
+export function h(selector, attributes = {}, ...children) {
   const [tag, ...classes] = selector.split(".");
   const element = document.createElement(tag || "div");
   return fill(element, { class: prefixed(classes), ...attributes }, children);
 }
 
-function svg(selector, attributes = {}, ...children) {
+export function svg(selector, attributes = {}, ...children) {
   const [tag, ...classes] = selector.split(".");
   const element = document.createElementNS(SVG, tag);
   return fill(element, { class: prefixed(classes), ...attributes }, children);
 }
 
-function tool(label, hint, onclick) {
+export function tool(label, hint, onclick) {
   return h("button.tool", { type: "button", title: hint, "aria-label": hint, onclick }, label);
 }
 
-function build(tree) {
+export function build(tree) {
   if (typeof tree === "string") return document.createTextNode(tree);
   const [tag, attributes, ...children] = tree;
   return fill(document.createElement(tag), attributes, children.map(build));
 }
 
 /** Makes the children of `parent` match `trees` in place, so a live update keeps focus and clicks. */
-function patch(parent, trees) {
+export function patch(parent, trees) {
   trees.forEach((tree, index) => {
     const old = parent.childNodes[index];
     if (!old) parent.append(build(tree));
@@ -59,12 +59,12 @@ function patch(parent, trees) {
   while (parent.childNodes.length > trees.length) parent.lastChild.remove();
 }
 
-function say(text) {
+export function say(text) {
   return ["p", { class: "ci-message" }, text];
 }
 
 /** A <select> of [value, label] pairs. */
-function picker(hint, options, value, onpick) {
+export function picker(hint, options, value, onpick) {
   const select = h(
     "select.picker",
     { "aria-label": hint, title: hint, onchange: () => onpick(select.value) },
@@ -75,7 +75,7 @@ function picker(hint, options, value, onpick) {
 }
 
 /** Lets an async method see that a later call has overtaken it. */
-class Turns {
+export class Turns {
   #latest = 0;
 
   take() {
@@ -84,8 +84,8 @@ class Turns {
   }
 }
 
-const STEPS = { ArrowDown: 1, ArrowRight: 1, ArrowUp: -1, ArrowLeft: -1 };
+export const STEPS = { ArrowDown: 1, ArrowRight: 1, ArrowUp: -1, ArrowLeft: -1 };
 
-function same(one, other) {
+export function same(one, other) {
   return JSON.stringify(one) === JSON.stringify(other);
 }

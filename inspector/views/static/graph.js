@@ -1,10 +1,12 @@
 // One group of a stage, drawn where Graphviz placed it.
 
+import { h, STEPS, svg, tool, Turns } from "./dom.js";
+
 const MARGIN = 14;
 // Below this scale the labels cannot be read, so a wide graph starts out scrolling instead.
 const SMALLEST_AT_FIRST = 0.78;
 
-class GraphView {
+export class GraphView {
   #turns = new Turns();
   #stop = () => {};
   #drawn = [];

@@ -1,5 +1,9 @@
 // The linked panes: each shows the source or a stage, and all follow one selection.
 
+import { h, patch, picker, same, say, STEPS, tool, Turns } from "./dom.js";
+import { GraphView } from "./graph.js";
+import { TextView } from "./text.js";
+
 class Pane {
   #view = null;
   #searches = new Turns();
@@ -90,7 +94,7 @@ class Pane {
     return [files.length > 1 ? picker("File", files, file.name, open) : null, h("span.dim.size", {}, files.length > 1 ? "" : file.label)];
   }
 
-  /** `focus` is the presenter's answer for the selected node or line, or null. */
+  /** `focus` is the request handler's answer for the selected node or line, or null. */
   mark(focus, stay) {
     this.#focus = focus;
     const file = focus?.lines[0]?.[0];
@@ -166,7 +170,7 @@ class Pane {
   }
 }
 
-class Panes {
+export class Panes {
   #panes = [];
   #turns = new Turns();
   #origin = null;
@@ -184,7 +188,7 @@ class Panes {
   }
 
   close() {
-    this.#panes.forEach((pane) => pane.close());
+    for (const pane of this.#panes) pane.close();
   }
 
   names() {
@@ -233,7 +237,7 @@ class Panes {
     this.close();
     this.#focus = this.#target = null;
     this.#panes = wanted.map((shows, index) => Object.assign(this.#panes[index] ?? new Pane(this), { shows }));
-    this.#panes.forEach((pane) => pane.forget());
+    for (const pane of this.#panes) pane.forget();
     patch(this.notices, contents.notices);
     this.row.hidden = this.details.hidden = !wanted.length;
     this.#lay();
@@ -263,7 +267,7 @@ class Panes {
     if (this.names().includes(stage) && !this.#panes.some(({ shows }) => shows === stage)) {
       (this.#panes[1] ?? this.#panes[0]).show(stage);
     }
-    this.#panes.forEach((pane) => pane.mark(focus, pane === origin));
+    for (const pane of this.#panes) pane.mark(focus, pane === origin);
     const notes = new Set(contents.stages.map(({ note }) => note).filter(Boolean));
     patch(this.details, focus ? [focus.details] : [hint, ...notes].map(say));
   }

@@ -1,5 +1,7 @@
 // The entry point in an HTML file: a stand-in for the widget's model that answers from a table.
 
+import { Dashboard } from "./dashboard.js";
+
 const MOST_MATCHES = 30;
 
 async function unpack(script) {
@@ -58,7 +60,7 @@ class FileModel {
   }
 }
 
-/** The same search as the presenter's. */
+/** The same search as the request handler's. */
 function search(index, query) {
   const whole = query.toLowerCase();
   const words = whole.split(/\s+/);

@@ -1,6 +1,9 @@
 // The tabs below the lanes. Each has an element, and update(state) for the selected compilation.
 
-/** A tab whose whole content the presenter words. */
+import { fill, h, patch, picker, same, say, STEPS, Turns } from "./dom.js";
+import { Panes } from "./pane.js";
+
+/** A tab whose whole content the request handler words. */
 class Listed {
   #turns = new Turns();
 
@@ -92,22 +95,21 @@ class Diff {
   }
 }
 
-class Tabs {
-  constructor(dashboard, names) {
+export class Tabs {
+  /** `tabs` are the tabs that Python registered, in order. */
+  constructor(dashboard, tabs) {
     this.dashboard = dashboard;
-    const panel = (name) => new Listed(dashboard.client, (compilation) => ["panel", compilation, name]);
-    const special = {
-      graph: () => new Panes(dashboard),
-      diff: () => new Diff(dashboard),
-      breaks: () => new Listed(dashboard.client, () => ["breaks"]),
-    };
+    const scripted = { graph: Panes, diff: Diff };
     this.tabs = new Map(
-      names.map((name) => {
+      tabs.map((tab) => {
+        const { name, scope } = tab;
         const button = h("button.tab", { type: "button", role: "tab", "data-name": name, onclick: () => this.open(name) });
-        return [name, { button, view: (special[name] ?? panel)(name) }];
+        const request = (compilation) => ["panel", scope === "recording" ? null : compilation, name];
+        const view = scope === "script" ? new scripted[name](dashboard) : new Listed(dashboard.client, request);
+        return [name, { ...tab, button, view }];
       }),
     );
-    this.current = names[0];
+    this.current = tabs[0].name;
     const buttons = [...this.tabs.values()].map(({ button }) => button);
     this.list = h(".tab-list", { role: "tablist", onkeydown: (event) => this.#key(event) }, ...buttons);
     this.entry = h("span.end");
@@ -133,17 +135,17 @@ class Tabs {
 
   update(state) {
     const { compilation, contents, failure } = state;
-    const counts = { ...contents?.counts, breaks: this.dashboard.overview.breaks };
-    const lacksRewrites = !counts.rewrites;
-    if (this.current === "rewrites" && lacksRewrites) this.current = "graph";
-    const canShow = Boolean(contents) || this.current === "breaks";
+    const counts = { ...contents?.counts, ...this.dashboard.overview.counts };
+    const isHidden = (name) => this.tabs.get(name).optional && !counts[name];
+    if (isHidden(this.current)) this.current = this.tabs.keys().next().value;
+    const canShow = Boolean(contents) || this.tabs.get(this.current).scope === "recording";
     for (const [name, { button, view }] of this.tabs) {
       const isCurrent = name === this.current;
       const before = name === "diff" && compilation != null ? view.partner(compilation) : null;
       const suffix = before != null ? `${before} → ${compilation}` : counts[name]?.toLocaleString("en");
       const label = name[0].toUpperCase() + name.slice(1);
       patch(button, suffix && suffix !== "0" ? [`${label} `, ["span", { class: "ci-count" }, suffix]] : [label]);
-      button.hidden = name === "rewrites" && lacksRewrites;
+      button.hidden = isHidden(name);
       button.setAttribute("aria-selected", isCurrent);
       button.tabIndex = isCurrent ? 0 : -1;
       view.element.hidden = !(isCurrent && canShow);
@@ -161,7 +163,7 @@ class Tabs {
       const pick = (id) => this.dashboard.select({ compilation: id });
       this.entry.replaceChildren(picker("Compilation", options, "", pick));
     }
-    this.entry.hidden = !options.length || ["breaks", "diff"].includes(this.current);
+    this.entry.hidden = !options.length || this.current === "diff" || this.tabs.get(this.current).scope === "recording";
     this.entry.firstChild.value = compilation ?? "";
   }
 

@@ -1,10 +1,12 @@
 // Highlighted text. Only the pages near the viewport are asked for and kept in the document.
 
+import { build, h, say } from "./dom.js";
+
 const ROW = 20;
 // Inductor names every value that a kernel computes tmp0, tmp1 and so on.
 const ARITHMETIC = /\btmp(_acc)?\d|extern_kernels\./;
 
-class TextView {
+export class TextView {
   #pages = new Map();
   #spans = [];
   #wanted;

@@ -1,0 +1,59 @@
+"""What the public functions can ask of a thing, and finding the adapter that answers."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from pathlib import Path
+from pkgutil import iter_modules
+from typing import Any, ClassVar
+
+from inspector.errors import InspectorError
+from inspector.model import Cause, Check, Journal
+
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
+
+_COMPILED = "a function or module from torch.compile, a PyTensor function, or a function from jit"
+_VIEWABLE = "a compiled function or module, a PyTensor function or variable, an op or a recording"
+
+
+class Adapter:
+    """A subclass registers itself. This class answers for a thing that none of them accepts."""
+
+    kinds: ClassVar[list[type["Adapter"]]] = []
+
+    def __init_subclass__(cls) -> None:
+        Adapter.kinds.append(cls)
+
+    def __init__(self, thing: Any) -> None:
+        self.thing = thing
+
+    @staticmethod
+    def accepts(thing: object) -> bool:
+        raise NotImplementedError
+
+    def peek(self) -> Journal:
+        raise self._refusal("peek", _COMPILED)
+
+    def would_recompile(self, args: Args, kwargs: Kwargs) -> list[Cause]:
+        raise self._refusal("would_recompile", _COMPILED)
+
+    def check(self, args: Args, kwargs: Kwargs) -> Check:
+        from inspector.rerun.check.torch import check
+
+        return check(self.thing, args, kwargs)
+
+    def view(self) -> object:
+        """What `%inspect` displays: a record, or a journal for the dashboard."""
+        raise self._refusal("%inspect", _VIEWABLE)
+
+    def _refusal(self, action: str, accepted: str) -> InspectorError:
+        return InspectorError(f"{action} takes {accepted}; got {type(self.thing).__name__}")
+
+
+def adapter_for(thing: object) -> Adapter:
+    # A thing cannot come from a library that was never imported, so that library stays unloaded.
+    for module in iter_modules([str(Path(__file__).parent)]):
+        if module.name in sys.modules:
+            import_module(f"{__package__}.{module.name}")
+    return next((kind for kind in Adapter.kinds if kind.accepts(thing)), Adapter)(thing)

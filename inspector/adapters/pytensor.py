@@ -1,0 +1,113 @@
+"""PyTensor's functions and variables. Only `check` runs any of their code."""
+
+from contextlib import nullcontext
+from importlib import import_module
+from typing import Any
+
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.traversal import graph_inputs, io_toposort
+
+from inspector.adapters.base import Adapter, Args, Kwargs
+from inspector.model import Cause, CauseKind, Check, Journal, Stage
+from inspector.observe import sources
+from inspector.pytensor import check, functions, reporting
+from inspector.pytensor.graph_to_stage import GraphStage
+from inspector.pytensor.graphs import Graph
+from inspector.pytensor.translation import Translator
+
+
+class Variables(Adapter):
+    """One variable, or a list or tuple of them such as `pytensor.grad` returns."""
+
+    @staticmethod
+    def accepts(thing: object) -> bool:
+        several = thing if isinstance(thing, list | tuple) else [thing]
+        return bool(several) and all(isinstance(each, Variable) for each in several)
+
+    def view(self) -> Stage:
+        outputs = list(self.thing) if isinstance(self.thing, list | tuple) else [self.thing]
+        inputs = [each for each in graph_inputs(outputs) if not isinstance(each, Constant)]
+        graph = Graph(inputs, outputs, list(io_toposort(inputs, outputs)))
+        stage = GraphStage("pytensor", graph).stage
+        stage.sources = sources.read({node.location.file for node in stage.nodes if node.location})
+        return stage
+
+
+class Function(Adapter):
+    accepts = staticmethod(functions.is_function)
+
+    def peek(self) -> Journal:
+        """With nothing compiled, the function still holds PyTensor's stages."""
+        fn = self.thing
+        journal = _peek_torch(fn) if functions.target(fn) == "torch" else _peek_jax(fn)
+        name, source_map = functions.name(fn), functions.source_map(fn)
+        failure = getattr(fn.vm.jit_fn, "failure", {})
+        marks = {**functions.fallbacks(fn), **failure}
+        if not journal.compilations or failure:
+            journal.compilations.append(reporting.graphs_only(name, source_map, marks))
+        for finding in reporting.findings(name, source_map, marks, journal.compilations[-1].id):
+            journal.report(finding)
+        if unseen := source_map.stages["rewritten"].note:
+            journal.note(unseen)
+        return journal
+
+    view = peek
+
+    def would_recompile(self, args: Args, kwargs: Kwargs) -> list[Cause]:
+        predict = _predict_torch if functions.target(self.thing) == "torch" else _predict_jax
+        return predict(self.thing, functions.bind(self.thing, args, kwargs))
+
+    def check(self, args: Args, kwargs: Kwargs) -> Check:
+        linker = import_module(f"inspector.pytensor.{functions.target(self.thing)}.check")
+        return check.check(
+            self.thing, functions.bind(self.thing, args, kwargs), linker.stage_runners
+        )
+
+
+def _peek_torch(fn: Any) -> Journal:
+    from inspector.dynamo import probe
+
+    return probe.peek(fn.vm.jit_fn.fn, name=functions.name(fn), frontend=Translator(fn))
+
+
+def _peek_jax(fn: Any) -> Journal:
+    from inspector.pytensor.jax import calls as jax_calls
+
+    journal = Journal(origin="peek")
+    journal.compilations += [jax_calls.compilation_for(fn, key) for key in jax_calls.known_keys(fn)]
+    if jax_calls.is_empty(fn) and not journal.compilations:
+        journal.note(f"JAX has compiled nothing for `{functions.name(fn)}` yet.")
+    elif not journal.compilations:
+        journal.note(
+            "JAX does not list what it has compiled. To see the stages `jaxpr` and `stablehlo`, "
+            'call the function in a recording, or build it with `mode=inspector.mode("jax")`.'
+        )
+    if note := reporting.generator_note(fn):
+        journal.note(note)
+    return journal
+
+
+def _predict_torch(fn: Any, inputs: list[Any]) -> list[Cause]:
+    from inspector.dynamo import probe
+    from inspector.pytensor.torch import stock
+
+    runner, ours = fn.vm.jit_fn, functions.is_ours(fn)
+    tensors = runner.tensors(inputs) if ours else stock.tensors(inputs)
+    with nullcontext() if ours else stock.functors_in_place(runner):
+        causes = probe.would_recompile(runner.fn, tensors, {}, functions.name(fn))
+    translate = Translator(fn).translate_cause
+    return [each if each.kind == CauseKind.UNKNOWN else translate(each) for each in causes]
+
+
+def _predict_jax(fn: Any, inputs: list[Any]) -> list[Cause]:
+    from inspector.pytensor.jax import calls, signatures
+
+    key, known, name = calls.key_of(fn, inputs), calls.known_keys(fn), functions.name(fn)
+    if calls.is_empty(fn):
+        return [Cause.unknown(name, "nothing is compiled yet")]
+    if key in known:
+        return []
+    miss = signatures.nearest(key, known, functions.source_map(fn).inputs)
+    if miss is None or calls.has_unseen_entries(fn):
+        return [Cause.unknown(name, "JAX does not list what it compiled outside a recording")]
+    return miss.causes

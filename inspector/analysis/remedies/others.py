@@ -1,0 +1,80 @@
+"""Remedies that one kind of finding asks for by name, so that they need no conditions."""
+
+from inspector.analysis.remedies.base import Remedy
+
+
+class RaiseLimit(Remedy):
+    wording = "If all these graphs are wanted, raise `torch._dynamo.config.recompile_limit`."
+
+
+class StayUnderLimit(Remedy):
+    wording = "Remove the causes above, or raise `torch._dynamo.config.recompile_limit`."
+
+
+class DefineInOwnCell(Remedy):
+    wording = "Define `{target}` in a cell of its own that you do not re-run."
+
+
+class GuardHooks(Remedy):
+    wording = (
+        "Register the hook before the first call, or set "
+        "`torch._dynamo.config.skip_nnmodule_hook_guards = False` before it."
+    )
+
+
+class ReadBeforeWriting(Remedy):
+    wording = "Finish reading the old value of `{target}` before writing to it."
+
+
+class RecordFirstCall(Remedy):
+    wording = "Record its first call to see why. A built-in module needs `torch.compile(m)`."
+
+
+class ReadStages(Remedy):
+    wording = "Its stages show how far it got."
+
+
+class AllowFallback(Remedy):
+    wording = (
+        "Build the function with `mode=inspector.mode(fallback=True)` to run such nodes through "
+        "their own `perform`."
+    )
+
+
+class FallBackOnTorch(Remedy):
+    wording = "`inspector.mode(fallback=True)` runs such nodes, but on torch, not on JAX."
+
+
+class AllowBreaks(Remedy):
+    wording = "A node that breaks the graph or falls back needs `fullgraph=False`."
+
+
+class UseRealDevice(Remedy):
+    wording = "Tensors on `meta` have shapes but no values."
+
+
+class ConvertOp(Remedy):
+    wording = (
+        "It runs in NumPy and splits the compiled graph. To keep it in torch, use other Ops there "
+        "or register a conversion with `pytorch_funcify`."
+    )
+
+
+class SamePathOnEveryRank(Remedy):
+    wording = "Have every rank take the same path through the compiled code."
+
+
+class SameValueOnEveryRank(Remedy):
+    wording = "Keep {target} the same on every rank, or use it outside the compiled code."
+
+
+class SameShapeOnEveryRank(Remedy):
+    wording = "Give `{target}` the same shape on every rank, by padding or `drop_last=True`."
+
+
+class MarkDynamicOnEveryRank(Remedy):
+    dims: tuple[int, ...]
+    wording = (
+        "Give `{target}` the same shape on every rank, by padding or `drop_last=True`, or call "
+        "`torch._dynamo.mark_dynamic({target}, {dims})` on every rank."
+    )

@@ -1,0 +1,1 @@
+"""What we use of torch that is not its public API."""

@@ -1,0 +1,143 @@
+"""What `torch.compile` makes of a function, a method or a module, and what is inside it."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+import torch
+
+from inspector.observe.functions import closure_of
+from inspector.observe.upstream import Private
+
+_innermost_backend = Private("torch._dynamo.eval_frame", "innermost_backend")
+
+WRAPPER = "compile_wrapper"
+#: The attributes that undo `module.compile()`.
+UNCOMPILED = {"_compiled_call_impl": None}
+
+
+def wrapper_of(compiled: object) -> FunctionType | None:
+    """The function that torch.compile made, for a function, a method or a module."""
+    if isinstance(compiled, torch.nn.Module):
+        own = vars(compiled)
+        candidates = [own.get(name) for name in ("_compiled_call_impl", "_forward", "forward")]
+        candidates.append(inspect.getattr_static(type(compiled), "forward", None))
+    else:
+        candidates = [compiled.__func__ if isinstance(compiled, MethodType) else compiled]
+    for candidate in candidates:
+        if isinstance(candidate, FunctionType) and candidate.__code__.co_name == WRAPPER:
+            return candidate
+    return None
+
+
+def is_compiled(thing: object) -> bool:
+    return wrapper_of(thing) is not None
+
+
+def wrapped(compiled: object) -> Callable[..., Any]:
+    """What the wrapper calls, bound to its object if `compiled` is."""
+    wrapper = wrapper_of(compiled)
+    assert wrapper is not None
+    callee: Callable[..., Any] = closure_of(wrapper)["fn"]
+    if isinstance(compiled, MethodType):
+        return MethodType(callee, compiled.__self__)
+    if isinstance(compiled, torch.nn.Module) and all(
+        wrapper is not value for value in vars(compiled).values()
+    ):
+        return MethodType(callee, compiled)
+    return callee
+
+
+def is_torchs_shim(code: CodeType) -> bool:
+    """Torch calls its own modules and builtins through one function, whose cache they share."""
+    return code.co_name == "inner" and code.co_filename.endswith("external_utils.py")
+
+
+def _past_shim(callee: Any) -> Any:
+    is_shim = isinstance(callee, FunctionType) and is_torchs_shim(callee.__code__)
+    return closure_of(callee)["fn"] if is_shim else callee
+
+
+def module_behind(callee: object) -> Any:
+    """The module whose call `callee` stands for, or None."""
+    callee = _past_shim(callee)
+    if isinstance(callee, MethodType) and callee.__name__.endswith(("_call_impl", "__call__")):
+        callee = callee.__self__
+    return callee if isinstance(callee, torch.nn.Module) else None
+
+
+def original(compiled: object) -> Callable[..., Any]:
+    """The callable as it was before torch.compile."""
+    callee = wrapped(compiled)
+    module = module_behind(callee)
+    if module is compiled:
+        return callee  # `module.compile()` left no uncompiled object, only its `_call_impl`.
+    uncompiled: Callable[..., Any] = _past_shim(callee) if module is None else module
+    return uncompiled
+
+
+def display_name(callee: object) -> str:
+    if (module := module_behind(callee)) is not None:
+        return f"{type(module).__name__}.forward"
+    callee = _past_shim(callee)
+    while isinstance(callee, functools.partial):
+        callee = callee.func
+    if isinstance(callee, FunctionType) and _only_forwards(callee):
+        inner = [each for each in closure_of(callee).values() if isinstance(each, FunctionType)]
+        callee = inner[0] if len(inner) == 1 else callee
+    if inspect.isroutine(callee) or isinstance(callee, type):
+        name = callee.__name__ if inspect.isbuiltin(callee) else callee.__qualname__
+        return name.rpartition("<locals>.")[2]
+    return type(callee).__name__
+
+
+def _only_forwards(function: FunctionType) -> bool:
+    """A decorator's `wrapper(*args)` that did not take the name of what it wraps."""
+    code = function.__code__
+    unnamed = function.__name__ == code.co_name and not code.co_argcount
+    return unnamed and bool(code.co_flags & inspect.CO_VARARGS)
+
+
+def first_frame(callee: object) -> tuple[FunctionType, tuple[object, ...]] | None:
+    """The first function that dynamo compiles in a call, and the arguments bound to it."""
+    if isinstance(callee, MethodType) and (module := module_behind(callee)) is not None:
+        callee = module.forward
+    if isinstance(callee, MethodType) and isinstance(callee.__func__, FunctionType):
+        return callee.__func__, (callee.__self__,)
+    return (callee, ()) if isinstance(callee, FunctionType) else None
+
+
+def bind(
+    function: FunctionType, args: Sequence[object], kwargs: Mapping[str, object]
+) -> dict[str, Any]:
+    """The locals that the function's frame would start with."""
+    # A bare copy, because decorators give a wrapper the signature of what it wraps.
+    bare = FunctionType(function.__code__, {}, None, function.__defaults__, function.__closure__)
+    bare.__kwdefaults__ = function.__kwdefaults__
+    bound = inspect.signature(bare).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return closure_of(function) | dict(bound.arguments)
+
+
+def backend_of(callback: object) -> object:
+    return _innermost_backend(callback)
+
+
+def options_of(compiled: object) -> tuple[Any, bool, int]:
+    """The backend, `fullgraph`, and the isolated region of entries, which is -1 for none."""
+    wrapper = wrapper_of(compiled)
+    context = closure_of(wrapper)["self"]
+    region = getattr(wrapper, "_isolate_recompiles_id", -1)
+    return backend_of(context.callback) or None, context.fullgraph, region
+
+
+def backend_name(backend: object, settings: bool = False) -> str:
+    name = getattr(backend, "compiler_name", None) or getattr(backend, "__name__", None)
+    name = str(name or type(backend).__name__)
+    if settings:
+        options = {key: getattr(backend, key, None) for key in ("dynamic", "config", "kwargs")}
+        given = [f"{key}={value}" for key, value in options.items() if value not in (None, {})]
+        name += f" ({', '.join(given)})" if given else ""
+    return name

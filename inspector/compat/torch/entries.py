@@ -1,0 +1,183 @@
+"""The cache entries that dynamo keeps on a function's code."""
+
+import functools
+import gc
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any, NamedTuple
+
+import torch
+
+from inspector.observe.functions import closure_of
+from inspector.observe.upstream import Private
+from inspector.torch_trace.parsers.guards import RawGuard, raw_guard
+from inspector.torch_trace.parsers.stacks import plain_function
+
+_entry_list = Private("torch._C._dynamo.eval_frame", "_debug_get_cache_entry_list")
+_original_codes = Private("torch._dynamo.utils", "orig_code_map")
+_compiled_codes = Private("torch._dynamo.convert_frame", "input_codes.seen")
+_resumed = Private(
+    "torch._dynamo.resume_execution", "ContinueExecutionCache.generated_code_metadata"
+)
+
+#: How the globals begin that dynamo adds for a graph, and for the code after a graph break.
+GRAPH, RESUME = "__compiled_fn", "__resume_at"
+_MACHINERY = ("torch._dynamo", "torch._functorch", "torch._inductor", "torch._compile")
+
+
+class Check(NamedTuple):
+    guard: RawGuard
+    #: Torch's own test of a value. It is gone once an entry is invalidated.
+    test: Callable[[Any], bool] | None = None
+
+
+class Entry:
+    def __init__(self, entry: Any) -> None:
+        self._entry, self._guards = entry, entry.guard_manager
+        #: The code that dynamo generated. An entry that was invalidated has lost it.
+        self.code: CodeType | None = entry.code
+        self.id, self.backend = str(entry.compile_id), entry.backend
+        self.region: int = getattr(entry, "isolate_recompiles_id", -1)
+        self.invalidation: str = getattr(self._guards, "invalidation_reason", "")
+
+    @property
+    def order(self) -> tuple[int, int]:
+        return self._entry.compile_id.frame_id, self._entry.compile_id.frame_compile_id
+
+    @property
+    def globals(self) -> Any:
+        return self._guards.global_scope["G"]
+
+    @property
+    def helpers(self) -> Any:
+        """Torch's own functions and values that the guards' expressions use."""
+        return self._guards.closure_vars
+
+    def guard_tree(self) -> str:
+        return str(self._guards)
+
+    def checks(self, sizes: Mapping[str, object]) -> list[Check]:
+        """Parents come before their children, and conditions on several values last.
+
+        `sizes` holds `len(source)` of dicts, where the compile was seen.
+        """
+        checks = list(_walk(self._guards.root, "", sizes))
+        for leaf in self._guards.root.get_epilogue_lambda_guards():
+            checks += [Check(raw_guard("LAMBDA_GUARD", "", p)) for p in leaf.verbose_code_parts()]
+        return checks
+
+    def first_failure(self, values: dict[str, Any]) -> str | None:
+        """Has torch run the guards, which may run the user's code."""
+        if self._guards.check(values):
+            return None
+        return str(next(iter(self._guards.check_verbose(values).verbose_code_parts), ""))
+
+    def _added_globals(self, prefix: str) -> list[Any]:
+        names = self.code.co_names if self.code else ()
+        return [self.globals[n] for n in names if n.startswith(prefix) and n in self.globals]
+
+    def resumes(self) -> list[CodeType]:
+        """The code that continues after each of its graph breaks."""
+        found = []
+        for each in self._added_globals(RESUME):
+            # Where the frame has free variables, the global is a factory that closes over the code.
+            parts = [each, *closure_of(each).values()] if type(each) is FunctionType else [each]
+            codes = [getattr(part, "__code__", part) for part in parts]
+            found += [c for c in codes if isinstance(c, CodeType) and is_resume(c)]
+        return found
+
+    def leftovers(self) -> tuple[Any, list[tuple[str, str]]]:
+        """What it still holds: dynamo's graph, and inductor's code with the graph of each."""
+        held = list(_reachable(self._added_globals(GRAPH)))
+        outputs = [
+            (code, getattr(each, "inductor_post_grad_graph_str", None) or "")
+            for each in filter(_is_machinery, held)
+            if isinstance(code := getattr(each, "source_code", None), str)
+        ]
+        return next(
+            (each for each in held if isinstance(each, torch.fx.GraphModule)), None
+        ), outputs
+
+
+def cache_entries(code: CodeType) -> list[Entry]:
+    """The most recently used comes first."""
+    return list(map(Entry, _entry_list(code)))
+
+
+def count_entries(code: CodeType) -> int:
+    return len(_entry_list(code))
+
+
+def compiled_codes() -> list[CodeType]:
+    """All code that dynamo was given since its last reset, and that still exists."""
+    return [code for reference in _compiled_codes.get() if (code := reference()) is not None]
+
+
+def find_entry(transformed: CodeType) -> tuple[CodeType, Entry] | None:
+    """The user's code, and its entry, for code that dynamo generated."""
+    code = _original_codes.get().get(transformed)
+    return next(
+        ((code, e) for e in (cache_entries(code) if code else ()) if e.code is transformed), None
+    )
+
+
+def has_graph(transformed: CodeType | None) -> bool:
+    """Dynamo also caches frames with no tensor work. An invalidated entry has lost its code."""
+    return transformed is None or any(name.startswith(GRAPH) for name in transformed.co_names)
+
+
+def is_resume(code: CodeType) -> bool:
+    return plain_function(code.co_name) != code.co_name
+
+
+def resumed_code(code: CodeType) -> CodeType:
+    """The code that a frame resumes after a graph break. Any other code is returned as it is."""
+    metadata = _resumed.get().get(code) if is_resume(code) else None
+    return metadata.code if metadata else code
+
+
+def _walk(manager: Any, source: str, sizes: Mapping[str, object]) -> Iterator[Check]:
+    kind = manager.get_type_of_guarded_value() if source else None
+    module = getattr(kind, "__module__", "builtins")
+    type_name = getattr(kind, "__qualname__", "")
+    type_name = type_name if module == "builtins" else f"{module}.{type_name}"
+    for leaf in manager.get_leaf_guards():
+        text = next(iter(leaf.verbose_code_parts()), "")
+        yield Check(raw_guard(type(leaf).__name__, source, text, type_name), leaf)
+    children = list(manager.get_child_managers())
+    if hasattr(manager, "get_key_value_managers"):
+        pairs = manager.get_key_value_managers()
+        # Such a manager checks the dict's size itself, with no leaf that says so.
+        size = sizes.get(f"len({source})", max(pairs, default=-1) + 1)
+        yield Check(RawGuard("DICT_LENGTH", source, f"len({source}) == {size}", "", type_name))
+        children += [each for at in sorted(pairs) for each in pairs[at] if each is not None]
+    for child in children:
+        yield from _walk(child, child.get_source(), sizes)
+
+
+def _is_machinery(thing: object) -> bool:
+    owner = thing if isinstance(thing, type) else type(thing)
+    return owner.__module__.startswith(_MACHINERY)
+
+
+def _reachable(roots: list[Any]) -> Iterator[object]:
+    """What some closures and torch's own objects lead to, nearest first."""
+    pending = deque(roots)
+    seen: dict[int, object] = {}
+    while pending and len(seen) < 5000:
+        thing = pending.popleft()
+        if id(thing) in seen:
+            continue
+        seen[id(thing)] = thing
+        yield thing
+        kind = type(thing)
+        if kind is FunctionType:
+            pending += [*(thing.__closure__ or ()), *vars(thing).values()]
+            if thing.__code__.co_filename.startswith("<") or "__name__" not in thing.__globals__:
+                # AOTAutograd generates wrappers that keep what they wrap in their globals.
+                pending += [thing.__globals__.get(name) for name in thing.__code__.co_names]
+        elif kind in (CellType, MethodType, functools.partial, list, tuple):
+            pending += gc.get_referents(thing)[:64]
+        elif _is_machinery(thing) and not issubclass(kind, torch.nn.Module):
+            pending += list(getattr(thing, "__dict__", {}).values())

@@ -1,0 +1,140 @@
+"""The local variables of torch's running functions, which show what no hook is handed."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from inspector.compat.torch import callables
+from inspector.compat.torch.entries import Entry, cache_entries
+from inspector.observe.sources import frames
+from inspector.observe.upstream import MissingUpstream, Private
+
+_compile = Private("torch._dynamo.convert_frame", "_compile")
+# The variables that may hold each stage's graph in the function that logs it.
+_GRAPHS = {"dynamo": ("gm",), "aten": ("fw_module", "gm", "fx_g"), "backward": ("bw_module",)}
+
+
+def _read(frame: FrameType, *names: str) -> list[Any]:
+    variables = frame.f_locals
+    try:
+        return [variables[name] for name in names]
+    except KeyError as error:
+        where = f"variable {error} in {frame.f_code.co_name}"
+        raise MissingUpstream(f"the installed version has no {where}") from None
+
+
+@dataclass
+class Frame:
+    """A frame of the user's that is about to run, and the backend that would compile it."""
+
+    code: CodeType
+    locals: dict[str, Any]
+    globals: dict[str, Any]
+    backend: object
+    caller: FrameType | None = None
+
+
+def callee_of(wrapper: FrameType) -> Any:
+    """What a running wrapper of torch.compile calls."""
+    return _read(wrapper, "fn")[0]
+
+
+def is_before_call(frame: FrameType) -> bool:
+    """Whether a frame is such a wrapper, and has yet to call the user's function."""
+    is_wrapper = frame.f_code.co_name == callables.WRAPPER
+    return is_wrapper and "prior_skip_guard_eval_unsafe" not in frame.f_locals
+
+
+def has_returned(wrapper: FrameType, default: bool) -> bool:
+    return bool(wrapper.f_locals.get("call_succeeded", default))
+
+
+def finish_clean_up(wrapper: FrameType, restore_guard_skipping: Callable[[], object]) -> None:
+    """Does what the wrapper's `finally` block would have gone on to do."""
+    variables = wrapper.f_locals
+    if "prior_isolate_recompiles_id" in variables:
+        restore_guard_skipping()
+        restore = wrapper.f_globals["set_eval_frame_isolate_recompiles_id"]
+        restore(variables["prior_isolate_recompiles_id"])
+    for cleanup in variables.get("cleanups", ()):
+        cleanup()
+
+
+def starting_frame(wrapper: FrameType) -> Frame | None:
+    """The first frame of the call that the wrapper is making."""
+    callee, args, kwargs, callback = _read(wrapper, "fn", "args", "kwargs", "callback")
+    if (first := callables.first_frame(callee)) is None:
+        return None
+    function, bound = first
+    try:
+        values = callables.bind(function, (*bound, *args), kwargs)
+    except TypeError:
+        return None  # The call itself raises the same.
+    backend = callables.backend_of(callback)
+    return Frame(function.__code__, values, function.__globals__, backend, wrapper)
+
+
+def _compiling() -> FrameType | None:
+    wanted = getattr(_compile.get(), "__code__", None)
+    return next((each for each in frames(sys._getframe()) if each.f_code is wanted), None)
+
+
+def frame_being_compiled() -> Frame | None:
+    if (caller := _compiling()) is None:
+        return None
+    code, values, namespace, compiler = _read(caller, "code", "locals", "globals", "compiler_fn")
+    return Frame(code, dict(values), namespace, callables.backend_of(compiler), caller)
+
+
+def missed_entries(frame: Frame) -> list[Entry]:
+    """The entries that a frame being compiled has missed, leaving out other isolated regions."""
+    missed = frame.caller.f_locals.get("cache_entries_for_reasons") if frame.caller else None
+    return cache_entries(frame.code) if missed is None else list(map(Entry, missed))
+
+
+def compiled_code() -> CodeType | None:
+    """The code that the compile now ending has generated, if it succeeded."""
+    caller = _compiling()
+    result = getattr(caller and caller.f_locals.get("guarded_code"), "guarded_code", None)
+    return None if result is None else result.code
+
+
+def _logging() -> FrameType | None:
+    """The function that is logging a trace artifact right now."""
+    found = (each for each in frames(sys._getframe()) if each.f_code.co_name == "trace_structured")
+    return next((each.f_back for each in found), None)
+
+
+def logged_graph(stage: str) -> Any:
+    """The graph module behind the text being logged. None if a cache is replaying the text."""
+    logger = _logging() if stage in _GRAPHS else None
+    candidates = (logger.f_locals.get(name) for name in _GRAPHS[stage]) if logger else ()
+    return next((each for each in candidates if isinstance(each, torch.fx.GraphModule)), None)
+
+
+@dataclass
+class LoggedGuards:
+    """What dynamo knows of the guards that it is logging, and does not print."""
+
+    #: Torch's own functions and values that the guards' expressions use.
+    helpers: dict[str, Any]
+    #: The objects that are guarded by identity, by their `id`.
+    objects: dict[int, object]
+    #: The user's stack where each source was first read.
+    stacks: dict[str, list[tuple[str, int]]]
+
+
+def logged_guards() -> LoggedGuards:
+    logger = _logging()
+    assert logger is not None
+    (builder,) = _read(logger, "self")
+    objects = {key: held for key, ref in builder._weakrefs.items() if (held := ref()) is not None}
+    stacks: dict[str, list[tuple[str, int]]] = {}
+    for guard in builder.output_graph.guards:
+        if guard.user_stack and guard.name not in stacks:
+            stacks[guard.name] = [(each.filename, each.lineno) for each in guard.user_stack]
+    return LoggedGuards(builder.guard_manager.closure_vars, objects, stacks)

@@ -1,0 +1,156 @@
+"""Torch's private functions and classes, and the private attributes of its public objects."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from inspector.observe.upstream import Private
+
+__all__ = ["TorchDispatchMode", "no_torch_function", "pytree"]
+
+#: Reading a tensor needs this everywhere, so it cannot be a feature that turns off.
+no_torch_function = torch._C.DisableTorchFunction
+
+# Observing dynamo.
+trace_log = Private("torch._logging._internal", "trace_log")
+#: The wrapper of torch.compile calls this with dynamo off, before the user's function and after it.
+around_call = Private("torch._dynamo.eval_frame", "set_skip_guard_eval_unsafe")
+skip_code = Private("torch._dynamo.eval_frame", "skip_code")
+get_code_callback = Private("torch._C._dynamo.eval_frame", "get_bytecode_debugger_callback")
+set_code_callback = Private("torch._C._dynamo.eval_frame", "set_bytecode_debugger_callback")
+traced_stack = Private("torch._guards", "TracingContext.extract_stack")
+
+# The state that guards check.
+state_guard = Private("torch._C._dynamo.guards", "GlobalStateGuard")
+mode_stack = Private("torch.overrides", "_get_current_function_mode_stack")
+default_device = Private("torch.utils._device", "CURRENT_DEVICE")
+dispatch_keys = Private("torch._C", "_dispatch_keys")
+included_keys = Private("torch._C", "_dispatch_tls_local_include_set")
+excluded_keys = Private("torch._C", "_dispatch_tls_local_exclude_set")
+
+# Dynamo's and inductor's switches.
+stance = Private("torch._dynamo.eval_frame", "_stance.stance")
+recompile_limit = Private("torch._dynamo.config", "recompile_limit")
+patch_dynamo = Private("torch._dynamo.config", "patch")
+patch_inductor = Private("torch._inductor.config", "patch")
+#: Which sizes dynamo has seen vary. It is keyed by file and line, so a copy of code shares it.
+size_history = Private("torch._dynamo.pgo", "_CODE_STATE")
+on_compiled = Private("torch._dynamo.convert_frame", "register_bytecode_hook")
+reorder_on_hit = Private("torch._C._dynamo.eval_frame", "_set_lru_cache")
+lookup_backend = Private("torch._dynamo.backends.registry", "lookup_backend")
+
+# Tracing with fake tensors.
+_PROXY = "torch.fx.experimental.proxy_tensor"
+make_fx = Private(_PROXY, "make_fx")
+proxy_mode = Private(_PROXY, "get_proxy_mode")
+proxy_slot = Private(_PROXY, "get_proxy_slot")
+track_tensors = Private(_PROXY, "track_tensor_tree")
+untraced = Private(_PROXY, "disable_proxy_modes_tracing")
+shape_env = Private("torch.fx.experimental.symbolic_shapes", "ShapeEnv")
+insert_asserts = Private("torch.fx.passes.runtime_assert", "insert_deferred_runtime_asserts")
+fake_tensor = Private("torch._subclasses.fake_tensor", "FakeTensor")
+fake_mode = Private("torch._subclasses.fake_tensor", "FakeTensorMode")
+detect_fake_mode = Private("torch._guards", "detect_fake_mode")
+tracing_context = Private("torch._guards", "TracingContext")
+tracing = Private("torch._guards", "tracing")
+core_decompositions = Private("torch._decomp", "core_aten_decompositions")
+in_transform = Private("torch._C", "_are_functorch_transforms_active")
+is_transformed = Private("torch._C._functorch", "is_functorch_wrapped_tensor")
+no_transforms = Private("torch._C", "_DisableFuncTorch")
+no_autocast = Private("torch._C", "_DisableAutocast")
+
+# Autograd.
+set_grad_enabled = Private("torch._C", "_set_grad_enabled")
+below_autograd = Private("torch._C", "_AutoDispatchBelowAutograd")
+next_sequence_number = Private("torch.autograd", "_get_sequence_nr")
+_backward_node = Private("torch._C", "_current_autograd_node")
+
+# Operators and functionalization.
+_FUNCTIONAL = "torch._subclasses.functional_tensor"
+overload = Private("torch._ops", "OpOverload")
+packet = Private("torch._ops", "OpOverloadPacket")
+function_schema = Private("torch._C", "FunctionSchema")
+parse_schema = Private("torch._C", "parse_schema")
+find_schema = Private("torch._C", "_dispatch_find_schema_or_throw")
+has_kernel = Private("torch._C", "_dispatch_has_kernel_for_dispatch_key")
+functionalize_api = Private(_FUNCTIONAL, "CppFunctionalizeAPI")
+functional_mode = Private(_FUNCTIONAL, "FunctionalTensorMode")
+functional_tensor = Private(_FUNCTIONAL, "FunctionalTensor")
+is_functional = Private("torch", "_is_functional_tensor")
+data_changed = Private("torch", "_functionalize_has_data_mutation")
+layout_changed = Private("torch", "_functionalize_has_metadata_mutation")
+python_dispatcher = Private("torch._dispatch.python", "enable_python_dispatcher")
+destroy_library = Private("torch.library", "Library._destroy")
+_exclude_keys = Private("torch._C", "_ExcludeDispatchKeyGuard")
+_resolve_packet = Private("torch._C", "_jit_resolve_packet")
+
+#: The attributes in which a module keeps its hooks, with what each kind is called.
+HOOKS = {
+    "_forward_pre_hooks": "forward pre-hook",
+    "_forward_hooks": "forward hook",
+    "_backward_pre_hooks": "backward pre-hook",
+    "_backward_hooks": "backward hook",
+}
+
+
+def isolation() -> dict[str, Any]:
+    """The option of `torch.compile` that keeps a compile's entries apart, where torch has it."""
+    known = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+    return {"isolate_recompiles": True} if known else {}
+
+
+def without_cpp_functionalization() -> Any:
+    return _exclude_keys(torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize))
+
+
+def backward_sequence_number() -> int | None:
+    """During backward, the number of the forward operation that is being differentiated."""
+    node = _backward_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def schema_of(op: Any) -> Any:
+    """An overload's schema. None for anything else."""
+    return getattr(op, "_schema", None)
+
+
+def overload_of(custom_op: Any) -> Any:
+    return custom_op._opoverload
+
+
+def resolve_overload(packet: Any, args: Any, kwargs: Any) -> Any:
+    return getattr(packet, _resolve_packet(packet._qualified_op_name, *args, **kwargs) or "default")
+
+
+def destroy_with(library: Any, handle: Any) -> None:
+    library._registration_handles.append(handle)
+
+
+def address_of(storage_or_generator: Any) -> int:
+    """Equal for Python objects that stand for one C++ object."""
+    return int(storage_or_generator._cdata)
+
+
+def version_of(tensor: Any) -> int:
+    return int(tensor._version)
+
+
+def is_view(tensor: Any) -> bool:
+    return tensor._base is not None
+
+
+def registries(module: Any) -> list[dict[str, Any]]:
+    """The dicts that hold a module's parameters, buffers and submodules, in that order."""
+    return [vars(module).get(name, {}) for name in ("_parameters", "_buffers", "_modules")]
+
+
+def has_forward_hooks(module: Any) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks)
+
+
+def uncompiled_module(module: Any) -> Any:
+    """The module inside what `torch.compile` made of one. Anything else is returned as it is."""
+    return getattr(module, "_orig_mod", module)

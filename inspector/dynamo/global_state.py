@@ -1,0 +1,85 @@
+"""The settings around a call, and how they differ from those of a cache entry."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from inspector.causes.values import Settings, described, setting_changes
+from inspector.compat.torch import private
+from inspector.model import Cause, CauseKind, Path, Root
+from inspector.torch_trace.parsers.guards import RawGuard, parse_state, parse_tensor
+from inspector.torch_trace.parsers.names import MODE
+
+_DEVICE_MODE = "DeviceContext"
+
+
+@dataclass(frozen=True)
+class GlobalState:
+    settings: Settings
+    inference: bool
+    modes: tuple[str, ...]
+    device: str
+    #: The device of `with torch.device(...)`, which is a mode.
+    mode_device: str = ""
+
+
+def mode_names() -> tuple[str, ...]:
+    return tuple(type(mode).__name__ for mode in private.mode_stack())
+
+
+def current() -> GlobalState:
+    devices = [str(m.device) for m in private.mode_stack() if type(m).__name__ == _DEVICE_MODE]
+    settings = parse_state(f" against {private.state_guard().__getstate__()}")
+    inference, default = torch.is_inference_mode_enabled(), repr(private.default_device.get())
+    return GlobalState(settings, inference, mode_names(), default, "".join(devices[-1:]))
+
+
+def from_guards(guards: Sequence[RawGuard]) -> GlobalState:
+    """The settings of an entry whose compile was not seen."""
+    by_kind = {guard.kind: guard.code for guard in guards}
+    state = parse_state(by_kind.get("GLOBAL_STATE", ""))
+    tensors = [tensor for guard in guards if (tensor := parse_tensor(guard.code))]
+    autograd = any(key.startswith("Autograd") for tensor in tensors for key in tensor.keys)
+    inference = bool(tensors) and not autograd and not state.get((CauseKind.GRAD_MODE, "grad mode"))
+    modes = {
+        guard.source: guard.value_type.rpartition(".")[2]
+        for guard in guards
+        if guard.source.startswith(MODE) and guard.source.endswith(")")
+    }
+    device = by_kind.get("DEFAULT_DEVICE", "== None").rpartition("== ")[2]
+    return GlobalState(state, inference, tuple(modes[source] for source in sorted(modes)), device)
+
+
+def changes(before: GlobalState, after: GlobalState) -> list[Cause]:
+    causes = setting_changes(before.settings, after.settings, "___check_global_state()")
+    if before.inference != after.inference:
+        # Inference mode also turns grad mode off, which is then no change of its own.
+        causes = [cause for cause in causes if cause.kind != CauseKind.GRAD_MODE]
+        path = Path(Root.SETTING, "inference mode")
+        causes.append(Cause.of(CauseKind.INFERENCE_MODE, path, before.inference, after.inference))
+    if before.modes != after.modes:
+        path, stacks = (
+            Path(Root.SETTING, "the __torch_function__ mode stack"),
+            map(_stack_text, (before, after)),
+        )
+        guard = "___check_torch_function_mode_stack()"
+        causes.append(described(CauseKind.FUNCTION_MODE, path, *stacks, guard=guard))
+    elif before.device != after.device:
+        path, devices = (
+            Path(Root.SETTING, "the default device"),
+            map(_device_text, (before.device, after.device)),
+        )
+        guard = f"utils_device.CURRENT_DEVICE == {before.device}"
+        causes.append(described(CauseKind.GLOBAL_STATE, path, *devices, guard=guard))
+    return causes
+
+
+def _device_text(device: str) -> str:
+    index = device.partition("index=")[2].rstrip(")")
+    return device.split("'")[1] + (index and f":{index}") if "'" in device else "unset"
+
+
+def _stack_text(state: GlobalState) -> str:
+    default = f"{_DEVICE_MODE} (default device {state.mode_device or 'set'})"
+    return ", ".join(default if m == _DEVICE_MODE else m for m in state.modes) or "empty"

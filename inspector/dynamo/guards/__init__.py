@@ -1,0 +1,1 @@
+"""Judging a live cache entry's guards against the values of a call."""

@@ -1,0 +1,159 @@
+"""The user's names for values that a frame knows only by position."""
+
+import ast
+import dis
+import inspect
+import linecache
+import re
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from types import CodeType, FrameType, FunctionType, MethodType
+from typing import Any
+
+import torch
+
+from inspector.compat.torch.callables import is_torchs_shim, module_behind
+from inspector.compat.torch.entries import resumed_code
+from inspector.dynamo.guards.evaluate import Scope
+from inspector.observe.functions import closure_of
+from inspector.observe.sources import frames, in_package
+from inspector.observe.values import shorten
+from inspector.torch_trace.parsers.names import STACK
+
+# The owner is a path from a variable, or from its class's namespace, as for a property.
+_HIDDEN = re.compile(
+    r"((?:dict\(type\([^()]+\)[\w.\[\]]*\)|[LG])\['[^']+'\][\w.\[\]']*?)"
+    r"\.(?:__closure__\[(\d+)\]\.cell_contents|__defaults__\[(\d+)\]|__kwdefaults__\['(\w+)'\])"
+)
+
+
+def frame_aliases(code: CodeType, scope: Scope, caller: FrameType | None = None) -> dict[str, str]:
+    """Names for `*args`, for the stack after a graph break, and for a library's `self`."""
+    aliases = _argument_names(code, scope.locals) | _stack_names(code)
+    if is_torchs_shim(code):
+        aliases["L['fn']"] = "self"
+    for source in ("L['self']", "L['args'][0]"):
+        if in_package(code.co_filename, "torch") and isinstance(
+            optimizer := scope.get(source), torch.optim.Optimizer
+        ):
+            aliases[source] = _variable_holding(optimizer, caller) or "optimizer"
+    return aliases
+
+
+def hidden_aliases(text: str, scope: Scope) -> dict[str, str]:
+    """Names for the closure cells and default values that the guards in `text` mention."""
+    aliases = {}
+    if "__closure__" not in text and "defaults__" not in text:
+        return {}
+    for found in {match[0]: match for match in _HIDDEN.finditer(text)}.values():
+        owner, cell, default, keyword = found.groups()
+        function = scope.get(owner)
+        function = function.__func__ if isinstance(function, MethodType) else function
+        if not isinstance(function, FunctionType):
+            continue
+        code = function.__code__
+        with_defaults = code.co_varnames[: code.co_argcount][-len(function.__defaults__ or ()) :]
+        names, index = (code.co_freevars, cell) if cell else (with_defaults, default)
+        if keyword or int(index) < len(names):
+            aliases[found[0]] = keyword or names[int(index)]
+    return aliases
+
+
+def _argument_names(code: CodeType, values: Mapping[str, Any]) -> dict[str, str]:
+    """A decorator's `args[0]` is the first parameter of the function that it wraps."""
+    frame = resumed_code(code)
+    if not frame.co_flags & inspect.CO_VARARGS:
+        return {}
+    packed = frame.co_varnames[frame.co_argcount + frame.co_kwonlyargcount]
+    enclosed = {name: values[name] for name in frame.co_freevars if name in values}
+    names = _callee_parameters(enclosed, depth=0)[frame.co_argcount :]
+    aliases = {f"L['{packed}'][{index}]": name for index, name in enumerate(names)}
+    if names and frame.co_flags & inspect.CO_VARKEYWORDS:
+        keywords = frame.co_varnames[frame.co_argcount + frame.co_kwonlyargcount + 1]
+        aliases[f"L['{keywords}']"] = "kwargs"
+    return aliases
+
+
+def _callee_parameters(enclosed: Mapping[str, Any], depth: int) -> tuple[str, ...]:
+    likely_first = sorted(
+        enclosed, key=lambda name: not re.match(r"_?(f|fn|func\w*|forward)$", name)
+    )
+    for name in likely_first if depth < 8 else ():
+        callee, bound = enclosed[name], 0
+        if isinstance(callee, MethodType) and module_behind(callee) is not None:
+            callee = callee.__self__
+        if isinstance(callee, torch.nn.Module):
+            callee = callee.forward
+        elif not inspect.isroutine(callee) and not isinstance(callee, type):
+            callee, bound = inspect.getattr_static(type(callee), "__call__", None), 1
+        if isinstance(callee, MethodType):
+            callee, bound = callee.__func__, 1
+        if isinstance(callee, FunctionType):
+            code = callee.__code__
+            names = code.co_varnames[: code.co_argcount]
+            if code.co_flags & inspect.CO_VARARGS:
+                inner = _callee_parameters(closure_of(callee), depth + 1)
+                packed = code.co_varnames[code.co_argcount + code.co_kwonlyargcount]
+                own = tuple(f"{packed}[{index}]" for index in range(16))
+                names += inner[len(names) :] or own
+            return names[bound:]
+    return ()
+
+
+def _stack_names(code: CodeType) -> dict[str, str]:
+    """After a break, `___stack0` and so on are the values of half-evaluated expressions."""
+    slots = [name for name in code.co_varnames[: code.co_argcount] if name.startswith(STACK)]
+    if not slots:
+        return {}
+    instructions = list(dis.get_instructions(code))
+    jump = next((each for each in instructions if each.opname == "JUMP_FORWARD"), None)
+    following = next((each for each in instructions if jump and each.offset == jump.argval), None)
+    if following is None:
+        return {}
+    # The code that is jumped over has lost its columns, but the original still has them.
+    names: list[str] = []
+    for call, after in pairwise(dis.get_instructions(resumed_code(code))):
+        if call.opname.startswith("CALL") and after.positions == following.positions:
+            names = _pending_expressions(code.co_filename, call.positions)
+    if following.opname.startswith(("STORE_FAST", "STORE_DEREF")):
+        stored = following.argval
+        names[-1:] = [stored if isinstance(stored, str) else stored[0]]
+    pairs = zip(reversed(slots), reversed(names), strict=False)
+    return {f"L['{slot}']": name for slot, name in pairs}
+
+
+def _pending_expressions(file: str, span: dis.Positions | None) -> list[str]:
+    """The expression at `span`, after those of its statement that were evaluated before it."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:
+        return []
+    if span is None:
+        return []
+    end = (span.end_lineno, span.end_col_offset)
+
+    def search(node: ast.AST) -> list[ast.AST] | None:
+        if isinstance(node, ast.Call) and (node.end_lineno, node.end_col_offset) == end:
+            return [node]
+        operands = list(_operands(node))
+        for child in ast.iter_child_nodes(node):
+            if (found := search(child)) is not None:
+                return [*operands[: operands.index(child)], *found] if child in operands else found
+        return None
+
+    return [shorten(ast.unparse(each)) for each in search(tree) or ()]
+
+
+def _operands(node: ast.AST) -> Iterator[ast.AST]:
+    if isinstance(node, ast.BinOp | ast.Compare | ast.Call | ast.Tuple | ast.List | ast.AugAssign):
+        children = ast.iter_child_nodes(node)
+        yield from (each for each in children if isinstance(each, ast.expr | ast.keyword))
+
+
+def _variable_holding(value: object, start: FrameType | None) -> str | None:
+    for frame in frames(start):
+        if not in_package(frame.f_code.co_filename, "torch", "inspector"):
+            for name, held in (*frame.f_locals.items(), *frame.f_globals.items()):
+                if held is value and not name.startswith(("_", "tmp_")):
+                    return name
+    return None

@@ -1,0 +1,95 @@
+"""Conditions on symbolic sizes and numbers, such as `2 <= L['x'].size()[0]`."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from inspector.compat.torch import private
+from inspector.dynamo.captured import Captured
+from inspector.dynamo.guards.evaluate import Scope
+from inspector.model import Cause, CauseKind, Described, Part, Path, Role, Root, Use, Value
+from inspector.observe import sources
+from inspector.torch_trace.parsers.guard_wording import SOURCE
+from inspector.torch_trace.parsers.guards import RawGuard, is_branch
+from inspector.torch_trace.parsers.names import user_name
+
+_TERM = re.compile(
+    rf"(___\w+\()?(?P<source>{SOURCE})(?(1)\))"
+    r"(?:\.(?P<property>size|stride|storage_offset)\(\)(?:\[(?P<dim>\d+)\])?|\.item\(\))?"
+)
+
+
+def term_values(conditions: str, scope: Scope) -> dict[str, float]:
+    """The number that each size or scalar in the conditions has now."""
+    values = {term: scope.get(term) for term in {found[0] for found in _TERM.finditer(conditions)}}
+    return {term: value for term, value in values.items() if type(value) in (int, float)}
+
+
+def note_condition(captured: Captured, expression: str) -> None:
+    """Remembers which line of the user's is putting a condition on a symbol right now."""
+    stack = [(each.filename, each.lineno) for each in private.traced_stack()]
+    if frame := sources.users_frame(stack):
+        location = sources.locate(*frame)
+        for symbol in captured.symbols.keys() & re.findall(r"\w+", expression):
+            if not is_branch(captured.conditions.get(captured.symbols[symbol])):
+                captured.conditions[captured.symbols[symbol]] = location
+
+
+def explain(
+    guard: RawGuard, scope: Scope, known: Captured, path: Callable[[str], Path]
+) -> list[Cause]:
+    """For a condition that failed."""
+    now = term_values(guard.code, scope)
+    terms = {found[0]: found for found in _TERM.finditer(guard.code) if found[0] in now}
+    layout = [each for each in terms.values() if each["property"] in ("stride", "storage_offset")]
+    changed = [found for term, found in terms.items() if known.terms.get(term) != now[term]]
+    causes = []
+    for term in layout[:1] or changed:
+        new, line = now[term[0]], known.conditions.get(term[0])
+        old: Value = known.terms.get(term[0], new)
+        if old == new:
+            old = Described(f"a value with {path(guard.shown)}")
+        use = Use.BRANCH if is_branch(line or guard.cited) else Use.OTHER
+        kind, facts = CauseKind.VALUE, dict[str, Any](use=use)
+        if term["property"] == "size":
+            if new in (0, 1) and not re.match(r"([3-9]|\d\d+) <=", guard.code):
+                use, line = Use.ZERO_OR_ONE, None
+            elif use == Use.OTHER:
+                use = Use.RELATION if len(terms) > 1 else Use.CONDITION
+            kind, facts = CauseKind.SHAPE, {"dims": (int(term["dim"]),), "use": use}
+        elif term["property"]:
+            kind = CauseKind.STRIDE
+            facts = {"aspect": f"stride {term['dim']}"} if term["dim"] else {"part": Part.OFFSET}
+        causes.append(Cause.of(kind, path(term["source"]), old, new, location=line, **facts))
+    return causes
+
+
+def in_hindsight(cause: Cause, new: Captured) -> Cause:
+    """Adds what the new compile shows: no symbol can absorb the change, or it sets a size."""
+    could_be_symbol = (
+        cause.path.role in (Role.OTHER, Role.ARRAY) and cause.path.root != Root.INTERMEDIATE
+    )
+    if cause.use != Use.OTHER or not could_be_symbol or type(cause.old) is not int:
+        return cause
+    spelt = f"{cause.name}.shape[{cause.dims[0]}]" if cause.dims else cause.name
+    for term, line in new.conditions.items():
+        if user_name(term, new.aliases) != spelt:
+            continue
+        with_old = [
+            c.replace(term, f"({cause.old})") for c in conditions_in(new.guard_tree) if term in c
+        ]
+        if term not in new.terms or not all(Scope({}, {}).get(each, True) for each in with_old):
+            return replace(
+                cause, use=Use.BRANCH if is_branch(line) else Use.CONSTANT, location=line
+            )
+    if cause.kind == CauseKind.VALUE:
+        shapes = " ".join(re.findall(r': "\w+\[(.*?)\]', new.texts.get("dynamo", "")))
+        in_shapes = new.symbols.keys() & re.findall(r"\w+", shapes)
+        if any(user_name(new.symbols[symbol], new.aliases) == spelt for symbol in in_shapes):
+            return replace(cause, use=Use.SIZE)
+    return cause
+
+
+def conditions_in(guard_tree: str) -> list[str]:
+    return re.findall(r"^\+- LAMBDA_GUARD: (.*?)(?:  #.*)?$", guard_tree, re.MULTILINE)

@@ -1,1 +1,0 @@
-"""The FX tracer, the specialization cache, functionalization, and checking against eager."""

@@ -1,1 +1,0 @@
-"""PyTensor's PyTorch and JAX linkers: observing the stock ones, and our own subclasses."""

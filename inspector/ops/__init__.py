@@ -1,0 +1,1 @@
+"""Operators: their schemas, what they write, and their functional forms."""

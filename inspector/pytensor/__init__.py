@@ -1,0 +1,1 @@
+"""PyTensor's linkers: observing the stock ones, and our own subclasses."""

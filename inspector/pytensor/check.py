@@ -1,0 +1,197 @@
+"""`check` of a PyTensor function: the first stage that departs from FAST_COMPILE.
+
+Every run is of a copy of the code, on copies of the values, so the function stays as it was.
+"""
+
+import warnings
+from collections.abc import Callable, Iterable
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pytensor
+from pytensor.graph.replace import clone_replace
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.type import RandomType
+
+from inspector.analysis.remedies.others import AllowFallback
+from inspector.errors import InspectorError
+from inspector.model import Check
+from inspector.observe import hub
+from inspector.observe.values import error_text
+from inspector.pytensor import failures, functions, history, reference
+from inspector.pytensor.functions import Function
+from inspector.pytensor.graphs import Graph, Variable
+from inspector.pytensor.source_map import Mark, Path, told
+from inspector.rerun.check.stages import Checker, NotCompared
+
+# Errors add up along a graph, so its outputs get more room than one node does.
+SLACK = 10
+
+Culprit = tuple[Path, str]
+
+
+@dataclass(frozen=True)
+class StageRunner:
+    """A stage, a way to run the graph as of that stage, and a way to find its faulty node."""
+
+    stage: str
+    run: Callable[[list[Any]], Any]
+    blame: Callable[[list[Any]], Culprit | None]
+    #: Whether the last run reached the stage. Dynamo may find no graph to compile.
+    reached: Callable[[], bool] = lambda: True
+
+
+def check(fn: Function, inputs: list[Any], linked: Callable[..., list[StageRunner]]) -> Check:
+    """`linked` takes the function and a list for notes, and gives the stages of its linker."""
+    state = np.random.get_state()
+    try:
+        with hub.muted(), warnings.catch_warnings(action="ignore"):
+            return _PyTensorChecker(fn, inputs, linked).check()
+    finally:
+        np.random.set_state(state)
+
+
+class _PyTensorChecker(Checker):
+    departs = "departs from FAST_COMPILE at the stage `{stage}`"
+
+    def __init__(
+        self, fn: Function, inputs: list[Any], linked: Callable[..., list[StageRunner]]
+    ) -> None:
+        super().__init__()
+        self.fn, self.inputs, self.name = fn, inputs, functions.name(fn)
+        self.on_torch = functions.target_of(fn.maker.linker) == "torch"
+        self.rewritten = Graph.of(fn.maker.fgraph)
+        self.past = history.of(fn.maker.fgraph)
+        self.plain_inputs = inputs
+        self.random: set[Variable] = set()
+        if not self.on_torch:
+            self._allow_other_draws()
+        rewrites = StageRunner(
+            "rewritten",
+            lambda _: _fast_compile(self.rewritten, deepcopy(self.plain_inputs), rewrite=False),
+            lambda _: self._first_changed_node(),
+        )
+        runners = [*[rewrites] * (self.past is not None), *linked(fn, self.notes)]
+        self.runners = {each.stage: each for each in runners}
+        self.departures: dict[str, str] = {}
+        if self.past is None:
+            self.notes.append(
+                "The graph as written was not seen, so the reference is the rewritten graph, "
+                "and the rewrites are not checked."
+            )
+        try:
+            written = self.past.written if self.past else self.rewritten
+            self.expected = _fast_compile(written, deepcopy(self.plain_inputs))
+        except Exception as error:
+            raise InspectorError(
+                f"`{functions.name(fn)}` cannot be checked on these arguments, because "
+                f"FAST_COMPILE fails on them: {error_text(error, lines=1)}"
+            ) from error
+
+    def _allow_other_draws(self) -> None:
+        self.random = {each for each in self.rewritten.inputs if isinstance(each.type, RandomType)}
+        if self.random:
+            self.plain_inputs = [
+                np.random.default_rng(0) if variable in self.random else value
+                for variable, value in zip(self.rewritten.inputs, self.inputs, strict=True)
+            ]
+            self.notes.append(
+                "JAX draws other random numbers than NumPy, so results that depend on a draw "
+                "are compared in shape and dtype only."
+            )
+
+    def stages(self) -> Iterable[str]:
+        readable = [reference.is_comparable(each) for each in self.expected]
+        if not any(readable):
+            raise NotCompared("it gives no dense array")
+        skipped = [str(index) for index, each in enumerate(readable) if not each]
+        if len(skipped) > sum(isinstance(each, np.random.Generator) for each in self.expected):
+            self.notes.append(f"Only arrays are compared, so not output {', '.join(skipped)}.")
+        # Only the last stage's result reaches the user, so a fault that it mends does not count.
+        return self.runners if self.departure([*self.runners][-1]) else ()
+
+    def departure(self, stage: str) -> str:
+        if stage not in self.departures:
+            self.departures[stage] = self._departure(self.runners[stage])
+        return self.departures[stage]
+
+    def agreement(self) -> Check:
+        return Check(True, message=f"`{self.name}` agrees with FAST_COMPILE.")
+
+    def blame(self, stage: str, result: Check) -> None:
+        self.compared.sort(key=[*self.runners].index)
+        source_map = functions.source_map(self.fn)
+        culprit = self.runners[stage].blame(deepcopy(self.inputs))
+        marks = {culprit[0]: Mark("failed", culprit[1])} if culprit else {}
+        shown = "rewritten" if stage == "rewritten" else "funcified"
+        graph = result.graph = source_map.marked(marks)[shown]
+        if culprit:
+            names = [e.name if shown == "rewritten" else e.origins[0][1] for e in graph.nodes]
+            result.node = graph.nodes[names.index(source_map.applies[culprit[0]].name)]
+            result.message += (
+                f" It begins with {told(result.node)}, which {culprit[1].rstrip('.')}."
+            )
+            if stage == "funcified" and self.on_torch:
+                result.message += f" {AllowFallback(self.name)}"
+
+    def _departure(self, runner: StageRunner) -> str:
+        try:
+            outputs = list(runner.run(deepcopy(self.inputs)) or ())
+        except Exception as error:
+            cause = error.__cause__ if isinstance(error, failures.GraphError) else error
+            return f"it raises {error_text(cause or error, lines=1).rstrip('.')}"
+        self.compared.append(runner.stage if runner.reached() else "funcified")
+        if not runner.reached():
+            self.notes.append("Dynamo built no graph, so the generated code ran eagerly.")
+        updates, labels = self.fn.maker.fgraph.update_mapping or {}, functions.labels(self.fn)
+        for index, (actual, expected) in enumerate(zip(outputs, self.expected, strict=True)):
+            if problem := self._difference(self.rewritten.outputs[index], actual, expected):
+                shared = updates.get(index)
+                what = f"output {index}" if shared is None else f"the update of `{labels[shared]}`"
+                return f"{what} {problem}"
+        return ""
+
+    def _difference(self, variable: Variable, actual: Any, expected: Any) -> str:
+        sources = list(ancestors([variable]))
+        return reference.difference(
+            actual,
+            expected,
+            values=not self.random.intersection(sources),
+            slack=SLACK,
+            via=sources,
+        )
+
+    def _first_changed_node(self) -> Culprit | None:
+        if self.past is None:
+            return None
+        before = reference.Evaluate(self.past.written).values(deepcopy(self.plain_inputs))
+        after = reference.Evaluate(self.rewritten).values(deepcopy(self.plain_inputs))
+        for index, node in enumerate(self.rewritten.nodes):
+            for output in node.outputs:
+                original = self.past.stands_for.get(output)
+                if original not in before or reference.has_arbitrary_values(node):
+                    continue
+                if output not in after:
+                    return (index,), "fails where the graph as written does not"
+                if problem := self._difference(output, after[output], before[original]):
+                    return (index,), problem
+        return None
+
+
+def _fast_compile(graph: Graph, values: list[Any], rewrite: bool = True) -> list[Any]:
+    """Shared variables become plain inputs, so that none is read or updated."""
+    inputs = [each.type() for each in graph.inputs]
+    outputs = clone_replace(graph.outputs, dict(zip(graph.inputs, inputs, strict=True)))
+    mode = pytensor.compile.mode.get_mode("FAST_COMPILE")
+    # An OpFromGraph links its inner graph with the default mode.
+    with pytensor.config.change_flags(mode=mode):
+        function = pytensor.function(
+            inputs,
+            outputs,
+            mode=mode if rewrite else mode.excluding("canonicalize", "stabilize", "specialize"),
+            on_unused_input="ignore",
+            accept_inplace=True,
+        )
+        return list(function(*values))

@@ -1,0 +1,170 @@
+"""Records the builds and calls of PyTensor functions on the PyTorch and JAX linkers."""
+
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from pytensor import __version__ as pytensor_version
+from pytensor.compile.sharedvalue import SharedVariable
+
+from inspector.analysis.remedies.base import Remedy
+from inspector.analysis.remedies.others import AllowFallback
+from inspector.compat import pytensor as private
+from inspector.model import Compilation
+from inspector.observe import hub, sources
+from inspector.observe.patches import Patches
+from inspector.observe.values import error_text
+from inspector.pytensor import failures, functions, history, reporting
+from inspector.pytensor.functions import Function
+from inspector.pytensor.graphs import Graph
+from inspector.pytensor.source_map import Mark, Path, map_source
+from inspector.pytensor.translation import Translator
+
+# By generated function: what shows its graph when torch compiled none of it.
+_uncompiled: WeakKeyDictionary[Any, Compilation] = WeakKeyDictionary()
+
+
+def install(patches: Patches) -> None:
+    for journal in hub.journals:
+        journal.environment["pytensor"] = str(pytensor_version)
+    with hub.contained("Recording PyTensor calls"):
+        patches.replace(private.call, _recording_calls)
+    with hub.contained("Recording failed PyTensor builds"):
+        patches.replace(private.link, _recording_builds)
+    with hub.contained("Following the rewrites of stock PyTensor modes"):
+        maker, name = private.rewrite.locate()
+        # `Patches.replace` would put the static method back as a plain function.
+        original = vars(maker)[name]
+        patches.callback(setattr, maker, name, original)
+        setattr(maker, name, staticmethod(_following_rewrites(private.rewrite.get())))
+
+
+def _following_rewrites(original: Callable[..., None]) -> Callable[..., None]:
+    @wraps(original)
+    def prepare_fgraph(
+        inputs: Any, outputs: Any, additional_outputs: Any, fgraph: Any, mode: Any, profile: Any
+    ) -> None:
+        if hub.listening() and functions.target_of(mode.linker):
+            history.begin(fgraph)
+        try:
+            original(inputs, outputs, additional_outputs, fgraph, mode, profile)
+        finally:
+            history.end(fgraph)
+
+    return prepare_fgraph
+
+
+def _recording_builds(original: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    def create(maker: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            fn = original(maker, *args, **kwargs)
+        except Exception as error:
+            if hub.listening() and functions.target_of(maker.linker):
+                with hub.contained("Recording a failed PyTensor build"):
+                    _failed_build(maker, error)
+            raise
+        if hub.listening() and functions.target_of(maker.linker) == "jax":
+            with hub.contained("Noting copied random generators"):
+                if note := reporting.generator_note(fn):
+                    hub.note(note)
+        return fn
+
+    return create
+
+
+def _failed_build(maker: Any, error: Exception) -> None:
+    fgraph = maker.fgraph
+    explicit = [each for each in fgraph.inputs if not isinstance(each, SharedVariable)]
+    name = maker.name or functions.nameless(explicit)
+    on_torch = functions.target_of(maker.linker) == "torch"
+    if isinstance(error, failures.GraphError):
+        marks, error.recorded = error.marks, True
+    elif on_torch:
+        from inspector.pytensor.torch.code import convert_alone
+
+        marks = failures.unconvertible(Graph.of(fgraph), convert_alone)
+    else:
+        from inspector.pytensor.jax.linker import convert_alone
+
+        marks = failures.unconvertible(Graph.of(fgraph), convert_alone)
+    source_map = map_source(fgraph)
+    compilation = reporting.graphs_only(name, source_map, marks, error_text(error))
+    opened = hub.OpenCall(name)
+    opened.failed(compilation)
+    hub.log(opened, 0, error_text(error))
+    fix = AllowFallback(name) if on_torch else None
+    reporting.report(reporting.findings(name, source_map, marks, compilation.id, fix))
+
+
+def _recording_calls(original: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    def __call__(fn: Function, /, *args: Any, **kwargs: Any) -> Any:
+        target = functions.target_of(fn.maker.linker)
+        if target is None or not hub.listening():
+            return original(fn, *args, **kwargs)
+        if target == "jax":
+            from inspector.pytensor.jax.calls import recorded
+
+            with hub.call(functions.name(fn)) as opened, recorded(fn, args, kwargs, opened):
+                return original(fn, *args, **kwargs)
+        with hub.call(functions.name(fn), Translator(fn)) as opened:
+            try:
+                result = original(fn, *args, **kwargs)
+            except Exception as error:
+                with hub.contained("Explaining a failed PyTensor call"):
+                    _failed_call(fn, opened, error)
+                raise
+            if not opened.compilations or functions.fallbacks(fn):
+                with hub.contained("Recording a PyTensor call"):
+                    _finished_call(fn, opened)
+            return result
+
+    return __call__
+
+
+def _finished_call(fn: Function, opened: hub.OpenCall) -> None:
+    name, marks = functions.name(fn), functions.fallbacks(fn)
+    if not opened.compilations:
+        function = functions.source_function(fn)
+        if function not in _uncompiled or _uncompiled[function].dropped:
+            _uncompiled[function] = reporting.graphs_only(name, functions.source_map(fn), marks)
+        opened.failed(_uncompiled[function])
+    if marks:
+        _report(fn, marks, opened.compilations[0])
+
+
+def _failed_call(fn: Function, opened: hub.OpenCall, error: Exception) -> None:
+    marks: Mapping[Path, Mark] = {}
+    fix: Remedy | None = None
+    if isinstance(error, failures.GraphError):
+        marks, fix, error.recorded = error.marks, error.remedy, True
+    elif sources.lines_of(fn.vm.__code__).isdisjoint(sources.passed_through(error)):
+        return  # The arguments were refused before the graph ran.
+    elif not functions.is_ours(fn):
+        from inspector.pytensor.torch.stock import find_fault
+
+        if fault := find_fault(fn, [cell[0] for cell in fn.vm.inputs], error):
+            marks = {fault.path: Mark("failed", fault.note)}
+            fix = AllowFallback(functions.name(fn)) if fault.avoidable else None
+    source_map = functions.source_map(fn)
+    if not opened.compilations:
+        known = functions.fallbacks(fn)
+        opened.failed(
+            reporting.graphs_only(functions.name(fn), source_map, known, error_text(error))
+        )
+    for compilation in opened.compilations:
+        if compilation.function == functions.name(fn):
+            if not compilation.generated:
+                # Dynamo hands over only the compiles that gave a graph.
+                Translator(fn).adopt(compilation)
+            source_map.mark(compilation, marks)
+    _report(fn, marks, opened.compilations[-1], fix)
+
+
+def _report(
+    fn: Function, marks: Mapping[Path, Mark], shown: Compilation, fix: Remedy | None = None
+) -> None:
+    name, source_map = functions.name(fn), functions.source_map(fn)
+    reporting.report(reporting.findings(name, source_map, marks, shown.id, fix))

@@ -1,0 +1,74 @@
+"""What a PyTensor function adds to a recording besides its compiler's doings."""
+
+import itertools
+from collections.abc import Mapping
+
+from pytensor.tensor.random.type import RandomType
+
+from inspector.analysis.remedies.base import Remedy
+from inspector.analysis.remedies.others import ConvertOp
+from inspector.model import Compilation, Finding
+from inspector.observe import hub
+from inspector.pytensor import functions
+from inspector.pytensor.functions import Function
+from inspector.pytensor.source_map import Mark, Path, SourceMap, told
+
+_serial = itertools.count()
+
+
+def new_id(prefix: str) -> str:
+    """Unique in the process, because a compilation of ours may show in several recordings."""
+    return f"{prefix}/{next(_serial)}"
+
+
+def graphs_only(
+    function: str, source_map: SourceMap, marks: Mapping[Path, Mark], error: str = ""
+) -> Compilation:
+    """PyTensor's stages, where no compiler got as far as a graph of its own."""
+    compilation = Compilation(new_id("graph"), function, error=error, generated=True)
+    source_map.add_to(compilation, marks)
+    return compilation
+
+
+def findings(
+    function: str,
+    source_map: SourceMap,
+    marks: Mapping[Path, Mark],
+    compilation: str,
+    fix: Remedy | None = None,
+) -> list[Finding]:
+    """One finding for each marked node."""
+    found = []
+    for path, mark in marks.items():
+        node = source_map.applies[path]
+        message = f"In `{function}`, {told(node)} {mark.note.rstrip('.')}"
+        if mark.kind == "fallback":
+            kind, message = "fallback", f"{message}, so it runs through its `perform`."
+            advice: Remedy | None = ConvertOp(node.location)
+        else:
+            kind, message, advice = "failed_node", f"{message}.", fix
+        found.append(Finding(kind, message, str(advice or ""), 0.0, node.location, compilation))
+    return found
+
+
+def report(found: list[Finding]) -> None:
+    """Lists each node once in a recording, however many compilations show it."""
+    for journal in hub.journals if hub.listening() else ():
+        for finding in found:
+            if all(finding.message != known.message for known in journal.reported):
+                journal.report(finding)
+
+
+def generator_note(fn: Function) -> str:
+    """What the JAX linker did to the function's shared random generators, if it has any."""
+    names = [
+        f"`{label}`"
+        for spec, label in zip(fn.maker.inputs, functions.labels(fn), strict=True)
+        if spec.shared and isinstance(spec.variable.type, RandomType)
+    ]
+    if not names:
+        return ""
+    return (
+        f"On JAX, a function draws from a copy of the shared random generator {', '.join(names)}. "
+        "The original never advances, and `set_value` on it has no effect."
+    )

@@ -1,0 +1,1 @@
+"""What is particular to PyTensor's PyTorch linker."""

@@ -1,0 +1,201 @@
+"""Our PyTorch linker: PyTensor's conversions, under `torch.compile` with the user's options."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from pytensor.link.pytorch.linker import PytorchLinker
+
+from inspector.analysis.remedies.base import Remedy
+from inspector.analysis.remedies.others import AllowBreaks, AllowFallback, UseRealDevice
+from inspector.observe import hub
+from inspector.pytensor import failures, graphs, reference
+from inspector.pytensor.graphs import Graph
+from inspector.pytensor.own_linker import OwnLinker
+from inspector.pytensor.source_map import Mark, Path, map_source
+from inspector.pytensor.torch import code as torch_code
+from inspector.pytensor.torch import stepping
+from inspector.pytensor.torch.tensors import to_array, to_tensor
+
+# The sizes of these Ops' results follow from the sizes of their operands.
+_PLAIN_SHAPES = {"Elemwise", "DimShuffle", "CAReduce", "Dot", "BatchedDot", "DeepCopyOp"}
+_PLAIN_SHAPES |= {"Shape", "Shape_i", "MakeVector", "Join", "OpFromGraph", "Blockwise"}
+_PLAIN_SHAPES |= {"Softmax", "LogSoftmax", "Subtensor", "IncSubtensor", "CumOp", "SortOp"}
+
+
+@dataclass(frozen=True)
+class Options:
+    device: Any
+    #: None runs the generated code as it is, which `check` needs.
+    backend: Any = "inductor"
+    dynamic: bool | None = None
+    fullgraph: bool = False
+    fallback: bool = False
+
+
+class Program:
+    """A graph ready to run: NumPy in, NumPy out. `fn` is the compiled function, as on stock."""
+
+    def __init__(
+        self, fgraph: Any, options: Options, fallbacks: Mapping[int, str] | None = None
+    ) -> None:
+        self.options = options
+        #: The node that the last failed call failed at.
+        self.failure: Mapping[Path, Mark] = {}
+        #: True until a call has shown which nodes must fall back.
+        self.on_trial = options.fallback
+        self._fgraph = fgraph
+        self._build(fallbacks or {})
+        if self.fallbacks and not options.fallback:
+            marks = failures.unconvertible(self._code.graph, torch_code.convert_alone) or {
+                (index,): Mark("failed", reason) for index, reason in self.fallbacks.items()
+            }
+            raise failures.conversion_error(
+                map_source(fgraph), marks, "PyTorch", AllowFallback(None)
+            )
+        self._sizes_from_data = _may_size_from_data(self._code.graph)
+        self._plain = options.device.type == "cpu" and not self._sizes_from_data
+
+    def _build(self, fallbacks: Mapping[int, str]) -> None:
+        options = self.options
+        self._code = torch_code.Code(self._fgraph, options.device, fallbacks)
+        #: The nodes that run through `perform`, by index, each with the reason.
+        self.fallbacks = self._code.fallbacks
+        self.fn = self._code.function
+        if options.backend is not None:
+            self.fn = torch.compile(
+                self.fn,
+                backend=options.backend,
+                dynamic=options.dynamic,
+                fullgraph=options.fullgraph,
+            )
+
+    def tensors(self, inputs: Sequence[Any]) -> list[Any]:
+        return list(map(to_tensor, inputs, self._code.input_devices))
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        if self.on_trial:
+            return self._first_call(inputs)
+        try:
+            return self._run(inputs)
+        except Exception as error:
+            self._explain(error, self._fault(inputs, error))
+
+    def _run(self, inputs: Sequence[Any]) -> list[Any]:
+        if self._plain:
+            outputs = self.fn(*map(to_tensor, inputs)) or ()
+        else:
+            outputs = self._run_with_care(inputs)
+        try:
+            return [each.numpy() for each in outputs]
+        except (AttributeError, TypeError, RuntimeError):
+            return self._arrays(inputs, outputs)
+
+    def _run_with_care(self, inputs: Sequence[Any]) -> Any:
+        if self.fallbacks and self.options.device.type == "meta":
+            self._prepare_fallbacks(inputs)
+        if not self._sizes_from_data:
+            return self.fn(*self.tensors(inputs)) or ()
+        # The stock linker turns this on for good. It costs a tenth of a small call.
+        with torch_code.sizes_from_data():
+            return self.fn(*self.tensors(inputs)) or ()
+
+    def _arrays(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+        arrays = [to_array(each) for each in outputs]
+        for variable, array in zip(self._fgraph.outputs, arrays, strict=True):
+            if reference.is_array(variable) and not isinstance(array, np.ndarray | np.generic):
+                raise TypeError(f"an output is a Python {type(array).__name__}, not a tensor")
+        if self.options.device.type == "meta":
+            # Shared variables must not be overwritten with values that were never computed.
+            for output, shared in (self._fgraph.update_mapping or {}).items():
+                arrays[output] = inputs[shared]
+        return arrays
+
+    def _prepare_fallbacks(self, inputs: Sequence[Any]) -> None:
+        """On `meta`, only a run on the CPU can tell the shapes that `perform` gives."""
+        graph = self._code.graph
+        with hub.muted():
+            values = reference.Evaluate(graph).values(inputs)
+        for index, performed in self._code.performed.items():
+            outputs = graph.nodes[index].outputs
+            performed.prepared = [values[each] for each in outputs if each in values]
+
+    def _first_call(self, inputs: Sequence[Any]) -> list[Any]:
+        if self.options.device.type != "meta":
+            try:
+                found = self.disagreements(inputs)
+            except stepping.Unperformable as refusal:
+                self._explain(refusal.fault.error, refusal.fault)
+            except Exception as error:
+                self._explain(error, self._fault(inputs, error))
+            if found:
+                self._build(self.fallbacks | found)
+        while True:
+            try:
+                outputs = self._run(inputs)
+            except Exception as error:
+                fault = self._fault(inputs, error)
+                fixable = fault and fault.avoidable and not self.options.fullgraph
+                if fault is None or not fixable or fault.path[0] in self.fallbacks:
+                    self._explain(error, fault)
+                self._build(self.fallbacks | {fault.path[0]: fault.note})
+            else:
+                self.on_trial = False
+                return outputs
+
+    def disagreements(self, inputs: Sequence[Any]) -> dict[int, str]:
+        code, tensors = self._code, self.tensors(inputs)
+        device = self.options.device
+        return stepping.disagreements(code.function, code.graph, tensors, device, self.fallbacks)
+
+    def _fault(self, inputs: Sequence[Any], error: Exception) -> stepping.Fault | None:
+        code = self._code
+        try:
+            tensors = self.tensors(inputs)
+        except (TypeError, RuntimeError):
+            # The device does not take an input, and the error says so.
+            return None
+        source_map = map_source(self._fgraph, code.function)
+        return stepping.find_fault(code.function, code.graph, tensors, source_map, error)
+
+    def _explain(self, error: BaseException, fault: stepping.Fault | None) -> NoReturn:
+        if fault is None:
+            raise error
+        advice: Remedy | None = None
+        if self.options.fullgraph and fault.error is error and fault.avoidable:
+            advice = AllowBreaks(None)
+        elif fault.avoidable and not self.options.fallback:
+            advice = AllowFallback(None)
+        elif self.options.device.type == "meta":
+            advice = UseRealDevice(None)
+        source_map = map_source(self._fgraph, self._code.function)
+        explained = failures.call_error(source_map, fault.path, fault.note, fault.error, advice)
+        self.failure = explained.marks
+        raise explained from fault.error
+
+
+def _may_size_from_data(graph: Graph) -> bool:
+    for node in graphs.every_node(graph):
+        classes = graphs.op_classes(node)
+        indexes = any(name.startswith("Advanced") for name in classes)
+        masks = any(getattr(each.type, "dtype", "") == "bool" for each in node.inputs[1:])
+        scalar = "ScalarOp" in classes
+        if masks if indexes else not (scalar or classes & _PLAIN_SHAPES):
+            return True
+    return False
+
+
+class InspectedPytorchLinker(OwnLinker, PytorchLinker):  # type: ignore[misc]
+    """Holds only options. What belongs to one function is in its `Program`."""
+
+    def __init__(self, options: Options, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.options = options
+
+    def program(self, input_storage: Any, storage_map: Any) -> Program:
+        return Program(self.fgraph, self.options)
+
+    def __repr__(self) -> str:
+        return f"InspectedPytorchLinker({self.options})"

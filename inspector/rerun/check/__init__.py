@@ -1,0 +1,1 @@
+"""`check`: comparing each stage's results with a reference."""

@@ -1,0 +1,220 @@
+"""Assembles one process's trace events into compilations.
+
+All that the events tell is interpreted here. They do not say where a call begins, or what all the
+causes of a recompile are: a live recording sees that for itself, and the log reader infers it.
+"""
+
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from inspector.model import Break, Compilation, Sizes, Span
+from inspector.observe.privacy import redact, shorten
+from inspector.torch_trace.artifacts import Artifacts
+from inspector.torch_trace.events import PHASE, Event, count
+from inspector.torch_trace.guard_changes import Examples
+from inspector.torch_trace.parsers import metrics as parsed
+from inspector.torch_trace.parsers.breaks import is_prelude, parse_break
+from inspector.torch_trace.parsers.graphs import devices
+
+#: The events that a compile can begin with. One that dynamo refuses may have only the last.
+OPENERS = ("recompile_reasons", "dynamo_start", "compilation_metrics")
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    name: str
+
+
+@dataclass(eq=False)
+class Compile:
+    """One try of dynamo at one frame. It may end with a graph, without one, or in an error."""
+
+    #: Torch's id. That of `compilation` may get a suffix, to be unique in a recording.
+    id: str
+    compilation: Compilation
+    artifacts: Artifacts
+    rank: int | None = None
+    code: Frame | None = None
+    #: The stack above the frame. Torch leaves out its two innermost entries.
+    callers: tuple[Frame, ...] = ()
+    #: Torch's own account of why the earlier entries missed.
+    reasons: str = ""
+    #: Each break, with the user's stack at it.
+    breaks: list[tuple[Break, list[tuple[str, int]]]] = field(default_factory=list)
+    examples: Examples = field(default_factory=Examples)
+    started: bool = False
+    finished: bool = False
+    #: If dynamo refused because of the recompile limit, that limit; 0 if it does not say.
+    refused_at: int | None = None
+    #: True if it failed on code that dynamo cannot trace, and not in a backend or the user's code.
+    unsupported: bool = False
+    #: True if dynamo then ran the frame eagerly, so that the failure never reached the user.
+    gave_up: bool = False
+
+    @property
+    def frame(self) -> str:
+        return self.id.rpartition("/")[0]
+
+
+class Assembler:
+    def __init__(self, new_artifacts: Callable[[], Artifacts]) -> None:
+        #: The newest compile under each of torch's ids. Its backward graph is compiled later.
+        self.compiles: dict[str, Compile] = {}
+        self.environment: dict[str, str] = {}
+        #: File names by the number that stands for each in a stack.
+        self.files: dict[int, str] = {}
+        self._new_artifacts = new_artifacts
+        self._phase_starts: dict[tuple[str, str], list[float]] = defaultdict(list)
+        self._layouts: dict[tuple[Any, Any], tuple[Sizes, Sizes]] = {}
+        self._handlers: dict[str, Callable[[Compile, Event], None]] = {
+            "dynamo_start": self._start,
+            "recompile_reasons": self._reasons,
+            "dynamo_graph_break_reason": self._break,
+            "describe_tensor": self._tensor,
+            "describe_source": self._source,
+            "create_symbol": self._symbol,
+            "compilation_metrics": self._metrics,
+            "bwd_compilation_metrics": self._backward_metrics,
+        }
+
+    def wants(self, name: str) -> bool:
+        return name == PHASE or name in self._handlers or Artifacts.takes(name)
+
+    def open(self, compile_id: str, compilation: Compilation, artifacts: Artifacts) -> Compile:
+        """Has the events under this id fill in `compilation`."""
+        compilation._add_step(artifacts.build)
+        self.compiles[compile_id] = Compile(compile_id, compilation, artifacts)
+        return self.compiles[compile_id]
+
+    def take(self, event: Event) -> Compile | None:
+        """Takes the next event, and returns the compile that it adds to."""
+        if not event.compile_id or not self.wants(event.name):
+            return None
+        if event.name == PHASE:
+            self._phase(event)
+            return None
+        compile_ = self.compiles.get(event.compile_id)
+        if compile_ is None or _begins_another(event, compile_):
+            compilation = Compilation(event.compile_id, "", started=event.time)
+            compile_ = self.open(event.compile_id, compilation, self._new_artifacts())
+            compile_.rank = event.rank
+        self._handlers.get(event.name, self._artifact)(compile_, event)
+        return compile_
+
+    def _phase(self, event: Event) -> None:
+        # The outermost phase begins before the compile's first event, and ends after its last.
+        name, begins = event.data
+        starts = self._phase_starts[event.compile_id, name]
+        if begins:
+            starts.append(event.time)
+            return
+        compile_ = self.compiles.get(event.compile_id)
+        if starts and compile_:
+            compilation, start = compile_.compilation, starts[-1]
+            compilation.spans.append(Span(sys.intern(name), start, max(event.time - start, 0.0)))
+            compilation.started = min(compilation.started or start, start)
+        del starts[-1:]
+        if not starts:
+            del self._phase_starts[event.compile_id, name]
+
+    def _artifact(self, compile_: Compile, event: Event) -> None:
+        compilation, artifacts = compile_.compilation, compile_.artifacts
+        if artifacts.take(event.name, event.payload, late=compile_.finished):
+            compilation.device = compilation.device or ", ".join(devices(event.payload))
+        compilation.disk_cache = artifacts.disk_cache
+        compilation._refresh()
+
+    def _start(self, compile_: Compile, event: Event) -> None:
+        compile_.started = True
+        stack = [
+            Frame(
+                self.files.get(each["filename"], ""), count(each["line"]), sys.intern(each["name"])
+            )
+            for each in event.data["stack"]
+        ]
+        compile_.callers, compile_.code = tuple(stack[:-1]), stack[-1]
+
+    def _reasons(self, compile_: Compile, event: Event) -> None:
+        compile_.reasons = event.payload
+
+    def _break(self, compile_: Compile, event: Event) -> None:
+        if not is_prelude(event.payload):
+            compile_.breaks.append(parse_break(event.payload))
+
+    def _tensor(self, compile_: Compile, event: Event) -> None:
+        tensor = event.data
+        layout = _sizes(tensor["size"]), _sizes(tensor.get("stride") or ())
+        self._layouts[tensor["describer_id"], tensor["id"]] = layout
+
+    def _source(self, compile_: Compile, event: Event) -> None:
+        layout = self._layouts.get((event.data["describer_id"], event.data["id"]))
+        if layout and not compile_.artifacts.guard_tree:
+            compile_.examples.layouts[sys.intern(event.data["source"])] = layout
+
+    def _symbol(self, compile_: Compile, event: Event) -> None:
+        if re.search(r"[LG]\['", source := event.data["source"]) and not compile_.finished:
+            compile_.artifacts.symbols[sys.intern(event.data["symbol"])] = source
+            compile_.examples.numbers[source] = str(event.data["val"])
+
+    def _metrics(self, compile_: Compile, event: Event) -> None:
+        compile_.finished = True
+        self._layouts.clear()
+        compilation, metrics = compile_.compilation, event.data
+        compilation.seconds, compilation.timings = parsed.seconds(metrics), parsed.timings(metrics)
+        compilation.symbols = compile_.artifacts.named_symbols()
+        if metrics.get("co_name") and not (compile_.code and compile_.code.file):
+            file, name = sys.intern(metrics["co_filename"]), sys.intern(metrics["co_name"])
+            compile_.code = Frame(file, count(metrics["co_firstlineno"]), name)
+        if version := metrics.get("pytorch_version"):
+            self.environment["torch"] = sys.intern(str(version))
+        if limit := parsed.recompile_limit(metrics):
+            self.environment["recompile_limit"] = str(limit)
+        kind = re.sub(r"<class '(?:.*\.)?(\w+)'>", r"\1", metrics.get("fail_type") or "")
+        reason = (metrics.get("fail_reason") or "").strip()
+        if re.search(
+            r"(?i)recompile.limit (exceeded|reached)|RecompileLimit", f"{kind} {reason[:600]}"
+        ):
+            compile_.refused_at = limit
+        elif kind:
+            self._failed(compile_, kind, reason, metrics)
+        else:
+            compilation.entries, compilation.limit = (
+                count(metrics.get("cache_size") or 0) + 1,
+                limit,
+            )
+
+    def _failed(self, compile_: Compile, kind: str, reason: str, metrics: dict[str, Any]) -> None:
+        message = "\n".join(reason.split("\n")[:12])
+        compile_.compilation.error = shorten(redact(f"{kind}: {message}"), 2000)
+        compile_.compilation.interrupted = kind == "KeyboardInterrupt"
+        compile_.unsupported = kind.endswith(("Unsupported", "SkipFrame"))
+        compile_.gave_up = compile_.unsupported and bool(compile_.breaks)
+        if kind == "Unsupported" and not compile_.breaks and "Explanation:" in reason:
+            # Under `fullgraph=True` a break is raised instead of logged.
+            file, line = (
+                metrics.get("fail_user_frame_filename"),
+                metrics.get("fail_user_frame_lineno"),
+            )
+            text = f"Graph break in user code at {file}:{line}\nGraph Break Reason: {reason}"
+            compile_.breaks.append(parse_break(text))
+
+    def _backward_metrics(self, compile_: Compile, event: Event) -> None:
+        compilation = compile_.compilation
+        if not event.data.get("is_runtime") and (seconds := parsed.seconds(event.data)):
+            compilation.seconds += seconds
+            compilation.timings["backward"] = compilation.timings.get("backward", 0.0) + seconds
+
+
+def _begins_another(event: Event, known: Compile) -> bool:
+    """Ids start again after `torch._dynamo.reset()`, and a refused compile uses none up."""
+    was_cut_short = known.started and event.name != "compilation_metrics"
+    return event.name in OPENERS and (known.finished or was_cut_short)
+
+
+def _sizes(values: Any) -> Sizes:
+    return tuple(value if type(value) is int else None for value in values)

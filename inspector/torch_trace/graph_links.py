@@ -1,0 +1,164 @@
+"""Which earlier node each node of a printed graph came from.
+
+Text replayed from the disk cache has no provenance, and cites the lines of whichever function
+filled the cache. The graphs still run in the same order as today's dynamo graph, so they can be
+aligned with it.
+"""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Mapping
+
+from inspector.model import Location, Node, NodeKind, Stage
+from inspector.torch_trace.parsers.graphs import op_name
+
+_BEAM = 12
+_LOOKAHEAD = 12
+# The ATen operation at the heart of each call whose name does not give it away.
+_CORES = {
+    "linear": ("addmm", "mm", "bmm"),
+    "matmul": ("mm", "bmm", "mv"),
+    "truediv": ("div",),
+    "transpose": ("permute",),
+    "t": ("permute",),
+    "reshape": ("view",),
+    "contiguous": ("clone",),
+    "getitem": ("slice", "select", "index"),
+    "to": ("convert_element_type",),
+    "float": ("convert_element_type",),
+    "gelu": ("erf", "tanh"),
+    "softmax": ("amax", "exp"),
+    "layer_norm": ("var_mean", "rsqrt"),
+    "conv2d": ("convolution",),
+}
+
+
+def operations(stage: Stage) -> list[Node]:
+    return [node for node in stage.nodes if node.kind == NodeKind.OP and "." not in node.name]
+
+
+def inputs(stage: Stage) -> list[Node]:
+    return [node for node in stage.nodes if node.kind == NodeKind.INPUT and "." not in node.name]
+
+
+def align_forward(aten: Stage, dynamo: Stage, input_origins: Mapping[str, str]) -> dict[str, str]:
+    """Assigns each ATen operation to a dynamo operation, keeping both in order (a beam search)."""
+    # Inner graphs count too: AOTAutograd inlines some, such as a checkpointed function's.
+    calls = [n for n in dynamo.nodes if n.kind == NodeKind.OP and not n.type.startswith("Sym")]
+    ops = [node for node in operations(aten) if not node.type.startswith("Sym")]
+    same_code: dict[str, list[int]] = defaultdict(list)
+    for position, call in enumerate(calls):
+        same_code[_code(call)].append(position)
+    beam = {-1: 0.0}
+    trail: list[dict[int, int]] = []
+    previous = None
+    for op in ops if calls else ():
+        read = {input_origins[name] for name in op.inputs if name in input_origins}
+        peers = same_code.get(_code(op)) if op.location else None
+        scores: dict[int, float] = {}
+        came_from: dict[int, int] = {}
+        for at, score in beam.items():
+            if peers:
+                start = bisect_right(peers, at)
+                ahead = peers[start : start + _LOOKAHEAD]
+            else:
+                ahead = list(range(at + 1, min(at + 1 + _LOOKAHEAD, len(calls))))
+            for to in ahead if at < 0 else [at, *ahead]:
+                total = score + _affinity(op, calls[to], read) + _step(previous, op, calls, at, to)
+                if total > scores.get(to, float("-inf")):
+                    scores[to], came_from[to] = total, at
+        beam = dict(sorted(scores.items(), key=lambda item: -item[1])[:_BEAM])
+        trail.append(came_from)
+        previous = op
+    origins = {}
+    at = next(iter(beam))
+    for op, came_from in zip(reversed(ops), reversed(trail), strict=False):
+        if op.location:
+            origins[op.name] = calls[at].name
+        at = came_from[at]
+    return origins
+
+
+def _code(node: Node) -> str:
+    return node.location.code if node.location else ""
+
+
+def _affinity(op: Node, call: Node, read: set[str]) -> float:
+    name, called = op_name(op.op), op_name(call.op).strip("_")
+    alike = name in (called, called.removeprefix("i"), *_CORES.get(called, ()))
+    alike = alike or (len(called) > 4 and called in name)
+    if name.startswith("auto_functionalized") and call.op in op.arguments.split(",")[0]:
+        return 8
+    return 4 * (_code(op) == _code(call)) + 0.5 * alike + 2 * bool(read.intersection(call.inputs))
+
+
+def _step(previous: Node | None, op: Node, calls: list[Node], at: int, to: int) -> float:
+    if previous is None or (op.location is None and at >= 0):
+        return -0.1 * (to - at)
+    if to == at:
+        return 0 if previous.location in (op.location, None) else -6
+    # A call ends on a node of its own type, and the next call takes up that node or nothing.
+    ends_well = previous.type == calls[at].type
+    chained = (previous.name in op.inputs) == (calls[at].name in calls[to].inputs)
+    return (1.5 if ends_well else -1) + 0.5 * chained - 0.2 * (to - at - 1)
+
+
+def align_backward(
+    backward: Stage, aten: Stage, cited: Mapping[str, Location | None]
+) -> dict[str, str]:
+    """Assigns each backward operation to a forward one that cites the same line.
+
+    `cited` holds what the forward text cites. A gradient reads the values that its forward
+    operation read, which tells apart the calls on one line and the runs of that line.
+    """
+    forward = operations(aten)
+    position = {node.name: index for index, node in enumerate(forward)}
+    on_line: dict[Location | None, list[int]] = defaultdict(list)
+    users: dict[str, list[int]] = defaultdict(list)
+    sizes = {node.name for node in aten.nodes if node.type.startswith("Sym")}
+    for index, node in enumerate(forward):
+        on_line[cited[node.name]].append(index)
+        for name in set(node.inputs) - sizes:
+            users[name].append(index)
+    found: dict[str, int] = {}
+    cursor = len(forward)
+    gradients = [op for op in operations(backward) if op.name not in position]
+    for op in gradients:
+        peers = on_line.get(op.location, []) if op.location else []
+        if not peers:
+            continue
+        readers = [index for name in op.inputs for index in users.get(name, ())]
+        results = [position[name] for name in op.inputs if name in position and name not in sizes]
+        handed_on = [found[name] for name in op.inputs if name in found]
+        on_this_line = (
+            [index for index in group if cited[forward[index].name] == op.location]
+            for group in (readers, results, handed_on)
+        )
+        if candidates := next(filter(None, on_this_line), None):
+            cursor = min(candidates, key=lambda index, near=cursor: abs(index - near))  # type: ignore[misc]
+        else:
+            cursor = peers[max(bisect_right(peers, min(handed_on, default=cursor)) - 1, 0)]
+        found[op.name] = cursor
+    origins = {name: forward[index].name for name, index in found.items()}
+    return origins | {op.name: op.name for op in operations(backward) if op.name in position}
+
+
+def align_passes(after: Stage, before: Stage) -> dict[str, str]:
+    """Inductor's passes keep names. A new node stands for a vanished user of its inputs."""
+    kept = {node.name for node in after.nodes}
+    earlier = {node.name: node for node in before.nodes}
+    replaced_users: dict[str, list[Node]] = defaultdict(list)
+    for node in before.nodes:
+        for name in node.inputs if node.name not in kept else ():
+            replaced_users[name].append(node)
+    origins: dict[str, str] = {}
+    for node in after.nodes:
+        if node.name in earlier:
+            origins[node.name] = node.name
+            continue
+        sources = [origins[name] for name in node.inputs if name in origins]
+        candidates = [earlier[name] for name in sources if name not in kept]
+        candidates += [user for name in sources for user in replaced_users[name]]
+        if candidates:
+            origins[node.name] = max(candidates, key=lambda c: _code(c) == _code(node)).name
+    return origins

@@ -1,0 +1,147 @@
+"""Which nodes of inductor's graph each kernel computes.
+
+On a disk-cache hit there is no scheduler to ask, so this follows the data: a buffer that is
+returned, or passed to a library call, pins down the node that it holds.
+"""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from inspector.model import Node, NodeKind, Stage
+from inspector.torch_trace.parsers.graphs import op_name
+from inspector.torch_trace.parsers.kernels import Launch, Wrapper, split_arguments
+
+VIEWS = {
+    *("view", "reshape", "permute", "expand", "unsqueeze", "squeeze", "slice", "select"),
+    *("t", "transpose", "alias", "split", "split_with_sizes", "getitem", "as_strided"),
+}
+
+
+def members_from_scheduler(
+    wrapper: Wrapper, buffer_origins: Mapping[str, Sequence[str]]
+) -> dict[str, set[str]]:
+    return {
+        launch.node.name: {name for each in launch.writes for name in buffer_origins.get(each, ())}
+        for launch in wrapper.launches
+    }
+
+
+def members_from_text(wrapper: Wrapper, graph: Stage) -> dict[str, set[str]]:
+    return _Flow(wrapper, graph).members()
+
+
+class _Flow:
+    def __init__(self, wrapper: Wrapper, graph: Stage) -> None:
+        self.launches = wrapper.launches
+        self.nodes = {node.name: node for node in graph.nodes if "." not in node.name}
+        self.writer = {buffer: launch for launch in self.launches for buffer in launch.writes}
+        #: The node that each buffer is known to hold.
+        self.holds: dict[str, str] = {}
+        self.external: dict[str, str] = {}
+        for launch in self.launches:
+            if launch.external:
+                self._match_external(launch)
+        self.library_nodes = set(self.external.values())
+        for node in self.nodes.values():
+            if node.kind == NodeKind.OUTPUT:
+                results = split_arguments(re.sub(r"^[(\[]|[)\]]$", "", node.arguments))
+                self._pin(wrapper.results, results)
+
+    def _base(self, name: str) -> str:
+        """The node whose storage a chain of views reads."""
+        while (node := self.nodes[name]).inputs and op_name(node.op) in VIEWS:
+            if node.inputs[0] not in self.nodes:
+                break
+            name = node.inputs[0]
+        return name
+
+    def _pin(self, buffers: Iterable[str], names: Iterable[str]) -> None:
+        for buffer, name in zip(buffers, names, strict=False):
+            launch = self.writer.get(buffer)
+            if launch and not launch.external and name in self.nodes:
+                self.holds.setdefault(buffer, name)
+
+    def _tensor_inputs(self, node: Node) -> list[str]:
+        known = (self.nodes[name] for name in node.inputs if name in self.nodes)
+        return [each.name for each in known if not each.type.startswith("Sym")]
+
+    def _match_external(self, launch: Launch) -> None:
+        wanted = op_name(launch.node.op).strip("_")
+        taken = set(self.external.values())
+        sources = set(launch.reads)
+        sources |= {self.external.get(name, name) for name in launch.node.inputs}
+
+        def evidence(node: Node) -> tuple[int, bool]:
+            bases = {self._base(name) for name in self._tensor_inputs(node)}
+            aliases = {node.name, *(name for _, name in node.origins)}
+            return len(bases & sources), bool(aliases & set(launch.hinted[-1:]))
+
+        candidates = [
+            node
+            for node in self.nodes.values()
+            if node.name not in taken and op_name(node.op).strip("_") == wanted
+        ]
+        if candidates:
+            node = max(candidates, key=evidence)
+            self.external[launch.node.name] = node.name
+            if len(operands := self._tensor_inputs(node)) == len(launch.reads):
+                self._pin(launch.reads, operands)
+
+    def members(self) -> dict[str, set[str]]:
+        found = {kernel: {name} for kernel, name in self.external.items()}
+        claimed: set[str] = set()
+        pinned = {self._base(name) for name in self.holds.values()}
+        for launch in self.launches:
+            if launch.external:
+                continue
+            stored = self._readable(launch, found)
+            held = {self.holds[each] for each in launch.writes if each in self.holds}
+            targets = set(map(self._base, held))
+            stored -= held | targets
+            if any(each not in self.holds for each in launch.writes):
+                targets |= self._computable(stored) - claimed - pinned
+            found[launch.node.name] = self._ancestors(targets, stored)
+            claimed |= found[launch.node.name]
+        return found
+
+    def _readable(self, launch: Launch, found: dict[str, set[str]]) -> set[str]:
+        """The nodes whose values this kernel may load instead of computing."""
+        stored = set()
+        for buffer in launch.reads:
+            writer = self.writer.get(buffer)
+            if buffer in self.holds:
+                stored |= {self.holds[buffer], self._base(self.holds[buffer])}
+            elif writer and writer is not launch and writer.node.name in found:
+                stored |= found[writer.node.name]
+            else:
+                stored.add(buffer)
+        return stored
+
+    def _is_fusable(self, node: Node) -> bool:
+        return (
+            node.kind == NodeKind.OP
+            and node.name not in self.library_nodes
+            and not node.type.startswith("Sym")
+        )
+
+    def _computable(self, stored: set[str]) -> set[str]:
+        """The nodes that follow from the stored ones, leaving out bare views and constants."""
+        known = set(stored)
+        dependent = set(stored)
+        for node in self.nodes.values():
+            inputs = self._tensor_inputs(node)
+            if self._is_fusable(node) and known.issuperset(inputs):
+                known.add(node.name)
+                if not stored or dependent.intersection(inputs):
+                    dependent.add(node.name)
+        return {n for n in dependent - stored if op_name(self.nodes[n].op) not in VIEWS}
+
+    def _ancestors(self, targets: set[str], stored: set[str]) -> set[str]:
+        members: set[str] = set()
+        pending = list(targets)
+        while pending:
+            node = self.nodes[pending.pop()]
+            if node.name not in members and node.name not in stored and self._is_fusable(node):
+                members.add(node.name)
+                pending += self._tensor_inputs(node)
+        return members

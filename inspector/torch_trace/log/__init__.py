@@ -1,0 +1,1 @@
+"""Reading a `TORCH_TRACE` log."""

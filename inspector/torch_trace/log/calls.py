@@ -1,0 +1,144 @@
+"""Groups a log's compiles into calls, since a log does not say where a call begins."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+from inspector.model import Cause, Journal, Limit, Location, Outcome
+from inspector.observe.hub import OpenCall
+from inspector.observe.sources import in_package
+from inspector.torch_trace.assembler import Compile, Frame
+from inspector.torch_trace.log.causes import explain
+from inspector.torch_trace.parsers.stacks import plain_function, resumed_name
+
+
+@dataclass(slots=True)
+class _InferredCall(OpenCall):
+    callers: tuple[Frame, ...] = ()
+    frames: set[str] = field(default_factory=set)
+    #: Every line on the stack at one of its graph breaks.
+    broke_at: set[tuple[str, int]] = field(default_factory=set)
+    started: float = 0.0
+    seconds: float = 0.0
+    error: str = ""
+
+    def holds(self, compile_: Compile, owner: str | None) -> bool:
+        depth, callers = len(self.callers), compile_.callers
+        if compile_.frame in self.frames or self.error or callers[:depth] != self.callers:
+            return False
+        if len(callers) == depth or not self.broke_at:
+            return owner == self.function and _resumes(compile_)
+        # The first caller that the outermost frame's stack left out is the line of the call.
+        site = callers[depth]
+        return (site.file, site.line) in self.broke_at or in_package(site.file, "torch")
+
+
+class CallGrouper:
+    """Writes compiles into a journal as calls, compilations, breaks and limits."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._call: _InferredCall | None = None
+        #: By frame, the compiles that left a cache entry.
+        self._entries: dict[str, list[Compile]] = {}
+        self._kept: set[Compile] = set()
+        #: The compiled callable in whose call a function was last compiled.
+        self._owners: dict[tuple[str, str], str] = {}
+        #: Whether a function was first compiled inside the call of another.
+        self._is_inner: dict[Frame, bool] = {}
+        self._ids: Counter[str] = Counter()
+
+    def add(self, compile_: Compile) -> None:
+        if compile_.id.endswith("/0"):
+            self._entries.pop(compile_.frame, None)
+        earlier, compilation = self._entries.setdefault(compile_.frame, []), compile_.compilation
+        previous, causes = explain(compile_, earlier) if compile_.reasons else (None, [])
+        if compile_.code is None and earlier:
+            compile_.code, compile_.callers = earlier[-1].code, earlier[-1].callers
+        # A compile that was refused has no guards to tell its class by.
+        whole = _name(earlier[-1] if earlier and compile_.refused_at is not None else compile_)
+        name = compilation.function = resumed_name(
+            whole, compile_.code.name if compile_.code else ""
+        )
+        compilation.continues = whole if _resumes(compile_) else ""
+        call = self._call_of(compile_, whole)
+        call.seconds += compilation.seconds
+        # What a resumed frame is handed changes only because the call's inputs did.
+        call.blame([each for each in causes if not (_resumes(compile_) and _echoes(each, call))])
+        for site, stack in compile_.breaks:
+            call.broke_at.update(stack)
+            skipped = name if site.skipped else ""
+            self._journal.add_break(replace(site, function=call.function, skipped=skipped))
+        if compile_.refused_at is not None:
+            if all(known.function != name for known in self._journal.limits):
+                limit = Limit(name, compile_.refused_at or len(earlier), tuple(causes))
+                self._journal.limits.append(limit)
+            return
+        if not compilation.error:
+            earlier.append(compile_)
+        call.error = compilation.error = "" if compile_.gave_up else compilation.error
+        if not compile_.finished:
+            self._journal.note(f"The log is cut off inside compile {compile_.id}, of `{name}`.")
+            compilation.error = "The log ends before this compile does."
+        if compile_.artifacts.texts or call.error:
+            self._keep(compile_, causes, previous)
+            call.add(compilation, Outcome.RECOMPILE if causes else Outcome.COMPILE)
+
+    def _call_of(self, compile_: Compile, name: str) -> _InferredCall:
+        code = compile_.code or Frame("", 0, "")
+        key = code.file, plain_function(code.name)
+        owner = self._owners.get(key)
+        inner = _resumes(compile_) or self._is_inner.get(code)
+        if self._call is None or inner is False or not self._call.holds(compile_, owner):
+            self.close_call()
+            function, started = owner if owner and inner else name, compile_.compilation.started
+            self._call = _InferredCall(function, callers=compile_.callers, started=started)
+        self._is_inner.setdefault(code, bool(self._call.frames))
+        self._call.frames.add(compile_.frame)
+        self._owners[key] = self._call.function
+        return self._call
+
+    def close_call(self) -> None:
+        call, self._call = self._call, None
+        if call and (call.compilations or call.causes or call.broke_at):
+            self._journal.calls.add(call.finished(call.started, call.seconds, call.error))
+
+    def _keep(self, compile_: Compile, causes: list[Cause], previous: Compile | None) -> None:
+        compilation, artifacts, code = compile_.compilation, compile_.artifacts, compile_.code
+        self._ids[compile_.id] += 1
+        if self._ids[compile_.id] > 1:
+            compilation.id += f".{self._ids[compile_.id]}"
+        # A log does not name the backend, and only inductor leaves marks of its own.
+        compilation.backend = "inductor" if {"inductor", "kernels"} & artifacts.texts.keys() else ""
+        compilation.location, compilation.causes = code and Location(*code[:2]), tuple(causes)
+        compilation.previous = previous.compilation.id if previous in self._kept else None
+        compilation._guard_tree = artifacts.guard_tree
+        self._kept.add(compile_)
+        self._journal.compilations.append(compilation)
+
+
+def _resumes(compile_: Compile) -> bool:
+    return compile_.code is not None and plain_function(compile_.code.name) != compile_.code.name
+
+
+def _echoes(cause: Cause, call: OpenCall) -> bool:
+    change = cause.kind, cause.before, cause.after
+    return any(change == (known.kind, known.before, known.after) for known in call.causes)
+
+
+def _name(compile_: Compile) -> str:
+    """A method goes by its class, which only the guard on `self` tells."""
+    if compile_.code is None:
+        return f"frame {compile_.frame}"
+    name = plain_function(compile_.code.name)
+    wrapper = name == "inner" and in_package(compile_.code.file, "torch")
+    holder = "fn" if wrapper else "self"
+    tree = compile_.artifacts.guard_tree
+    start = tree.find(f"source=L['{holder}'], ")
+    found = start >= 0 and re.search(r"type=<class '(?:.*?\.)?(\w+)'>", tree[start : start + 500])
+    if found and found[1] not in ("function", "method"):
+        # A module's call leads to `forward`, whatever a decorator calls the function around it.
+        by_module = any(each.name == "_wrapped_call_impl" for each in compile_.callers[-3:])
+        decorated = by_module and re.search(r"source=L\['(?:kw)?args'\]", tree)
+        name = f"{found[1]}.{'forward' if wrapper or decorated else name}"
+    return name

@@ -1,0 +1,1 @@
+"""Parsers of the text that torch prints. None of them runs that text."""

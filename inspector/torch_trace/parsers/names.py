@@ -1,0 +1,102 @@
+"""Dynamo's sources, such as `L['self']._modules['drop'].training`, as the user would write them."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+from inspector.model import Path, Role, Root
+from inspector.observe.privacy import redact
+
+#: How sources begin: a value pending at a graph break, a NumPy array, and a mode on the stack.
+STACK, FROM_NUMPY, MODE = "___stack", "___from_numpy", "___get_torch_function_mode_stack_at"
+# Something that a subscript, an attribute or a call can follow: a name and its trailers.
+_PATH = r"[\w.]+(?:\[[^\[\]]*\][\w.]*)*"
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"G\['__builtins_dict__\w*'\]\['(\w+)'\]", r"\1"),
+        (r"dict\(type\(([^()]+)\)(?:\.__mro__\[\d+\])?\.__dict__\)\['(\w+)'\]", r"\1.\2"),
+        (r"G\['__optimizer_\w+'\]\(\)", "optimizer"),
+        (r"\bG\['__import_(?:__main__|builtins)'\]\.", ""),
+        (r"\bG\['__import_(\w+)'\]", lambda m: m[1].replace("_dot_", ".")),
+        (r"\bL\['___stack\d+'\]", "intermediate"),
+        (r"\b[LG]\['([^']+)'\]", r"\1"),
+        (r"\.(?:_modules|_parameters|_buffers|__dict__)\['([A-Za-z_]\w*)'\]", r".\1"),
+        (r"\._modules\['(\d+)'\]", r"[\1]"),
+        (r"\.(?:_modules|_parameters|_buffers)(?=\[|$|\))", ""),
+        (r"\.(?:__code__|__func__|fget|cell_contents)\b|\.__mro__\[\d+\]", ""),
+        (r"\.__dict__\b", ""),
+        (r"\benviron\._data(?:(\[)b?)?", r"environ\1"),
+        (r"\._(name|value)_\b", r".\1"),
+        (rf"\b(?:___from_numpy|___as_tensor|dict|type|list)\(({_PATH})\)(?:\.item\(\))?", r"\1"),
+        (rf"list\(dict\.keys\(({_PATH})\)\)\[(\d+)\]", r"\1.keys[\2]"),
+        (rf"\b(?:dict\.__getitem__|___\w+_getitem)\(({_PATH}), ([^()]+)\)", r"\1[\2]"),
+        (rf"\b(?:object\.__getattribute__|getattr)\(({_PATH}), ['\"](\w+)['\"]\)", r"\1.\2"),
+        (r"___get_torch_function_mode_stack_at\((\d+)\)", r"modes[\1]"),
+        (r"\b___(\w+)", r"\1"),
+    ]
+]
+
+
+_ROLES = [
+    (re.compile(pattern), role)
+    for pattern, role in [
+        (r"^___from_numpy", Role.ARRAY),
+        (r"\._modules$", Role.MODULE),
+        (r"\._buffers\[[^\]]*\]$", Role.BUFFER),
+        (r"\._(global_)?(forward|backward)_(pre_)?hooks$", Role.HOOKS),
+        (r"\benvironb?('\])?(\._data)?\[", Role.ENVIRONMENT),
+    ]
+]
+_UNNAMED = re.compile(r"(?<![\w.])args\[(\d{1,9})\]")
+
+
+def path_of(source: str, aliases: Mapping[str, str] | None = None) -> Path:
+    """`aliases` names the sources that hide their names."""
+    role = next((role for pattern, role in _ROLES if pattern.search(source)), Role.OTHER)
+    expression = _expression(source, aliases)
+    if unnamed := _UNNAMED.match(expression):
+        path = Path.of(f"_{expression[unnamed.end() :]}", Root.UNNAMED, role)
+        if path.name == "_":
+            return replace(path, name=str(int(unnamed[1]) + 1))
+    if STACK in source:
+        root = Root.INTERMEDIATE
+    elif "__closure__" in source:
+        root = Root.OTHER
+    else:
+        root = Root.GLOBAL if re.match(r"(\w+\()*G\[", source) else Root.ARGUMENT
+    return Path.of(_with_positions(expression), root, role)
+
+
+def user_name(source: str, aliases: Mapping[str, str] | None = None) -> str:
+    """As `path_of`, for display. It also takes an expression over several sources."""
+    return _with_positions(_expression(source, aliases))
+
+
+def _with_positions(expression: str) -> str:
+    name = _UNNAMED.sub(lambda found: f"argument {int(found[1]) + 1}", expression)
+    return re.sub(r"(argument \d+)(?=[.\[])", r"(\1)", name)
+
+
+def _expression(source: str, aliases: Mapping[str, str] | None) -> str:
+    name = source
+    for hidden in sorted(aliases or (), key=len, reverse=True):
+        if aliases and hidden in name:
+            name = name.replace(hidden, aliases[hidden])
+    name = redact(name)
+    name = re.sub(r"\b(?:L\[')?kwargs(?:'\])?\['(\w+)'\]", r"\1", name)
+    for _ in range(4):  # Wrappers nest, and each pass peels one.
+        before = name
+        for pattern, replacement in _REWRITES:
+            name = pattern.sub(replacement, name)  # type: ignore[call-overload]
+        if name == before:
+            break
+    name = re.sub(r"\.keys\[(\d+)\]", r".keys()[\1]", name)
+    return re.sub(r"\.size\(\)\[", ".shape[", name)
+
+
+def module_path(source: str, aliases: Mapping[str, str] | None = None) -> str:
+    """A module's path as `named_modules` gives it: `h.0.attn`."""
+    name = re.sub(r"\[slice\([^)]*\)\]", "", user_name(source, aliases))
+    name = re.sub(r"\['?([^\]']+)'?\]", r".\1", name)
+    return re.sub(r"^self(\.|$)", "", name)

@@ -1,0 +1,1 @@
+"""`trace` and `jit`: tracing with `make_fx`, and the specialization cache."""

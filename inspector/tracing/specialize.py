@@ -1,0 +1,361 @@
+"""`jit`: trace, compile, and cache under a key that can be read."""
+
+import itertools
+import time
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial, update_wrapper
+from types import MethodType
+from typing import Any
+
+import torch
+
+from inspector.causes.misses import Miss, nearest
+from inspector.compat.torch import private
+from inspector.errors import InspectorError
+from inspector.model import Cause, CauseKind, Compilation, Described, Journal
+from inspector.model.cache_table import CacheRow, CacheTable
+from inspector.observe import hub
+from inspector.observe.values import describe, error_text
+from inspector.ops.writes import storage_of
+from inspector.settings import settings
+from inspector.tracing import backends, devices, keys, recorder
+from inspector.tracing.arguments import (
+    Arguments,
+    Signature,
+    function_name,
+    modules_of,
+    require_callable,
+)
+from inspector.tracing.jit_records import (
+    add_guards,
+    describe_trace,
+    loop_nest,
+    new_compilation,
+    observing,
+)
+from inspector.tracing.recorder import Traced
+from inspector.tracing.transforms import as_traced, decomposition_table, transform, written_inputs
+
+#: How many specializations a function keeps. The one unused for longest goes first.
+CACHE_SIZE = 64
+
+_functions = itertools.count()
+
+
+class SpecializationWarning(UserWarning):
+    """A `jit` function compiled again."""
+
+
+def jit(
+    fn: Callable[..., Any],
+    /,
+    *,
+    static_argnums: int | Iterable[int] | None = (),
+    skip_specialization: bool = False,
+    decompose: bool | Mapping[Any, Callable[..., Any]] = False,
+    backend: str | backends.Backend = "inductor",
+    device: "str | torch.device | None" = None,
+) -> "Specialized":
+    """Traces and compiles `fn` once for each kind of call. Globals are not part of the key.
+
+    Arguments at `static_argnums` are keyed whole, by hash and equality. With `device`, inputs are
+    copied there, writes are copied back, and results stay there. `skip_specialization` runs the
+    first entry for every call, and gives wrong results for any call that would have missed it.
+    """
+    require_callable(fn, "jit")
+    fn = private.uncompiled_module(fn)
+    signature = Signature(fn)
+    placed = device is not None or settings.device
+    options = Options(
+        _static_names(static_argnums, signature),
+        bool(skip_specialization),
+        decomposition_table(decompose),
+        backends.find(backend),
+        backend if isinstance(backend, str) else function_name(backend),
+        devices.resolve(device) if placed else None,
+    )
+    return Specialized(fn, options)
+
+
+def _static_names(numbers: Any, signature: Signature) -> frozenset[str]:
+    names = set()
+    count = len(signature.positional)
+    for number in (
+        numbers if isinstance(numbers, Iterable) else [] if numbers is None else [numbers]
+    ):
+        if type(number) is not int:
+            raise InspectorError(f"static_argnums takes positions, but got {describe(number)}.")
+        if not -count <= number < count and (number < 0 or signature.rest is None):
+            raise InspectorError(
+                f"static_argnums has {number}, but the function has {count} positional parameters."
+            )
+        names.add(signature.name(number + count if number < 0 else number))
+    return frozenset(names)
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    static: frozenset[str]
+    skip_specialization: bool
+    table: dict[Any, Callable[..., Any]]
+    backend: backends.Backend
+    backend_name: str
+    device: torch.device | None
+
+
+@dataclass(eq=False)
+class _Entry:
+    key: keys.Key
+    traced: Traced
+    compiled: Callable[..., Any]
+    compilation: Compilation
+    code: Callable[[], str]
+    number: int
+    #: The name of each input that a call supplies, or the tensor itself if the code captured it.
+    sources: list[str | torch.Tensor]
+    #: What the captured tensors were like.
+    captured: keys.Key
+    written: list[int]
+    keys_offsets: bool
+    hits: int = 0
+
+    @cached_property
+    def token(self) -> object:
+        return frozenset(self.key.items())
+
+    def captured_now(self) -> keys.Key:
+        held = zip(self.traced.names, self.sources, strict=True)
+        return {n: keys.tensor_field(n, t) for n, t in held if isinstance(t, torch.Tensor)}
+
+    def differences(self, key: keys.Key, named: Mapping[str, Any]) -> list[Cause]:
+        key = keys.with_offsets(key, named) if self.keys_offsets else key
+        return keys.differences(self.captured | self.key, self.captured_now() | key)
+
+
+class Specialized:
+    """What `jit` returns. The cache is this object's own, and goes when it does."""
+
+    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
+        update_wrapper(self, fn, updated=())
+        self._fn = fn
+        self._options = options
+        self._name = function_name(fn)
+        self._signature = Signature(fn)
+        self._entries: OrderedDict[object, _Entry] = OrderedDict()
+        self._id = next(_functions)
+        self._numbers = itertools.count()
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return repr(self._cache_table())
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        return self._cache_table()._repr_mimebundle_(**options)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or recorder.is_tracing():
+            return self._fn(*args, **kwargs)
+        with hub.call(self._name) as call:
+            arguments = Arguments(self._signature, args, kwargs, self._options.static)
+            # The modes on the stack are in the key, and what they do is in the graph.
+            with private.no_torch_function():
+                state, key, entry = self._look_up(arguments)
+            if entry is None:
+                entry = self._build(key, arguments, state, call)
+            else:
+                entry.hits += 1
+                if not self._options.skip_specialization:
+                    with recorder.lock:
+                        self._keep(entry)
+                call.ran(entry.compilation)
+            with as_traced():
+                return self._run(entry, {**state, **arguments.leaves})
+
+    def _look_up(
+        self, arguments: Arguments
+    ) -> tuple[dict[str, torch.Tensor], keys.Key, _Entry | None]:
+        """The tensors of the call's modules, its key, and the entry that fits it."""
+        modules = modules_of(self._fn, arguments)
+        state = keys.module_tensors(modules)
+        if self._options.skip_specialization and self._entries:
+            return state, {}, next(iter(self._entries.values()))
+        key = keys.make_key(arguments, self._options.static, modules, state, self._options.device)
+        # Leaving out an argument is the same call as passing its default.
+        for name, default in self._signature.defaults.items():
+            if name not in arguments.given and isinstance(default, int | float | str | None):
+                key[name] = keys.value_field(name, default)
+        order = tuple(name for name in arguments.keywords if not self._signature.declares(name))
+        if len(order) > 1:
+            key["the order of keywords"] = keys.Setting(
+                CauseKind.CONTAINER, Described(", ".join(order))
+            )
+        entry = self._entries.get(frozenset(key.items())) or self._entries.get(
+            frozenset(keys.with_offsets(key, {**state, **arguments.leaves}).items())
+        )
+        return state, key, entry if entry and entry.captured == entry.captured_now() else None
+
+    def _keep(self, entry: _Entry) -> None:
+        self._entries[entry.token] = entry
+        self._entries.move_to_end(entry.token)
+        if len(self._entries) > CACHE_SIZE:
+            self._entries.popitem(last=False)
+
+    def _nearest(self, key: keys.Key, named: Mapping[str, Any]) -> Miss[_Entry] | None:
+        recent = reversed(list(self._entries.values()))
+        return nearest(Miss(entry, entry.differences(key, named)) for entry in recent)
+
+    def _build(
+        self, key: keys.Key, arguments: Arguments, state: Mapping[str, Any], call: hub.OpenCall
+    ) -> _Entry:
+        number = next(self._numbers)
+        compilation = new_compilation(f"jit{self._id}/{number}", self._fn)
+        compilation.backend = self._options.backend_name
+        if miss := self._nearest(key, {**state, **arguments.leaves}):
+            compilation.previous, compilation.causes = miss.entry.compilation.id, (*miss.causes,)
+            told = "; ".join(map(str, miss.causes))
+            warnings.warn(f"{self._name} is specialized again: {told}", SpecializationWarning, 3)
+        began, compilation.started = time.perf_counter(), time.time()
+        try:
+            with hub.compiling(self._name), recorder.lock:
+                entry = self._compile(key, arguments, state, compilation, number)
+                self._keep(entry)
+        except Exception as error:
+            compilation.error = error_text(error)
+            call.failed(compilation)
+            raise
+        finally:
+            compilation.seconds = time.perf_counter() - began
+        call.built(compilation)
+        return entry
+
+    def _compile(
+        self,
+        key: keys.Key,
+        arguments: Arguments,
+        state: Mapping[str, Any],
+        compilation: Compilation,
+        number: int,
+    ) -> _Entry:
+        options = self._options
+        began = time.perf_counter()
+        with hub.muted():
+            traced = recorder.record(self._fn, arguments, to_run=True, device=options.device)
+            written = list(written_inputs(traced))
+            if options.table:
+                traced = transform(traced, options.table, functionalize=False)
+        traced = backends.runnable(traced)
+        compilation.timings["tracing"] = time.perf_counter() - began
+        owned = {id(tensor): name for name, tensor in reversed(list(state.items()))}
+        sources: list[Any] = list(recorder.distinct_tensors(arguments))
+        sources += [owned.get(id(tensor), tensor) for tensor in traced.captured]
+        compiled, note = traced.module.forward, ""
+        with as_traced():
+            given = _gather(sources, {**state, **arguments.leaves})
+            inputs = self._place(given, written, traced.names)
+            compilation.device = ", ".join(sorted({str(each.device) for each in inputs}))
+            if "meta" in (compilation.device, str(options.device)):
+                note = "On the meta device there is no data, so no code is generated."
+            elif _overlap(inputs, written) is not None:
+                note = "A written tensor shares memory with another, so this graph runs as traced."
+            elif reason := backends.why_not_compiled(traced, inputs):
+                note = f"{reason}, so this graph runs as traced."
+            with observing(compilation, traced.module) as artifacts:
+                describe_trace(compilation, artifacts, traced, note)
+                if not note:
+                    with hub.muted():
+                        compiled = backends.compile_graph(options.backend, traced, inputs)
+        compilation.timings["backend"] = (
+            time.perf_counter() - began - compilation.timings["tracing"]
+        )
+        # A module's tensors are looked up at each call, and must be free to go when replaced.
+        traced = replace(traced, captured=[])
+        code = partial(loop_nest, artifacts)
+        offsets = traced.reads_offsets or backends.addresses_storage(traced)
+        if offsets:
+            key = keys.with_offsets(key, {**state, **arguments.leaves})
+        add_guards(compilation, key)
+        entry = _Entry(
+            key, traced, compiled, compilation, code, number, sources, {}, written, offsets
+        )
+        entry.captured = entry.captured_now()
+        return entry
+
+    def _place(
+        self, given: list[torch.Tensor], written: Sequence[int], names: Sequence[str]
+    ) -> list[torch.Tensor]:
+        device = self._options.device
+        if device is None or all(each.device == device for each in given):
+            return given
+        shared = _overlap(given, [index for index in written if given[index].device != device])
+        if shared is not None and device.type != "meta":
+            raise InspectorError(
+                f"{self._name} writes `{names[shared]}`, which shares memory with another tensor; "
+                f"their copies on {device} would not. Move them to {device} before the call."
+            )
+        return [devices.move(each, device) for each in given]
+
+    def _run(self, entry: _Entry, named: Mapping[str, Any]) -> Any:
+        given = _gather(entry.sources, named)
+        inputs = self._place(given, entry.written, entry.traced.names)
+        # A backend takes its inputs to be apart. The traced graph is right however they overlap.
+        apart = _overlap(inputs, entry.written) is None
+        outputs = (entry.compiled if apart else entry.traced.module.forward)(*inputs)
+        for index in entry.written:
+            original, moved = given[index], inputs[index]
+            if moved is not original and not moved.is_meta:
+                tracked = torch.is_grad_enabled() and not (
+                    original.is_leaf and original.requires_grad
+                )
+                with torch.set_grad_enabled(tracked):
+                    original.copy_(moved)
+        return entry.traced.result(outputs)
+
+    def _oldest_first(self) -> list[_Entry]:
+        return sorted(self._entries.values(), key=lambda entry: entry.number)
+
+    def _peek(self) -> Journal:
+        compilations = [entry.compilation for entry in self._oldest_first()]
+        return Journal(compilations=compilations, origin="peek")
+
+    def _cache_table(self) -> CacheTable:
+        rows = [CacheRow(keys.columns(e.key), e.hits, e.code()) for e in self._oldest_first()]
+        return CacheTable(self._name, rows)
+
+    def _cached_only(self, /, *args: Any, **kwargs: Any) -> Any:
+        """A call that leaves the cache as it is: a miss runs eagerly."""
+        arguments = Arguments(self._signature, args, kwargs, self._options.static)
+        state, _, entry = self._look_up(arguments)
+        if entry is None:
+            return self._fn(*args, **kwargs)
+        with as_traced():
+            return self._run(entry, {**state, **arguments.leaves})
+
+    def _would_recompile(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Cause]:
+        arguments = Arguments(self._signature, args, kwargs, self._options.static)
+        with private.no_torch_function():
+            state, key, entry = self._look_up(arguments)
+            if entry is not None:
+                return []
+            miss = self._nearest(key, {**state, **arguments.leaves})
+            return (miss and miss.causes) or [Cause.unknown(self._name, "nothing is compiled yet")]
+
+
+def _gather(sources: Sequence[Any], named: Mapping[str, Any]) -> list[torch.Tensor]:
+    tensors = [named.get(each) if isinstance(each, str) else each for each in sources]
+    for source, tensor in zip(sources, tensors, strict=True):
+        if not isinstance(tensor, torch.Tensor):
+            raise InspectorError(
+                f"With skip_specialization, `{source}` must be a tensor, as in the first call."
+            )
+    return tensors
+
+
+def _overlap(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> int | None:
+    """The position of a written tensor that shares memory with another one."""
+    storages = [storage_of(each) for each in tensors] if written else []
+    return next((index for index in written if storages.count(storages[index]) > 1), None)

@@ -1,0 +1,1 @@
+"""The Graph tab: groups, pictures, listings, and the links between its panes."""

@@ -1,0 +1,58 @@
+"""The Breaks tab."""
+
+from inspector.model import Break, BreakKind, Journal
+from inspector.views.markup import (
+    Element,
+    chip,
+    el,
+    fold,
+    message,
+    place,
+    prose,
+)
+from inspector.views.panels.base import Tab
+
+_BREAK_NAMES = {
+    BreakKind.DATA_BRANCH: "branch on data",
+    BreakKind.ITEM: "tensor to Python",
+    BreakKind.DYNAMIC_SHAPE: "size from data",
+    BreakKind.SIDE_EFFECT: "side effect",
+    BreakKind.UNTRACEABLE_CALL: "untraceable call",
+    BreakKind.EXPLICIT: "explicit",
+    BreakKind.OTHER: "other",
+}
+
+
+@Tab("breaks", 40, lambda journal: len(journal.breaks), scope="recording")
+def breaks(journal: Journal) -> list[Element]:
+    if not journal.breaks:
+        return [message("No graph break was seen.")]
+    sites = sorted(journal.breaks, key=lambda site: (site.internal, not site.skipped))
+    return [_break(site, journal) for site in sites[:500]]
+
+
+def _break(site: Break, journal: Journal) -> Element:
+    location = site.location
+    showing = [
+        each.id
+        for each in journal.compilations
+        if location and location.file in each.sources and each.function == site.function
+    ]
+    reason, _, more = site.reason.strip().partition("\n")
+    return el(
+        ".card",
+        el(
+            ".heading",
+            chip(_BREAK_NAMES[site.kind], "plain" if site.internal else "eager"),
+            place(location, showing[0] if showing else None),
+            prose(f"in `{site.function}`", "span.dim") if site.function else None,
+            prose(f"caused by `{site.culprit}`") if site.culprit else None,
+            el("span.dim", "torch breaks here by design") if site.internal else None,
+        ),
+        el("pre.pre", location.code) if location and location.code else None,
+        prose(f"All of `{site.skipped}` runs uncompiled because of this break.", "p.loud")
+        if site.skipped
+        else None,
+        prose(reason, "p"),
+        fold("More from torch", el("pre.pre.wrap", more.strip())) if more.strip() else None,
+    )

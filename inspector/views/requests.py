@@ -1,0 +1,192 @@
+"""Answers the browser's questions about a recording, with plain JSON data.
+
+A request is a list: its kind, then its arguments. The widget sends requests as they are needed;
+the HTML file holds the answers to all of them.
+"""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from inspector.analysis.findings import findings
+from inspector.errors import InspectorError
+from inspector.model import Compilation, Journal
+from inspector.views import overview, wording
+from inspector.views.graph.layout import lay_out
+from inspector.views.graph.linked import SOURCE, Linked
+from inspector.views.lanes import lanes
+from inspector.views.markup import el, message
+from inspector.views.panels import diff as diff_panel
+from inspector.views.panels.base import DROPPED, TABS, tabs
+
+Request = list[Any]
+
+_MOST_OPEN = 6
+
+
+class RequestHandler:
+    def __init__(
+        self, journal: Journal, expression: Callable[[int, str], str] | None = None
+    ) -> None:
+        """`expression` gives the code that fetches a stage, from a compilation's index."""
+        self.journal = journal
+        self._expression = expression or stage_expression
+        self._linked: OrderedDict[str, Linked] = OrderedDict()
+        self._lock = threading.RLock()
+        self._state: object = None
+        self._revision = 0
+
+    def overview(self) -> dict[str, Any]:
+        """All that is shown before any question is asked. Its size does not grow with calls."""
+        journal = self.journal
+        compilations = list(journal.compilations)
+        found = findings(journal)
+        first_calls = overview.built_by(journal)
+        ids = [each.id for each in compilations if not each.dropped]
+        worst = [each.compilation for each in found if each.compilation in ids]
+        newest = [each.id for each in compilations if each.causes and not each.dropped][-1:]
+        shown = next(iter(worst or newest or ids), None)
+        all_lanes = lanes(journal)
+        first_call = first_calls.get(shown) if shown else 0 if all_lanes else None
+        return {
+            "revision": self._revise(compilations),
+            "summary": overview.summary(journal),
+            "findings": overview.findings_list(found, journal),
+            "lanes": overview.lane_rows(all_lanes, journal),
+            "entries": [
+                {
+                    "id": each.id,
+                    "function": wording.lane_name(each.function, each.rank),
+                    "previous": each.previous,
+                    "call": first_calls.get(each.id),
+                }
+                for each in compilations
+            ],
+            "tabs": [{**vars(tab), "count": None} for tab in tabs()],
+            "counts": {tab.name: tab.count(journal) for tab in tabs("recording")},
+            "default": {"call": first_call, "compilation": shown},
+        }
+
+    def _revise(self, compilations: list[Compilation]) -> int:
+        """A number that changes when earlier answers may no longer hold."""
+        with self._lock:
+            stale = [
+                name
+                for name, linked in self._linked.items()
+                if (each := self.journal.compilation(name)) is None
+                or each._built is None
+                or each._built[0].stages is not linked.stages
+            ]
+            for name in stale:
+                del self._linked[name]
+            state = [(each.id, each.seconds) for each in compilations], list(self.journal.breaks)
+            if stale or state != self._state:
+                self._state = state
+                self._revision += 1
+            return self._revision
+
+    def answer(self, request: Request, stop: threading.Event | None = None) -> Any:
+        match request:
+            case ["call", int(index)]:
+                return self._call(index)
+            case ["compilation", name]:
+                return self._contents(name)
+            case ["panel", name, panel]:
+                tab = next(each for each in TABS if each.name == panel)
+                return TABS[tab](self.journal if name is None else self.compilation(name))
+            case ["diff", name, before, stage]:
+                return diff_panel.diff(self.compilation(before), self.compilation(name), stage)
+            case ["graph", name, stage, group]:
+                return self.linked(name).graph(stage, group)
+            case ["layout", key, name, stage, group]:
+                linked = self.linked(name)
+                known = key if key in linked.dots else linked.graph(stage, group)["layout"]
+                return lay_out(linked.dots[known], stop)
+            case ["text", name, stage, file, int(page)]:
+                return self.linked(name).listing(stage, file).page(page)
+            case ["node", name, stage, node]:
+                return self.linked(name).node(stage, node)
+            case ["line", name, file, int(line)]:
+                return self.linked(name).line(file, line)
+            case ["search", name, stage, query]:
+                return self.linked(name).search(stage, query)
+            case ["index", name, stage]:
+                return self.linked(name).index(stage)
+        raise InspectorError(f"the dashboard has no answer to {request!r}")
+
+    def compilation(self, name: str) -> Compilation:
+        found = self.journal.compilation(name)
+        if found is None:
+            raise InspectorError(f"the recording has no compilation {name!r}")
+        return found
+
+    def linked(self, name: str) -> Linked:
+        compilation = self.compilation(name)
+        stages = compilation.stages
+        with self._lock:
+            known = self._linked.get(name)
+            if known is None or known.stages is not stages or known.breaks != self.journal.breaks:
+                self._revision += known is not None
+                index = self.journal.compilations.index(compilation)
+                known = Linked(self.journal, compilation, lambda s: self._expression(index, s))
+                self._linked[name] = known
+            self._linked.move_to_end(name)
+            if len(self._linked) > _MOST_OPEN:
+                self._linked.popitem(last=False)
+            return known
+
+    def _call(self, index: int) -> dict[str, Any]:
+        call = self.journal.calls[index]
+        _, segment = max(
+            (
+                (run.first, segment)
+                for lane in lanes(self.journal)
+                for segment in lane.segments
+                for run in segment.runs
+                if run.first <= index and replace(run.call, seconds=call.seconds) == call
+            ),
+            key=lambda pair: pair[0],
+        )
+        return {
+            "segment": segment.first,
+            "compilation": overview.featured(call, index, overview.built_by(self.journal)),
+            "body": overview.call_details(call, index, segment),
+        }
+
+    def _contents(self, name: str) -> dict[str, Any]:
+        compilation = self.compilation(name)
+        notices = [el("pre.pre.failure", compilation.error)] if compilation.error else []
+        notices += map(message, compilation._build()[0].notes)
+        if not compilation.stages:
+            unseen = "No graph was seen for this compilation."
+            notices.append(message(DROPPED if compilation.dropped else unseen))
+        return self.linked(name).contents() | {
+            "notices": notices,
+            "causes": overview.causes_table(compilation.causes),
+            "counts": {tab.name: tab.count(compilation) for tab in tabs("compilation")},
+        }
+
+    def opening_requests(self, shown: dict[str, Any]) -> Iterator[Request]:
+        """What a new dashboard asks first, given the overview's default selection."""
+        if shown["call"] is not None:
+            yield ["call", shown["call"]]
+        if (name := shown["compilation"]) is None:
+            return
+        yield ["compilation", name]
+        linked = self.linked(name)
+        contents = linked.contents()
+        stages = {stage["name"]: stage for stage in contents["stages"]}
+        for pane in contents["panes"]:
+            shows = contents["files"][0] if pane == SOURCE else stages[pane]
+            if pane == SOURCE or shows["textual"]:
+                file = shows["name"] if pane == SOURCE else ""
+                yield ["text", name, pane, file, (shows["start"] - 1) // contents["page"]]
+            else:
+                yield ["graph", name, pane, ""]
+                yield ["layout", linked.graph(pane, "")["layout"], name, pane, ""]
+
+
+def stage_expression(index: int, stage: str, recording: str = "rec") -> str:
+    return f"{recording}.compilations[{index}].stages[{stage!r}]"

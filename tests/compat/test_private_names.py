@@ -1,0 +1,251 @@
+"""Private upstream names: they live in `compat`, they exist, and losing one costs one feature."""
+
+import ast
+import importlib
+import pkgutil
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+import pytest
+import torch
+
+import inspector
+import inspector.compat
+from inspector.observe import hub
+from inspector.observe.upstream import MissingUpstream, Private
+
+for module in pkgutil.walk_packages(inspector.compat.__path__, "inspector.compat."):
+    importlib.import_module(module.name)
+
+PACKAGE = Path(inspector.__file__).parent
+X = torch.ones(4)
+# These belong to Python itself.
+STANDARD = {"_getframe", "_replace", "_exit", "_fields", "_Hash"}
+
+
+def private_uses(source, ours=frozenset()):
+    """The lines that reach for an underscored attribute or module, or declare a `Private`."""
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Import() | ast.ImportFrom():
+                home = getattr(node, "module", None) or node.names[0].name
+                names = " ".join([home, *(each.name for each in node.names)])
+                is_upstream = home.split(".")[0] in ("torch", "pytensor", "jax", "jaxlib")
+                if is_upstream and re.search(r"\b_(?!_)|experimental", names):
+                    yield node.lineno
+            case ast.Call(func=ast.Name("Private")):
+                yield node.lineno
+            case (
+                ast.Attribute(attr=name)
+                | ast.Call(ast.Name("getattr" | "hasattr" | "setattr"), [_, ast.Constant(name), *_])
+                | ast.Subscript(ast.Attribute(attr="f_locals"), ast.Constant(name))
+            ):
+                is_local = isinstance(node, ast.Subscript)
+                if is_local or (re.match(r"_(?!_)", name) and name not in STANDARD | ours):
+                    yield node.lineno
+
+
+def defined_names(source):
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.FunctionDef):
+            yield node.name
+        elif isinstance(node, ast.ClassDef):
+            targets = (
+                t for s in node.body for t in getattr(s, "targets", [getattr(s, "target", 0)])
+            )
+            yield from (each.id for each in targets if isinstance(each, ast.Name))
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            yield from [node.attr] * (getattr(node.value, "id", "") in ("self", "cls"))
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize(
+    "line",
+    [
+        "torch._C.DisableTorchFunction()",
+        "op._schema",
+        "getattr(module, '_orig_mod', None)",
+        "from torch.utils import _pytree",
+        "import torch._dynamo",
+        "from torch.fx.experimental.proxy_tensor import make_fx",
+        "from jax._src import core",
+        "Private('torch', 'x')",
+        "frame.f_locals['cache_entry']",
+    ],
+)
+def test_the_search_finds_each_way_to_a_private_name(line):
+    assert list(private_uses(line))
+
+
+@pytest.mark.portable
+def test_no_private_upstream_name_outside_compat():
+    sources = {path: path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")}
+    ours = frozenset(name for source in sources.values() for name in defined_names(source))
+    found = [
+        f"{path.relative_to(PACKAGE)}:{line}"
+        for path, source in sources.items()
+        if not path.is_relative_to(PACKAGE / "compat")
+        for line in private_uses(source, ours)
+    ]
+    assert len(sources) > 100 and not found
+
+
+def test_each_private_name_is_declared_once_and_exists():
+    pytest.importorskip("jax")
+    names = [str(name) for name in Private.declared]
+    assert sorted(names) == sorted(set(names))
+    assert [str(name) for name in Private.declared if not name.exists()] == []
+
+
+class Quiet(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+def record_torch():
+    """A compile, a hit, a break, a mutation, a mode and two recompiles."""
+
+    def fn(x):
+        y = x.clone().add_(1)
+        print(end="")
+        return y * 2 if x.shape[0] > 5 else y * 3
+
+    compiled = torch.compile(fn, backend="aot_eager")
+    with inspector.record() as rec:
+        sums = [compiled(torch.ones(size)).sum().item() for size in (4, 4, 6)]
+        with Quiet():
+            sums.append(compiled(X).sum().item())
+    assert sums == [24, 24, 24, 24]
+    remaining = iter(["compile", "hit", "recompile", "recompile"])
+    assert all(call.outcome in remaining for call in rec.calls), list(rec.calls)
+    assert all(call.causes for call in rec.calls if call.outcome == "recompile")
+    return rec
+
+
+def record_earlier_entry_and_limit():
+    compiled = torch.compile(lambda x, word: x + len(word), backend="eager")
+    compiled(X, "a")
+    with torch._dynamo.config.patch(recompile_limit=2), inspector.record() as rec:
+        sums = [compiled(X, word).sum().item() for word in ("a", "bb", "ccc", "dddd")]
+    assert sums == [8, 12, 16, 20]
+    return rec
+
+
+def record_inductor():
+    with torch._inductor.config.patch(force_disable_caches=True), inspector.record() as rec:
+        assert torch.compile(lambda x: x + 1)(X).sum() == 8
+    return rec
+
+
+def record_pytensor(mode="PYTORCH"):
+    matrices = pt.tensor3("matrices")
+    with inspector.record() as rec, torch.compiler.set_stance("force_eager"):
+        fn = pytensor.function([matrices], pt.linalg.det(matrices), mode=mode)
+        assert np.allclose(fn(np.eye(2)[None]), 1)
+    return rec
+
+
+def record_jax():
+    pytest.importorskip("jax")
+    return record_pytensor("JAX")
+
+
+def trace():
+    weight = torch.ones(4)
+    step = torch.func.grad(lambda x: (x * weight).sin().sum())
+    return inspector.trace(lambda x: x.add_(step(x)), X, decompose=True, functionalize=True)
+
+
+def jit():
+    def fn(x):
+        with torch.no_grad():
+            y = x * 2
+        count = y.sum().int().item()
+        torch._check(count > 0)
+        return y.new_ones(count)
+
+    return inspector.jit(fn, backend="eager")(X), inspector.jit(Twice.apply, backend="eager")(X)
+
+
+class Twice(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+
+def check():
+    return inspector.check(torch.compile(lambda x: x + 1, backend="eager"), X)
+
+
+def predict():
+    compiled = torch.compile(lambda x: x + 1, backend="eager")
+    compiled(X)
+    return inspector.would_recompile(compiled, X)
+
+
+def functional_op():
+    inspector.schema("f(Tensor(a!) x) -> ()"), inspector.schema(torch.ops.aten.add_)
+    with torch.library._scoped_library("private_names", "FRAGMENT") as library:
+        library.define("bump(Tensor(a!) x) -> ()")
+        library.impl("bump", lambda x: (x.add_(1), None)[1], "CompositeExplicitAutograd")
+        inspector.register_functional_op(library, "bumped", torch.ops.private_names.bump)
+        torch.func.functionalize(lambda x: torch.ops.private_names.bump(x))(X.clone())
+
+
+def compare_in_pytensor():
+    left, right = pt.vector(), pt.vector()
+    return pytensor.function([left, right], pt.eq(left, right), mode=inspector.mode())
+
+
+RECORDINGS = [record_torch, record_earlier_entry_and_limit, record_inductor]
+RECORDINGS += [record_pytensor, record_jax]
+TOOLS = [trace, jit, check, predict, functional_op, compare_in_pytensor]
+
+
+@pytest.fixture(scope="module")
+def first_user():
+    """For each name, the first of the programs above that needs it."""
+    users, locate = {}, Private.locate
+    for program in RECORDINGS + TOOLS:
+
+        def noting(name, program=program):
+            users.setdefault(name, program)
+            return locate(name)
+
+        torch._dynamo.reset()
+        with pytest.MonkeyPatch.context() as patch, suppress(pytest.skip.Exception):
+            patch.setattr(Private, "locate", noting)
+            program()
+    return users
+
+
+@pytest.mark.parametrize("name", Private.declared, ids=str)
+def test_a_missing_private_name_costs_only_its_feature(name, first_user, monkeypatch):
+    """The compilers need these names themselves, so they are hidden from us alone."""
+    if name.module.startswith("jax"):
+        pytest.importorskip("jax")
+    asked = []
+
+    def missing():
+        asked.append(name)
+        raise MissingUpstream(f"the installed version has no {name}")
+
+    program = first_user[name]
+    torch._dynamo.reset()
+    monkeypatch.setattr(hub, "strict", False)
+    monkeypatch.setattr(name, "locate", missing)
+    if program in RECORDINGS:
+        # The user's program goes on, and the recording says what it could not see.
+        rec = program()
+        assert str(rec) and all(each.stages is not None for each in rec.compilations)
+        told = " ".join(rec.notes)
+    else:
+        try:
+            told = repr(program())
+        except inspector.InspectorError as error:
+            told = str(error)
+    assert asked and str(name) in told

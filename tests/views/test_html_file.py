@@ -1,0 +1,152 @@
+"""The HTML file with no kernel and no network, and the Voilà page."""
+
+import re
+from collections import OrderedDict
+
+import numpy as np
+import pytest
+import torch
+from playwright.sync_api import expect
+from view_browser import SLOW, voila
+from view_samples import HOSTILE, blocks, compilation, hostile, journal, tangle
+
+import inspector
+from inspector.views.graph import layout
+
+pytestmark = [pytest.mark.browser, pytest.mark.portable]
+
+
+@pytest.fixture
+def show(page, tmp_path):
+    def open_file(recorded):
+        rec = (
+            recorded if isinstance(recorded, inspector.Recording) else inspector.Recording(recorded)
+        )
+        rec.to_html(tmp_path / "out.html")
+        page.context.set_offline(True)
+        page.goto((tmp_path / "out.html").as_uri())
+
+    return open_file
+
+
+def tab(page, name):
+    page.get_by_role("tab", name=name).click()
+    return page.get_by_role("tabpanel")
+
+
+class Passing(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+def step(total, signal):
+    total.add_(signal.sin())
+    if total.sum() > 0:
+        return total * 2
+    return total
+
+
+def test_every_tab_works_offline(page, show):
+    compiled = torch.compile(step, backend="aot_eager")
+    with inspector.record() as rec, Passing():
+        for size in (4, 4, 6):
+            compiled(torch.ones(size), torch.ones(size))
+    show(rec)
+    expect(page.locator(".ci-totals")).to_contain_text("3 calls")
+    page.get_by_role("button", name="Call 3: recompile").click()
+    source = page.locator("[data-shows=source]")
+    expect(source.locator(".ci-mapped", has_text="total.sum() > 0")).to_contain_text("graph break")
+    source.locator(".ci-mapped", has_text="total.add_").click()
+    expect(page.locator("[data-shows=aten] [data-node=sin]")).to_have_class(re.compile("ci-lit"))
+    expect(tab(page, "Diff")).to_contain_text("f32[4]")
+    expect(tab(page, "Guards")).to_contain_text("Symbolic sizes")
+    expect(tab(page, "Breaks")).to_contain_text("branch on data")
+    expect(tab(page, "Dispatch")).to_contain_text("Passing")
+    expect(tab(page, "Time").locator(".ci-bar").first).to_be_visible()
+    schemas = tab(page, "Schemas")
+    expect(schemas).to_contain_text("writes the input total")
+    schemas.get_by_role("button", name="add_").click()
+    expect(page.locator("[data-shows=dynamo] .ci-chosen")).to_contain_text("add_")
+
+
+def test_pytensors_rewrites_are_listed(page, show):
+    import pytensor
+    import pytensor.tensor as pt
+
+    v = pt.dvector("v")
+    with inspector.record() as rec:
+        outputs = [pt.log(1 + v), pytensor.grad((v**2).sum(), v)]
+        pytensor.function([v], outputs, mode=inspector.mode(backend="eager"))(np.ones(2))
+    show(rec)
+    page.set_viewport_size({"width": 800, "height": 900})
+    listed = tab(page, "Rewrites")
+    expect(listed).to_contain_text("log1p")
+    assert listed.get_by_role("table").evaluate("table => table.offsetWidth") < 800
+
+
+def test_ten_thousand_nodes_can_be_browsed(page, show):
+    graph = tangle(10_000)
+    for node in graph.nodes[1:]:
+        node.inputs = node.inputs[:1]
+    show(journal(compilation(graph)))
+    for _ in range(2):
+        page.locator(".ci-group").nth(2).click()
+    expect(page.locator(".ci-trail > *")).to_have_count(3)
+    page.get_by_role("button", name="Search").click()
+    page.keyboard.type("n9876")
+    page.locator(".ci-match").first.click()
+    expect(page.locator(".ci-chosen")).to_be_in_viewport()
+    assert page.locator(".ci-box").count() < 300
+    page.get_by_role("button", name="Show as text").click()
+    expect(page.locator(".ci-row.ci-lit")).to_contain_text("n9876 =")
+    expect(page.locator(".ci-row.ci-lit")).to_be_in_viewport()
+    assert page.locator(".ci-row").count() <= 600
+
+
+def test_a_graph_zooms_pans_and_fits(page, show):
+    show(journal(compilation(blocks(12))))
+    canvas, first = page.locator(".ci-canvas"), page.locator("[data-node=x]")
+    before = first.bounding_box()
+    page.get_by_role("button", name="Zoom in").click()
+    zoomed = first.bounding_box()
+    assert zoomed["width"] > before["width"]
+    canvas.hover()
+    page.mouse.down()
+    page.mouse.move(zoomed["x"], canvas.bounding_box()["y"] + 20)
+    page.mouse.up()
+    assert first.bounding_box()["y"] < zoomed["y"] - 50
+    expect(page.locator(".ci-trail")).to_be_hidden()
+    page.get_by_role("button", name="Fit the graph").click()
+    expect(first).to_be_in_viewport()
+    expect(page.locator("[data-node=output]")).to_be_in_viewport()
+
+
+def test_hostile_text_stays_text(page, show):
+    show(hostile())
+    page.locator(".ci-box.ci-failed").click()
+    expect(page.locator(".ci-focus")).to_contain_text(HOSTILE)
+    expect(page.locator(".ci-row.ci-lit")).to_contain_text(HOSTILE)
+    expect(page.locator(".ci-lane-name")).to_have_text(HOSTILE)
+    for name in ("Diff", "Guards", "Breaks", "Time"):
+        expect(tab(page, name)).to_contain_text(HOSTILE)
+    expect(page.locator("img")).to_have_count(0)
+
+
+def test_a_layout_that_timed_out_gives_way_to_the_text(page, show, monkeypatch):
+    monkeypatch.setattr(layout, "_cache", OrderedDict())
+    monkeypatch.setattr(layout, "TIMEOUT", -1)
+    show(journal(compilation(blocks(2))))
+    expect(page.locator(".ci-notice")).to_contain_text("took more than")
+    expect(page.locator(".ci-text")).to_contain_text("mm0 =")
+
+
+def test_the_dashboard_notebook_runs_under_voila(page, tmp_path, request):
+    with voila(tmp_path, request.config.rootpath / "notebooks/dashboard.ipynb") as address:
+        page.goto(address, timeout=SLOW)
+        calls = page.locator("[data-panel=calls]")
+        expect(calls.locator(".ci-segment").first).to_be_visible(timeout=SLOW)
+        calls.locator(".ci-compile").first.click()
+        stages = page.locator("[data-panel=stages]")
+        expect(stages.get_by_label("Compilation")).to_have_value("0/0")
+        stages.locator(".ci-box.ci-op").first.click()
+        expect(page.get_by_text("Python sees")).to_contain_text("'node'")

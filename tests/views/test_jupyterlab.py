@@ -1,0 +1,230 @@
+"""The dashboard in a real JupyterLab. The tests share one server, notebook and kernel."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+from view_browser import SLOW, Watched, jupyterlab
+
+pytestmark = [pytest.mark.browser, pytest.mark.portable]
+
+SETUP = """%load_ext inspector
+import pathlib, time
+import numpy as np, pytensor, pytensor.tensor as pt, torch
+import inspector"""
+
+MAIN = """%%inspect -o rec
+@torch.compile
+def wave(signal):
+    return signal.sin() + 1
+for n in (4, 4, 6):
+    wave(torch.ones(n))
+v = pt.dvector("v")
+f = pytensor.function([v], pt.exp(v).sum(), mode="PYTORCH")
+f(np.zeros(3)); f(np.ones(3))"""
+
+NESTED = """%%inspect
+class Block(torch.nn.Module):
+    def forward(self, h):
+        return h + h.tanh().erf()
+net = torch.nn.Sequential(Block(), Block(), Block())
+torch.compile(net, backend="aot_eager")(torch.ones(4));"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("lab")
+
+
+@pytest.fixture(scope="module")
+def session(browser, folder):
+    watched = Watched(browser)
+    with jupyterlab(folder, watched.page) as lab:
+        lab.run(SETUP)
+        yield lab, watched
+
+
+@pytest.fixture
+def lab(session):
+    lab, watched = session
+    yield lab
+    complaints, watched.complaints[:] = list(watched.complaints), []
+    assert complaints == []
+
+
+@pytest.fixture(scope="module")
+def main(session):
+    return session[0].run(MAIN)
+
+
+def pane(cell, shows):
+    return cell.locator(f".ci-pane[data-shows={shows}]")
+
+
+def segment(cell, name):
+    return cell.get_by_role("button", name=name)
+
+
+def test_the_main_cell_shows_its_calls_and_explains_the_recompile(lab, main):
+    board = main.locator(".ci-dashboard")
+    expect(board).to_have_count(1)
+    expect(board.locator(".ci-totals")).to_contain_text("5 calls")
+    hints = board.locator(".ci-segment").evaluate_all("all => all.map(each => each.title)")
+    assert [hint.split()[-1] for hint in hints] == ["compile", "hit", "recompile", "compile", "hit"]
+    expect(main.locator("img.ci-image")).to_be_hidden()
+    segment(main, "Call 2: hit").click()
+    expect(board.locator(".ci-called")).to_contain_text("hit the cache")
+    segment(main, "Call 3: recompile").click()
+    cause = board.locator(".ci-causes tbody td")
+    expect(cause).to_have_text([re.compile("signal"), "4", "6", re.compile(r"In\[\d\] line 4")])
+    pane(main, "aten").locator("[data-node=sin]").click()
+    expect(board.locator(".ci-focus")).to_contain_text("rec.compilations[1].stages['aten']")
+    expect(board.locator(".ci-focus")).to_contain_text("aten::sin(Tensor self)")
+    expect(pane(main, "source").locator(".ci-lit")).to_contain_text("signal.sin() + 1")
+    expect(pane(main, "kernels").locator(".ci-lit", has_text=".sin()").first).to_be_in_viewport()
+    expect(pane(main, "kernels").locator(".ci-caption")).to_contain_text("sin")
+
+
+def test_a_pytensor_node_and_its_kernel_light_each_other(lab, main):
+    segment(main, "Call 4: compile").click()
+    exp = pane(main, "rewritten").get_by_role("button", name=re.compile("^Exp"))
+    exp.click()
+    kernel_line = pane(main, "kernels").locator(".ci-lit", has_text=re.compile(r"exp\w*\(")).first
+    expect(kernel_line).to_be_visible()
+    kernel_line.click()
+    expect(exp).to_have_attribute("aria-pressed", "false")
+    expect(exp).to_have_class(re.compile("ci-lit"))
+    expect(main.locator(".ci-focus")).to_contain_text("fused")
+
+
+def test_the_diff_shows_the_entry_missed_or_any_other(lab, main):
+    segment(main, "Call 3: recompile").click()
+    main.get_by_role("tab", name="Diff").click()
+    diff = main.get_by_role("tabpanel")
+    expect(diff.get_by_role("row", name="signal f32").first).to_contain_text(
+        re.compile(r"f32\[4\]")
+    )
+    diff.get_by_label("Compare from").select_option(index=2)
+    expect(diff).to_contain_text("removed")
+    main.get_by_role("tab", name="Graph").click()
+
+
+def test_python_sets_and_reads_the_selection(lab, main):
+    cell = lab.run('calls = rec.view("calls")\ndisplay(calls, rec.view("stages"))')
+    lab.run(
+        'calls.selection = dict(compilation=rec.compilations[0].id, stage="dynamo", node="sin")'
+    )
+    expect(pane(cell, "dynamo").locator(".ci-chosen")).to_have_attribute("data-node", "sin")
+    expect(segment(main, "Call 1: compile")).to_have_attribute("aria-pressed", "true")
+    pane(cell, "source").locator(".ci-mapped", has_text="sin").click()
+    expect(main.locator(".ci-focus")).to_contain_text("line 4")
+    expect(lab.run('calls.selection["line"]').locator(".jp-OutputArea-output")).to_have_text("4")
+
+
+def test_groups_open_and_search_looks_inside_closed_ones(lab):
+    graph = pane(lab.run(NESTED), "aten")
+    expect(graph.locator(".ci-group")).to_have_count(3)
+    graph.locator(".ci-group").first.click()
+    expect(graph.locator("[data-node=tanh]")).to_be_visible()
+    graph.locator(".ci-trail button").click()
+    expect(graph.locator(".ci-group")).to_have_count(3)
+    graph.get_by_role("button", name="Search").click()
+    lab.page.keyboard.type("erf_2")
+    lab.page.keyboard.press("Enter")
+    expect(graph.locator(".ci-chosen")).to_have_attribute("data-node", "erf_2")
+    expect(graph.locator(".ci-trail b")).to_have_text("2")
+    graph.locator(".ci-chosen").focus()
+    lab.page.keyboard.press("ArrowDown")
+    lab.page.keyboard.press("Enter")
+    expect(graph.locator(".ci-chosen")).to_have_attribute("data-node", "add_2")
+
+
+def test_a_layout_can_be_stopped_and_gives_way_to_the_text(lab):
+    cell = lab.run(NESTED.replace(".erf()", ".erf().cos().exp()"))
+    lab.run(
+        "from inspector.views import requests as handler\n"
+        "usual = handler.lay_out\n"
+        "handler.lay_out = lambda dot, stop: stop.wait(60) and usual(dot, stop)"
+    )
+    graph = pane(cell, "aten")
+    graph.locator(".ci-group").first.click()
+    graph.get_by_role("button", name="Stop the layout").click()
+    expect(graph.locator(".ci-notice")).to_contain_text("The layout was stopped")
+    expect(graph.locator(".ci-text")).to_contain_text("aten.erf")
+    lab.run("handler.lay_out = usual")
+
+
+def test_explore_forecasts_runs_and_adds_to_its_lanes(lab):
+    cell = lab.run("inspector.explore(lambda signal: signal.cos(), torch.ones(4))")
+    run = cell.get_by_role("button", name="Run", exact=True)
+    cell.get_by_label("backend").select_option("eager")
+    expect(cell).to_contain_text("will compile")
+    run.click()
+    expect(cell).to_contain_text("will hit", timeout=SLOW)
+    cell.get_by_label("dim 0").fill("6")
+    cell.get_by_label("dim 0").press("Tab")
+    expect(cell).to_contain_text("will recompile")
+    run.click()
+    expect(segment(cell, "Call 2: recompile")).to_have_attribute("aria-pressed", "true")
+    expect(pane(cell, "dynamo").locator("[data-node=cos]")).to_be_visible()
+
+
+def test_a_long_cell_shows_what_is_being_compiled(lab, folder):
+    cell = lab.start(
+        "%%inspect\n"
+        "def patient(graph, inputs):\n"
+        "    while not pathlib.Path('go').exists():\n"
+        "        time.sleep(0.05)\n"
+        "    return graph\n"
+        "def slow(x):\n"
+        "    return x * 2\n"
+        "torch.compile(slow, backend=patient)(torch.ones(2));"
+    )
+    try:
+        expect(cell.locator(".ci-compiling")).to_have_text(
+            re.compile(r"Compiling slow for [3-9] s")
+        )
+    finally:
+        (folder / "go").touch()
+    lab.finish(cell)
+    expect(cell.locator(".ci-dashboard")).to_have_count(1)
+    expect(cell.locator(".ci-dashboard .ci-totals")).to_contain_text("1 call")
+
+
+def test_inspect_on_updates_one_dashboard_across_cells(lab):
+    board = lab.run("%inspect on").locator(".ci-dashboard")
+    expect(board).to_contain_text("Waiting for a compiled call")
+    lab.run("twice = torch.compile(lambda x: x.abs() * 2, backend='eager'); twice(torch.ones(2));")
+    expect(board.locator("[data-node]", has_text="abs")).to_be_visible()
+    lab.run("for _ in range(500): twice(torch.ones(2))")
+    expect(board.locator(".ci-track")).to_contain_text("hit × 500")
+    lab.run("%inspect off")
+    expect(board.locator(".ci-totals")).not_to_contain_text("live")
+
+
+def test_a_large_trace_shows_before_and_after_as_linked_panes(lab):
+    cell = lab.run(
+        "layers = torch.nn.Sequential(*(torch.nn.SiLU() for _ in range(45)))\n"
+        "inspector.trace(layers, torch.ones(2), decompose=True)"
+    )
+    pane(cell, "before").locator(".ci-op").nth(1).click()
+    expect(cell.locator(".ci-focus")).to_contain_text("stage.before.node('silu_1')")
+    expect(cell.locator(".ci-pane").last.locator(".ci-op.ci-lit")).not_to_have_count(0)
+
+
+def test_a_cell_without_compiled_calls_says_how_to_start(lab):
+    board = lab.run("%%inspect\n1 + 1").locator(".ci-dashboard")
+    expect(board).to_contain_text("No compiled function was called")
+    expect(board).to_contain_text("@torch.compile")
+
+
+def test_a_saved_notebook_shows_totals_findings_and_a_picture_without_its_kernel(lab, main):
+    lab.command("docmanager:save")
+    lab.page.evaluate("() => window.jupyterapp.serviceManager.sessions.shutdownAll()")
+    lab.page.reload()
+    still = lab.page.locator(".ci-root", has_text="5 calls")
+    expect(still.locator(".ci-finding").first).to_contain_text("signal")
+    expect(still.locator("img")).to_be_visible()
+    assert still.locator("img").evaluate("image => image.naturalWidth") > 0
+    expect(lab.page.get_by_text("model not found").first).to_be_hidden()
+    expect(lab.page.locator(".ci-root", has_text="501 calls")).to_be_visible()
