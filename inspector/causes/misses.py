@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 from inspector.model import Cause, CauseKind, Part
 
 Entry = TypeVar("Entry")
+_OF_TENSORS = ("shape", "rank", "stride", "dtype", "device", "requires_grad", "inference_mode")
 
 
 @dataclass
@@ -41,8 +42,12 @@ def fold(causes: Iterable[Cause]) -> list[Cause]:
     groups: dict[object, list[Cause]] = {}
     causes = list(causes)
     told_whole = {c.name for c in causes if c.kind == CauseKind.CONTAINER and c.part != Part.MEMBER}
+    tensors = {(c.kind, c.path.name, c.path.steps) for c in causes if c.kind in _OF_TENSORS}
     for cause in causes:
         if cause.part == Part.MEMBER and cause.name in told_whole:
+            continue
+        # The tensors inside a subclass, and the base of a view, change with it.
+        if cause.path.steps and (cause.kind, cause.path.name, cause.path.steps[:-1]) in tensors:
             continue
         group = groups.setdefault(_family(cause), [])
         if all(known.name != cause.name for known in group):

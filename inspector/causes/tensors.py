@@ -81,8 +81,30 @@ def _layout_changes(path: Path, old: TensorFacts, new: TensorFacts) -> list[Caus
     dims = _differing(old.sizes, new.sizes)
     causes = [shape_change(path, old.sizes, new.sizes, dims)] if dims else []
     if _differing(old.strides, new.strides) and not (dims and _same_layout(old, new)):
-        causes.append(Cause.of(CauseKind.STRIDE, path, old.strides, new.strides))
+        part = _layout_part(old, new)
+        causes.append(Cause.of(CauseKind.STRIDE, path, old.strides, new.strides, part=part))
     return causes
+
+
+def _layout_part(old: TensorFacts, new: TensorFacts) -> Part:
+    order = list(range(len(old.sizes)))
+    if _is_packed(old, order) and _is_packed(new, order):
+        return Part.UNIT_STRIDES
+    for tensor in (old, new) if len(order) in (4, 5) else ():
+        if _is_packed(tensor, [0, *order[2:], 1]) and not _is_packed(tensor, order):
+            return Part.CHANNELS_LAST if len(order) == 4 else Part.CHANNELS_LAST_3D
+    return Part.OTHER
+
+
+def _is_packed(tensor: TensorFacts, order: list[int]) -> bool:
+    """Whether the elements lie without gaps, with the dimensions nested in this order."""
+    expected: int | None = 1
+    for index in reversed(order):
+        size, stride = tensor.sizes[index], tensor.strides[index : index + 1]
+        if size != 1 and stride != (expected,):
+            return False
+        expected = None if expected is None or size is None else expected * size
+    return True
 
 
 def _same_layout(before: TensorFacts, after: TensorFacts) -> bool:

@@ -1,6 +1,6 @@
 """How two values differ. Guards, logs, `jit` keys and JAX signatures all describe theirs alike."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from inspector.causes import tensors
 from inspector.causes.tensors import TensorFacts
@@ -76,6 +76,7 @@ def membership(path: Path, key: str, was_there: bool, part: Part = Part.MEMBER) 
 
 def aliasing(path: Path, other: str, was_same: bool, what: str = "tensor") -> Cause:
     told = Described(f"the same {what} as {other}"), Described(f"a separate {what}")
+    path = path if what == "tensor" else replace(path, role=Role.OBJECT)
     return Cause.of(CauseKind.ALIASING, path, *(told if was_same else told[::-1]))
 
 

@@ -15,10 +15,12 @@ from typing import Any
 import torch
 
 from inspector.compat.torch import callables, frames, private
+from inspector.dynamo import bypasses, skips
+from inspector.dynamo.bypasses import Bypasses
 from inspector.dynamo.compiles import Compiles, translate
 from inspector.dynamo.hazards import report_ignored_hooks
 from inspector.dynamo.limits import LimitWatch
-from inspector.model import Cause, Journal, Outcome
+from inspector.model import Cause, Journal, Location, Outcome, Skip, SkipKind
 from inspector.model.calls import Run
 from inspector.observe import hub, sources
 from inspector.observe.patches import Patches
@@ -71,6 +73,7 @@ class Calls:
         self.sink = _CodeSink()
         self.plans: dict[object, _Plan] = {}
         self.limits = LimitWatch()
+        self.bypasses = Bypasses()
         self.sees_hits = False
 
     def install(self, patches: Patches) -> None:
@@ -83,6 +86,8 @@ class Calls:
                 hub.note("Cache hits are not recorded while dynamo's bytecode debugger is on.")
         with hub.contained("Noticing the recompile limit"):
             self.limits.look_for_full_caches()
+        with hub.contained(bypasses.FEATURE):
+            self.bypasses.install(patches)
         patches.callback(self._close)
         patches.replace(private.around_call, self._stand_in)
 
@@ -94,7 +99,7 @@ class Calls:
         self.plans.clear()
 
     def _stand_in(self, original: Callable[[bool], bool]) -> Callable[[bool], bool]:
-        sink, plans, limits = self.sink, self.plans, self.limits
+        sink, plans, limits, watched = self.sink, self.plans, self.limits, self.bypasses
         getframe, exception, is_start = sys._getframe, sys.exception, frames.is_before_call
         handles = torch.utils.hooks.RemovableHandle
         wrapper: CodeType | None = None
@@ -131,6 +136,8 @@ class Calls:
                     if (state.frame is None or self._recover(thread, frame)) and not state.muted:
                         thread.outermost = state.call is None
                         thread.misses = limits.foresee(frame) if limits.reached else None
+                        if watched.has_layers:
+                            watched.release_layers()
                         thread.codes.clear()
                         state.frame = frame
                         thread.began = perf_counter_ns()
@@ -161,7 +168,7 @@ class Calls:
         if thread.outermost and stale is not None:
             call, state.call = state.call or hub.OpenCall(), None
             self.compiles.end_call()
-            call.function = callables.display_name(frames.callee_of(stale))
+            call.function = self.compiles.names.of(frames.callee_of(stale))
             hub.log(call, 0, "The call raised before its end could be observed.")
         return True
 
@@ -177,8 +184,10 @@ class Calls:
         self, call: hub.OpenCall, thread: _Thread, frame: FrameType, key: object, nanoseconds: int
     ) -> None:
         callee = frames.callee_of(frame)
-        call.function = call.function or callables.display_name(callee)
+        call.function = call.function or self.compiles.names.of(callee)
         error = _raised_in(frame)
+        if error:
+            call.raised_at = _users_line(sys.exception())
         codes = list({id(code): code for code in thread.codes}.values())
         built = list(call.compilations)
         certain = calls_modules = False
@@ -200,13 +209,34 @@ class Calls:
         if not (certain or built or error):
             hub.note("Calls whose outcome could not be observed are left out.")
             return
+        skip = None
+        with hub.contained("Explaining calls that ran no graph"):
+            skip = self._skip(call, frame, callee, bool(codes or error))
         runs = [(each.calls.repeat, run) for each, run in hub.log(call, nanoseconds, error)]
-        repeats = not (built or error or call.causes or (self.limits.reached and not codes))
+        # What switched compiling off may end before the next call, which then has another reason.
+        is_passing = skip is not None and skip.kind != SkipKind.AFTER_DISPATCH_MODE
+        repeats = not (built or error or call.causes or is_passing)
+        repeats = repeats and bool(codes or not self.limits.reached)
         if repeats and len(thread.codes) <= _LONGEST_PLAN:
             hooks = torch.utils.hooks.RemovableHandle.next_id
             # Another instance of a module runs the same code, but may have hooks of its own.
-            exact = weakref.ref(callee) if calls_modules or not codes else None
+            varies = calls_modules or not codes or self.compiles.names.is_shared(callee)
+            exact = weakref.ref(callee) if varies else None
             self.plans[key] = _Plan(hub.journals, runs, hooks, codes, exact)
+
+    def _skip(self, call: hub.OpenCall, frame: FrameType, callee: object, ran: bool) -> Skip | None:
+        if (module := callables.module_behind(callee)) is not None:
+            self.bypasses.watch(module)
+        if skip := skips.of_operator(frame):
+            call.function, call.outcome, call.causes = skip.function, Outcome.EAGER, []
+            for compilation in call.compilations:
+                compilation.function, compilation.causes = skip.function, ()
+                compilation.shares_with = ""
+        elif not (ran or call.causes or call.compilations):
+            skip = skips.of_eager_call(call.function, callee)
+        if skip:
+            hub.add_skip(skip)
+        return skip
 
     def _add_entries(self, call: hub.OpenCall, codes: list[CodeType], frame: FrameType) -> bool:
         """Adds the cached graphs that ran, and says whether hooks on modules had to be checked."""
@@ -233,3 +263,10 @@ def _raised_in(frame: FrameType) -> str:
         return ""
     leaving = error.__traceback__ is not None and error.__traceback__.tb_frame is frame
     return "" if frames.has_returned(frame, not leaving) else error_text(error)
+
+
+def _users_line(error: BaseException | None) -> Location | None:
+    """Nothing for Ctrl-C and its like, which are no fault of a line."""
+    stack = sources.passed_through(error) if isinstance(error, Exception) else []
+    line = sources.editable_frame(stack)
+    return sources.locate(*line) if line and sources.is_users(line[0]) else None

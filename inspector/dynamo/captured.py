@@ -6,7 +6,7 @@ from types import CodeType
 
 from inspector.compat.torch.entries import Entry
 from inspector.dynamo.global_state import GlobalState
-from inspector.model import Break, Location
+from inspector.model import Break, Hazard, Location
 from inspector.torch_trace.artifacts import Artifacts
 
 
@@ -20,7 +20,12 @@ class Captured(Artifacts):
     objects: dict[int, str] = field(default_factory=dict)
     #: By the source of a symbolic size or number: the line that put a condition on it.
     conditions: dict[str, Location] = field(default_factory=dict)
+    #: By source: the attributes that a guard compares without printing them.
+    states: dict[str, dict[str, str]] = field(default_factory=dict)
     breaks: list[Break] = field(default_factory=list)
+    hazards: list[Hazard] = field(default_factory=list)
+    #: The object whose method this is.
+    instance: "weakref.ref[object] | None" = None
     code: "weakref.ref[CodeType] | None" = None
     transformed: "weakref.ref[CodeType] | None" = None
 

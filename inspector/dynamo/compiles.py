@@ -14,18 +14,21 @@ import torch
 
 from inspector.compat.torch import callables, entries, frames, private
 from inspector.compat.torch.entries import Entry
-from inspector.dynamo import capture, earlier_entries, global_state
-from inspector.dynamo.captured import Captured, remember
-from inspector.dynamo.guards import comparison, sizes
+from inspector.compat.torch.traced_calls import TracedCall
+from inspector.dynamo import callers, capture, earlier_entries, frozen, global_state
+from inspector.dynamo.captured import Captured, recall, remember
+from inspector.dynamo.guards import comparison, forms, sizes
 from inspector.dynamo.guards.evaluate import Scope
 from inspector.dynamo.guards.naming import frame_aliases, hidden_aliases
 from inspector.dynamo.hazards import report_redefinition
-from inspector.model import Break, Cause, CauseKind, Compilation, Dispatch, Limit
-from inspector.observe import hub, sources
+from inspector.dynamo.names import Names
+from inspector.model import Break, Cause, CauseKind, Compilation, Dispatch, Hazard, Limit
+from inspector.observe import hub, sources, syntax
 from inspector.observe.values import describe
 from inspector.torch_trace.assembler import OPENERS, Assembler, Compile
 from inspector.torch_trace.events import PHASE, Event
 from inspector.torch_trace.parsers.reasons import parse_reason, split_reasons
+from inspector.torch_trace.splits import Splits
 
 
 @dataclass
@@ -36,10 +39,12 @@ class Running:
     captured: Captured
     code: CodeType
     status: ExitStack = field(default_factory=ExitStack)
-    dispatches: list[tuple[int, Dispatch]] = field(default_factory=list)
     #: The causes against all entries, also those that other callables left in shared code.
     missed: tuple[Cause, ...] = ()
     attempt: int = 0
+    #: These two come with their attempt, since an earlier one traced past the break that ended it.
+    hazards: list[tuple[int, Hazard]] = field(default_factory=list)
+    dispatches: list[tuple[int, Dispatch]] = field(default_factory=list)
     graph_module: Any = None
 
 
@@ -59,6 +64,8 @@ class Compiles:
         #: By `id` of the code that dynamo generated. None marks code without a graph.
         self._by_code: dict[int, tuple[weakref.ref[CodeType], Compilation | None]] = {}
         self._backward_status = ExitStack()
+        self._splits = Splits()
+        self.names = Names()
 
     def receive(self, event: Event) -> None:
         if event.compile_id and hub.listening():
@@ -91,6 +98,7 @@ class Compiles:
             with hub.contained("Locating conditions on sizes"):
                 sizes.note_condition(running.captured, event.data["expr"])
         elif event.name == "dynamo_cpp_guards_str":
+            running.attempt = event.attempt
             with hub.contained("Locating guards"):
                 _snapshot_guards(running.captured)
         elif event.name == "dynamo_output_graph":
@@ -101,6 +109,10 @@ class Compiles:
     def add_dispatch(self, attempt: int, dispatch: Dispatch) -> None:
         if self.thread.running:
             next(reversed(self.thread.running.values())).dispatches.append((attempt, dispatch))
+
+    def add_traced_call(self, call: TracedCall) -> None:
+        if self.thread.running and (hazard := frozen.hazard_in(call)):
+            next(reversed(self.thread.running.values())).hazards.append((call.attempt, hazard))
 
     def end_call(self) -> list[Compilation]:
         """The compiles of this call that gave no graph, those that an interrupt cut included."""
@@ -123,7 +135,7 @@ class Compiles:
         found = entries.find_entry(transformed) if entries.has_graph(transformed) else None
         compilation = None
         if found is not None:
-            name = _name_for(found[0])
+            name = self._name_for(found[0])
             compilation, captured = earlier_entries.read_entry(
                 self._assembler, *found, name, values()
             )
@@ -132,6 +144,8 @@ class Compiles:
                 hub.note(earlier_entries.UNSEEN)
             for site in captured.breaks:
                 hub.add_break(site)
+            for hazard in captured.hazards:
+                hub.add_hazard(hazard)
         self._by_code[id(transformed)] = weakref.ref(transformed), compilation
         return compilation
 
@@ -155,36 +169,68 @@ class Compiles:
         with hub.contained("Naming arguments"):
             scope = Scope(frame.locals, frame.globals)
             captured.aliases = frame_aliases(frame.code, scope, frame.caller)
-        name = _name_for(frame.code)
+        name = self._name_for(frame.code)
         earlier_entries.describe_frame(compile_, captured, frame.code, frame.backend, name)
         running = self.thread.running[compile_.id] = Running(compile_, captured, frame.code)
         running.status.enter_context(hub.compiling(compile_.compilation.function))
+        with hub.contained("Finding the caller"):
+            self._place(running, frame, is_first=name is not None)
         if earlier := frames.missed_entries(frame):
             self._explain(running, frame, earlier)
         return running
 
+    def _place(self, running: Running, frame: frames.Frame, is_first: bool) -> None:
+        compile_, call, wrapper = running.compile, hub.current(), hub.local.state.frame
+        compilation, code = compile_.compilation, frame.code
+        compile_.outside = [(f.f_code.co_filename, f.f_lineno) for f in sources.frames(wrapper)]
+        compilation.caller = callers.caller_at(wrapper)
+        instance = frame.locals.get("fn" if callables.is_torchs_shim(code) else "self")
+        if issubclass(type(instance), torch.nn.Module):
+            running.captured.instance = weakref.ref(instance)
+        if call and not is_first and not callables.is_autograd_graph(code):
+            where = code.co_filename, code.co_name
+            compilation.split_at = self._splits.find(call.function, compile_.frame, *where)
+
+    def _name_for(self, code: CodeType) -> str | None:
+        """The name of the callable being called, if this is its first frame."""
+        call, frame = hub.current(), hub.local.state.frame
+        if call and call.frontend:
+            return call.function
+        if call and frame is not None:
+            callee = frames.callee_of(frame)
+            call.function = call.function or self.names.of(callee)
+            first = callables.first_frame(callee)
+            if first and first[0].__code__ is code:
+                return self.names.of(callee)
+        return None
+
     def _explain(self, running: Running, frame: frames.Frame, earlier: list[Entry]) -> None:
         found: list[Cause] = []
-        incomplete, position = True, 0
+        incomplete, position, is_foreign = True, 0, False
         compilation = running.compile.compilation
         with hub.contained("Explaining recompiles"):
             miss = comparison.nearest_entry(frame, earlier)
             found, position = miss.causes, earlier.index(miss.entry)
             incomplete = miss.uncertain or not found
-            if not _is_foreign(frame.code, found) and (
-                missed := self._compilation(miss.entry, frame)
-            ):
-                hub.keep(missed)
-                compilation.previous = missed.id
+            is_foreign = _is_foreign(frame.code, found)
+            if not is_foreign and (missed := self._compilation(miss.entry, frame)):
+                is_foreign = _compare_owners(running, missed, recall(frame.code, miss.entry))
+                if not is_foreign:
+                    hub.keep(missed)
+                    compilation.previous = missed.id
         if incomplete and running.compile.reasons:
             # Torch ran the guards that we could not, and names the first that failed.
             for told in map(parse_reason, split_reasons(running.compile.reasons)[position:][:1]):
-                is_new = all(cause.name != told.name for cause in found)
+                is_new = all(c.name != told.name and c.guard != told.guard for c in found)
                 found += [told] if is_new and not (found and told.kind == CauseKind.OTHER) else []
         found = found or [Cause.other("a guard that torch did not name")]
+        with hub.contained("Telling arguments from locals"):
+            is_split = entries.is_resume(frame.code) or callables.is_autograd_graph(frame.code)
+            is_split = is_split or compilation.split_at is not None
+            found = callers.with_owners(found, frame, hub.local.state.frame, is_split)
         running.missed = translate(found)
         had_graph = any(entries.has_graph(entry.code) for entry in earlier)
-        if had_graph and not _is_foreign(frame.code, found):
+        if had_graph and not is_foreign:
             compilation.causes = running.missed
 
     def _compilation(self, entry: Entry, frame: frames.Frame) -> Compilation | None:
@@ -203,7 +249,10 @@ class Compiles:
         built = code is not None and entries.has_graph(code)
         if code is not None:
             remember(captured, running.code, compile_.id, code)
+            _keep_hazards(running, call)
             self._by_code[id(code)] = weakref.ref(code), compilation if built else None
+        if (failure := compilation.failure) and (at := failure.location):
+            compilation.failure = replace(failure, location=sources.locate(at.file, at.line))
         if built:
             earlier_entries.find_mutations(compile_, running.graph_module)
             self._register(compilation)
@@ -234,6 +283,8 @@ class Compiles:
         if at := site.location:
             captured.keep_sources({at.file})
             site = replace(site, location=captured.locate(at.file, at.line, at.code))
+        if site.inner:
+            site = replace(site, layer=syntax.definition_at(site.inner) or site.layer)
         if site.skipped:
             site = replace(site, skipped=_left_uncompiled(running, site, stack))
         with hub.contained("Tying a break to its class"):
@@ -242,6 +293,7 @@ class Compiles:
             with hub.contained("Telling a break in PyTensor's names"):
                 site = call.frontend.translate_break(site, stack)
         captured.breaks[-1] = site
+        self._splits.add(site, stack)
         hub.add_break(site)
 
     def _continue_backward(self, compile_: Compile, event: Event) -> None:
@@ -280,18 +332,24 @@ def _is_foreign(code: CodeType, found: list[Cause]) -> bool:
     return callables.is_torchs_shim(code) and any(cause.name == "self" for cause in replaced)
 
 
-def _name_for(code: CodeType) -> str | None:
-    """The name of the callable being called, if this is its first frame."""
-    call, frame = hub.current(), hub.local.state.frame
-    if call and call.frontend:
-        return call.function
-    if call and frame is not None:
-        callee = frames.callee_of(frame)
-        call.function = call.function or callables.display_name(callee)
-        first = callables.first_frame(callee)
-        if first and first[0].__code__ is code:
-            return callables.display_name(callee)
-    return None
+def _compare_owners(running: Running, missed: Compilation, known: Captured | None) -> bool:
+    """Notes whose entry was missed, and says whether that makes this a first compile."""
+    compilation, own = running.compile.compilation, running.captured.instance
+    compilation.other_instance = bool(
+        own and known and known.instance and own() is not known.instance()
+    )
+    is_first_frame = not (compilation.split_at or compilation.continues)
+    if is_first_frame and missed.function != compilation.function and not compilation.generated:
+        compilation.shares_with = missed.function
+    return bool(compilation.shares_with) and callables.is_torchs_shim(running.code)
+
+
+def _keep_hazards(running: Running, call: hub.OpenCall) -> None:
+    captured, backend = running.captured, running.compile.compilation.backend
+    for attempt, hazard in running.hazards:
+        if attempt == running.attempt and frozen.stands(hazard, captured.guard_tree, backend):
+            captured.hazards.append(replace(hazard, function=call.function))
+            hub.add_hazard(captured.hazards[-1])
 
 
 def _snapshot_guards(captured: Captured) -> None:
@@ -303,6 +361,7 @@ def _snapshot_guards(captured: Captured) -> None:
     for source in re.findall(r"DictGuardManager: source=(.*?), (?:acc|type=)", captured.guard_tree):
         if isinstance(mapping := scope.get(source), dict):
             captured.terms[f"len({source})"] = dict.__len__(mapping)
+    captured.states = forms.hidden_states(captured.guard_tree, scope)
     captured.aliases |= hidden_aliases(captured.guard_tree, scope)
     captured.objects = {key: describe(held) for key, held in guards.objects.items()}
     for source, stack in guards.stacks.items():

@@ -31,6 +31,8 @@ def describe_frame(
     compilation = compile_.compilation
     whole = resumed_code(code).co_qualname.rpartition("<locals>.")[2]
     compilation.function = function or resumed_name(whole, code.co_name)
+    if callables.is_autograd_graph(code):
+        compilation.function = "backward pass"
     compilation.continues = whole if is_resume(code) and not function else ""
     compilation.backend = callables.backend_name(backend)
     compilation.location = sources.locate(code.co_filename, code.co_firstlineno)

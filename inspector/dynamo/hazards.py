@@ -16,6 +16,7 @@ from inspector.dynamo.captured import recall
 from inspector.dynamo.guards.evaluate import Scope
 from inspector.model import Compilation, Finding
 from inspector.observe import hub, sources
+from inspector.observe.functions import instructions
 from inspector.torch_trace.parsers.names import user_name
 
 
@@ -26,7 +27,7 @@ def report_redefinition(code: CodeType, compilation: Compilation) -> None:
     for other in compiled_codes():
         if other is code or other.co_qualname != code.co_qualname:
             continue
-        if _instructions(other) == _instructions(code) and count_entries(other):
+        if instructions(other) == instructions(code) and count_entries(other):
             name = compilation.function
             message = (
                 f"`{name}` was defined again, unchanged, as when its cell is re-run. "
@@ -37,11 +38,6 @@ def report_redefinition(code: CodeType, compilation: Compilation) -> None:
                 Finding("redefined", message, fix, compilation.seconds, where, compilation.id)
             )
             return
-
-
-def _instructions(code: CodeType) -> tuple[object, ...]:
-    constants = (_instructions(c) if isinstance(c, CodeType) else c for c in code.co_consts)
-    return code.co_code, code.co_names, code.co_varnames, *constants
 
 
 def report_ignored_hooks(

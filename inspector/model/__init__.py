@@ -1,14 +1,16 @@
 """Plain facts about what a compiler did. Nothing here imports a compiler."""
 
 from inspector.model.calls import Call, CallLog, Outcome
-from inspector.model.causes import Cause, CauseKind, Part, Use
+from inspector.model.causes import Cause, CauseKind, Dimension, Part, Use
 from inspector.model.compilation import Compilation, Detail, Span
 from inspector.model.graph import Node, NodeKind, Stage
 from inspector.model.journal import Journal
 from inspector.model.paths import Path, Role, Root
+from inspector.model.problems import Failure, FailureKind, Hazard, HazardKind, Skip, SkipKind
 from inspector.model.records import (
     Break,
     BreakKind,
+    Caller,
     Dispatch,
     Finding,
     Guard,

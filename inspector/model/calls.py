@@ -9,6 +9,7 @@ from typing import overload
 
 from inspector.model.causes import Cause
 from inspector.model.compilation import Compilation
+from inspector.model.source import Location
 
 
 class Outcome(StrEnum):
@@ -37,6 +38,8 @@ class Call:
     rank: int | None = None
     #: In seconds since the epoch, or 0 if that is not known.
     started: float = field(default=0.0, compare=False)
+    #: The user's innermost line on the way to the exception.
+    raised_at: Location | None = None
 
 
 @dataclass(slots=True)

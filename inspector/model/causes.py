@@ -44,6 +44,21 @@ class Part(StrEnum):
     MARKS = "marks"
     #: The function or the class was defined again.
     DEFINITION = "redefined"
+    #: Torch made a class for this one module, as it does for each that is parametrized.
+    OWN_CLASS = "own_class"
+    #: One of the two layouts is channels-last, of rank 4 or of rank 5.
+    CHANNELS_LAST = "channels_last"
+    CHANNELS_LAST_3D = "channels_last_3d"
+    #: Both layouts count as contiguous, since they differ only where a size is 1.
+    UNIT_STRIDES = "unit_strides"
+    #: How a DTensor is spread over its mesh.
+    PLACEMENT = "placement"
+    #: What a tensor subclass or an opaque object keeps besides its data.
+    METADATA = "metadata"
+    #: How far an iterator has got.
+    POSITION = "position"
+    #: Whether tensors share memory.
+    OVERLAP = "overlap"
     OTHER = "other"
 
 
@@ -57,6 +72,8 @@ class Use(StrEnum):
     CONSTANT = "pinned"
     #: A number that sets a size.
     SIZE = "size"
+    #: Sizes that happened to be equal were given one symbol.
+    EQUAL_BY_CHANCE = "duck"
     #: The graph assumes a relation between several sizes, or some other condition on this one.
     RELATION = "tied"
     CONDITION = "condition"
@@ -77,7 +94,16 @@ _NOUNS: dict[object, str] = {
     Part.KEYS: "keys",
     Part.OFFSET: "storage offset",
     Part.MARKS: "marks",
+    Part.PLACEMENT: "placement",
+    Part.METADATA: "metadata",
+    Part.POSITION: "position",
 }
+
+
+@dataclass(frozen=True, slots=True)
+class Dimension:
+    path: Path
+    index: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +128,8 @@ class Cause:
     new: Value = field(default=None, compare=False)
     part: Part = Part.OTHER
     use: Use = Use.OTHER
+    #: The dimensions of other tensors that changed along with this size, and failed no guard.
+    tied: tuple[Dimension, ...] = field(default=(), compare=False)
 
     @classmethod
     def of(cls, kind: CauseKind, path: Path, old: Value, new: Value, **facts: Any) -> "Cause":
@@ -125,6 +153,12 @@ class Cause:
     def about(self, path: Path, **facts: Any) -> "Cause":
         """The same change, to the value at another path."""
         return replace(self, path=path, name=str(path), **facts)
+
+    def as_local(self) -> "Cause":
+        """For a variable of an inner frame. Its `self` is still an object of the user's."""
+        is_variable = self.path.root in (Root.ARGUMENT, Root.UNNAMED) and self.path.name != "self"
+        local = Path.of(str(self.path), Root.LOCAL, self.path.role)
+        return replace(self, path=local) if is_variable else self
 
     @property
     def change(self) -> tuple[object, ...]:

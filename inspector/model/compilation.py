@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from inspector.model.causes import Cause
 from inspector.model.graph import Node, Stage
 from inspector.model.links import Links
-from inspector.model.records import Dispatch, Guard, Mutation, Rewrite
+from inspector.model.problems import Failure
+from inspector.model.records import Caller, Dispatch, Guard, Mutation, Rewrite
 from inspector.model.source import Location
 
 # Any other stage stays behind the one that it was added after.
@@ -89,6 +90,16 @@ class Compilation:
     #: 0 if the compile was not seen.
     started: float = 0.0
     spans: list[Span] = field(default_factory=list)
+    failure: Failure | None = None
+    caller: Caller | None = None
+    #: `torch.compile`'s option of that name.
+    dynamic: bool | None = None
+    #: If this code is compiled apart because of a graph break, the line that breaks.
+    split_at: Location | None = None
+    #: True if the nearest entry was built for another instance of the same class.
+    other_instance: bool = False
+    #: Another compiled callable that has entries in the same cache.
+    shares_with: str = ""
 
     def __post_init__(self) -> None:
         #: From a log: the printed guards, to compare ranks without building the detail.

@@ -1,9 +1,10 @@
 """Everything that a recording knows."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from inspector.model.calls import CallLog, Outcome
 from inspector.model.compilation import Compilation
+from inspector.model.problems import Hazard, Skip
 from inspector.model.records import Break, Finding, Limit
 
 
@@ -16,6 +17,8 @@ class Journal:
     compilations: list[Compilation] = field(default_factory=list)
     breaks: list[Break] = field(default_factory=list)
     limits: list[Limit] = field(default_factory=list)
+    skips: list[Skip] = field(default_factory=list)
+    hazards: list[Hazard] = field(default_factory=list)
     #: Findings that only an observer could make. Analysis derives the others.
     reported: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -44,13 +47,27 @@ class Journal:
 
     def add_break(self, site: Break) -> None:
         """Keeps one break per site, preferring the sighting that left a function uncompiled."""
-        wanted = site.location, site.kind, site.culprit
+        wanted = site.origin or site.reason, site.kind, site.culprit
         for index, known in enumerate(self.breaks):
-            if (known.location, known.kind, known.culprit) == wanted:
+            if (known.origin or known.reason, known.kind, known.culprit) == wanted:
                 if site.skipped and not known.skipped:
                     self.breaks[index] = site
                 return
         self.breaks.append(site)
+
+    def add_skip(self, skip: Skip) -> None:
+        """Adds its calls to those that were skipped for the same reason."""
+        wanted = skip.kind, skip.function, skip.subject
+        for known in self.skips:
+            if (known.kind, known.function, known.subject) == wanted:
+                known.calls += skip.calls
+                known.seconds += skip.seconds
+                return
+        self.skips.append(replace(skip))
+
+    def add_hazard(self, hazard: Hazard) -> None:
+        if hazard not in self.hazards:
+            self.hazards.append(hazard)
 
     def compilation(self, compilation_id: str | None) -> Compilation | None:
         return next((each for each in self.compilations if each.id == compilation_id), None)

@@ -8,8 +8,9 @@ _LAST_STEP = re.compile(r"(.+)(?:\.([^\W\d]\w*)|\[([^\[\]]+)\])", re.DOTALL)
 
 
 class Root(StrEnum):
-    #: An argument, or another variable of the compiled function.
     ARGUMENT = "argument"
+    #: A variable that the compiled code makes for itself, so that its caller never holds it.
+    LOCAL = "local"
     GLOBAL = "global"
     #: An element of a bare `*args`. The path's name is its position, counted from 1.
     UNNAMED = "unnamed"
@@ -33,6 +34,12 @@ class Role(StrEnum):
     MODULE = "module"
     HOOKS = "hooks"
     ARRAY = "array"
+    #: A tensor whose data the graph reads as a Python number.
+    TENSOR = "tensor"
+    #: Something that is known not to be a tensor.
+    OBJECT = "object"
+    #: The tensor that an input is a view of.
+    BASE = "base"
     ENVIRONMENT = "environment"
     OTHER = "other"
 
@@ -74,6 +81,11 @@ class Path:
         """The last attribute on the way, or else the variable."""
         names = (step.name for step in reversed(self.steps) if isinstance(step, Attribute))
         return next(names, self.name)
+
+    @property
+    def is_internal(self) -> bool:
+        """Whether only the compiled code can reach it."""
+        return self.root in (Root.LOCAL, Root.INTERMEDIATE)
 
     def is_within(self, other: "Path") -> bool:
         """Whether this is `other`, or an attribute or an item of it at any depth."""

@@ -51,10 +51,45 @@ class Break:
     internal: bool = False
     #: True if `skipped` is compiled up to the break, and only its rest is not.
     skips_rest: bool = False
+    #: Torch's short name for this kind of break, and its id in torch's list, such as `GB0170`.
+    title: str = ""
+    id: str = ""
+    #: The expression that could not be traced, and the type of the value at fault in it.
+    expression: str = ""
+    operand: str = ""
+    #: Where the breaking line is not the user's: its package, that line, and the code around it.
+    library: str = ""
+    inner: Location | None = None
+    layer: str = ""
+    #: A flag of `torch._dynamo.config` under which dynamo traces this code.
+    option: str = ""
+    #: The function that prints or logs, as it is spelt from outside: `logging.Logger.info`.
+    logger: str = ""
+    #: The type of an exception that the code itself raised while it was traced.
+    raised: str = ""
+
+    @property
+    def origin(self) -> Location | None:
+        """The line that breaks, whoever wrote it."""
+        return self.inner or self.location
 
     def __str__(self) -> str:
         where = f" at {self.location}" if self.location else ""
         return f"{self.kind}{where}: {self.reason}"
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """The code that called a compiled callable, which decides what the user can change."""
+
+    #: The user's innermost line.
+    location: Location | None = None
+    #: If a library stands between that line and the call: its package, and the function of it
+    #: that the user called.
+    library: str = ""
+    entry: str = ""
+    #: True if the user's code has a `DataLoader`.
+    has_loader: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from types import CellType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 
@@ -13,6 +13,12 @@ def closure_of(function: Any) -> dict[str, Any]:
         with suppress(ValueError):
             variables[name] = cell.cell_contents
     return variables
+
+
+def instructions(code: CodeType) -> tuple[object, ...]:
+    """Equal for two definitions with the same text, wherever they stand."""
+    constants = (instructions(c) if isinstance(c, CodeType) else c for c in code.co_consts)
+    return code.co_code, code.co_names, code.co_varnames, *constants
 
 
 def copy_function(

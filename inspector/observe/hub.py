@@ -6,11 +6,22 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Protocol
 
-from inspector.model import Break, Call, Cause, Compilation, Finding, Journal, Outcome
+from inspector.model import (
+    Break,
+    Call,
+    Cause,
+    Compilation,
+    Finding,
+    Hazard,
+    Journal,
+    Location,
+    Outcome,
+    Skip,
+)
 from inspector.model.calls import Run
 from inspector.model.compilation import Detail, Step
 from inspector.observe.patches import Patches
@@ -51,6 +62,7 @@ class OpenCall:
     outcome: Outcome = Outcome.EAGER
     causes: list[Cause] = field(default_factory=list)
     compilations: list[Compilation] = field(default_factory=list)
+    raised_at: Location | None = None
 
     def ran(self, compilation: Compilation) -> None:
         self.add(compilation, Outcome.HIT)
@@ -81,9 +93,8 @@ class OpenCall:
 
     def finished(self, started: float, seconds: float, error: str) -> Call:
         outcome = Outcome.ERROR if error else self.outcome
-        return Call(
-            self.function, outcome, self.causes, self.compilations, seconds, error, None, started
-        )
+        call = Call(self.function, outcome, self.causes, self.compilations, seconds, error)
+        return replace(call, started=started, raised_at=self.raised_at)
 
 
 class ThreadState:
@@ -289,3 +300,13 @@ def report(finding: Finding) -> None:
 def add_break(site: Break) -> None:
     for journal in journals:
         journal.add_break(site)
+
+
+def add_skip(skip: Skip) -> None:
+    for journal in journals:
+        journal.add_skip(skip)
+
+
+def add_hazard(hazard: Hazard) -> None:
+    for journal in journals:
+        journal.add_hazard(hazard)

@@ -10,9 +10,12 @@ from itertools import pairwise
 from pathlib import PurePath
 from types import CodeType, FrameType
 
-from inspector.model import Location
+from inspector.model import Caller, Location
 
-_STANDARD_LIBRARY = re.compile(r"^<frozen |/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)")
+# On Windows the standard library is in `Lib`, with no version in the path.
+_STANDARD_LIBRARY = re.compile(
+    r"^<frozen |(/lib(64)?/python3\.\d+t?|^\w:/.*/Lib)/(?!(site|dist)-packages/)"
+)
 
 
 def locate(file: str, line: int) -> Location:
@@ -48,9 +51,16 @@ def in_package(file: str, *packages: str) -> bool:
     return any(home and PurePath(file).is_relative_to(PurePath(home).parent) for home in homes)
 
 
+@cache
+def library_of(file: str) -> str:
+    """The installed package that a file is part of, or nothing."""
+    steps = pairwise(PurePath(file.replace("\\", "/")).parts)
+    found = [child for parent, child in steps if parent in ("site-packages", "dist-packages")]
+    return found[-1].removesuffix(".py") if found else "torch" * in_package(file, "torch")
+
+
 def is_installed(file: str) -> bool:
-    """Whether a file is part of any installed package."""
-    return not {"site-packages", "dist-packages"}.isdisjoint(PurePath(file).parts)
+    return bool(library_of(file))
 
 
 def users_frame(stack: Sequence[tuple[str, int]]) -> tuple[str, int] | None:
@@ -61,7 +71,30 @@ def users_frame(stack: Sequence[tuple[str, int]]) -> tuple[str, int] | None:
 
 @cache
 def is_users(file: str) -> bool:
-    return not (in_package(file, "torch", "inspector") or _STANDARD_LIBRARY.search(file))
+    """Whether a file is part of the user's program. A model from a library is."""
+    is_standard = _STANDARD_LIBRARY.search(file.replace("\\", "/"))
+    return not (in_package(file, "torch", "inspector") or is_standard)
+
+
+def is_editable(file: str) -> bool:
+    """Whether advice may ask for a change to this file."""
+    return is_users(file) and not is_installed(file)
+
+
+def editable_frame(stack: Sequence[tuple[str, int]]) -> tuple[str, int] | None:
+    """The innermost frame that the user can edit; failing that, `users_frame`."""
+    return next((each for each in reversed(stack) if is_editable(each[0])), users_frame(stack))
+
+
+def caller_of(stack: Iterable[tuple[str, int, str]]) -> Caller:
+    """From the file, line and name of each frame around a call, innermost first."""
+    library = entry = ""
+    for file, line, name in stack:
+        if is_editable(file):
+            return Caller(locate(file, line), library, entry)
+        if is_users(file):
+            library, entry = library_of(file), name
+    return Caller(None, library, entry)
 
 
 def frames(frame: FrameType | None) -> Iterator[FrameType]:

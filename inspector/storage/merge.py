@@ -34,6 +34,10 @@ def merge(parts: list[Journal]) -> Journal:
             whole.add_break(site)
         for finding in part.reported:
             whole.report(finding)
+        for skip in part.skips:
+            whole.add_skip(skip)
+        for hazard in part.hazards:
+            whole.add_hazard(hazard)
 
     def order() -> Iterator[tuple[int, int, int]]:
         for start, (_, part) in zip(starts, ranked, strict=True):

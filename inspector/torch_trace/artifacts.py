@@ -102,8 +102,22 @@ class Artifacts:
 
     def named_symbols(self) -> dict[str, str]:
         """What each symbol in the graph stands for. One that became a constant is left out."""
-        used = set(re.findall(r"\w+", self.texts.get("dynamo", ""))) if self.symbols else ()
-        return {s: user_name(of, self.aliases) for s, of in self.symbols.items() if s in used}
+        graph = self.texts.get("dynamo", "")
+        used = dict.fromkeys(re.findall(r"\b[a-z]{1,2}\d+\b", graph))
+        named = {s: user_name(of, self.aliases) for s, of in self.symbols.items() if s in used}
+        return named | self._unbacked(graph) if any(s[0] == "u" for s in used) else named
+
+    def _unbacked(self, graph: str) -> dict[str, str]:
+        """Torch logs no source for these, so each is found where the graph first has it."""
+        inputs, named = _by_input_name(self.guard_tree), dict[str, str]()
+        for variable, sizes in re.findall(r'(\w+): "\w+\[([^\]]*)\]', graph):
+            source = inputs.get(variable.lower())
+            for dim, size in enumerate(sizes.split(", ")):
+                if re.fullmatch(r"u\d+", size):
+                    name = user_name(source, self.aliases) if source else variable
+                    how = "unbacked" if source else "unbacked, from data"
+                    named.setdefault(size, f"{name}.shape[{dim}] ({how})")
+        return named
 
     def keep_sources(self, files: set[str]) -> None:
         """Reads files of this process now, while they are as they ran."""

@@ -7,7 +7,7 @@ causes of a recompile are: a live recording sees that for itself, and the log re
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from inspector.torch_trace.events import PHASE, Event, count
 from inspector.torch_trace.guard_changes import Examples
 from inspector.torch_trace.parsers import metrics as parsed
 from inspector.torch_trace.parsers.breaks import is_prelude, parse_break
+from inspector.torch_trace.parsers.failures import parse_failure
 from inspector.torch_trace.parsers.graphs import devices
 
 #: The events that a compile can begin with. One that dynamo refuses may have only the last.
@@ -42,6 +43,11 @@ class Compile:
     code: Frame | None = None
     #: The stack above the frame. Torch leaves out its two innermost entries.
     callers: tuple[Frame, ...] = ()
+    #: The file and line of each frame around the compiled call. Only a live compile has these.
+    outside: Sequence[tuple[str, int]] = ()
+    #: The real value of each symbol, and torch's printed error.
+    hints: dict[str, str] = field(default_factory=dict)
+    trace: str = ""
     #: Torch's own account of why the earlier entries missed.
     reasons: str = ""
     #: Each break, with the user's stack at it.
@@ -75,6 +81,7 @@ class Assembler:
             "dynamo_start": self._start,
             "recompile_reasons": self._reasons,
             "dynamo_graph_break_reason": self._break,
+            "dynamo_error": self._error,
             "describe_tensor": self._tensor,
             "describe_source": self._source,
             "create_symbol": self._symbol,
@@ -144,7 +151,10 @@ class Assembler:
 
     def _break(self, compile_: Compile, event: Event) -> None:
         if not is_prelude(event.payload):
-            compile_.breaks.append(parse_break(event.payload))
+            compile_.breaks.append(parse_break(event.payload, compile_.outside))
+
+    def _error(self, compile_: Compile, event: Event) -> None:
+        compile_.trace = event.payload
 
     def _tensor(self, compile_: Compile, event: Event) -> None:
         tensor = event.data
@@ -157,6 +167,7 @@ class Assembler:
             compile_.examples.layouts[sys.intern(event.data["source"])] = layout
 
     def _symbol(self, compile_: Compile, event: Event) -> None:
+        compile_.hints[event.data["symbol"]] = str(event.data["val"])
         if re.search(r"[LG]\['", source := event.data["source"]) and not compile_.finished:
             compile_.artifacts.symbols[sys.intern(event.data["symbol"])] = source
             compile_.examples.numbers[source] = str(event.data["val"])
@@ -167,6 +178,7 @@ class Assembler:
         compilation, metrics = compile_.compilation, event.data
         compilation.seconds, compilation.timings = parsed.seconds(metrics), parsed.timings(metrics)
         compilation.symbols = compile_.artifacts.named_symbols()
+        compilation.dynamic = parsed.dynamic(metrics)
         if metrics.get("co_name") and not (compile_.code and compile_.code.file):
             file, name = sys.intern(metrics["co_filename"]), sys.intern(metrics["co_name"])
             compile_.code = Frame(file, count(metrics["co_firstlineno"]), name)
@@ -174,6 +186,10 @@ class Assembler:
             self.environment["torch"] = sys.intern(str(version))
         if limit := parsed.recompile_limit(metrics):
             self.environment["recompile_limit"] = str(limit)
+        if not compile_.breaks and "pytorch_version" not in metrics:
+            # Before torch 2.6, a break's only trace is that dynamo started over because of it.
+            reasons = (each for each in metrics.get("restart_reasons") or () if _is_break(each))
+            compile_.breaks += (parse_break(f"Reason: {each}") for each in reasons)
         kind = re.sub(r"<class '(?:.*\.)?(\w+)'>", r"\1", metrics.get("fail_type") or "")
         reason = (metrics.get("fail_reason") or "").strip()
         if re.search(
@@ -192,6 +208,8 @@ class Assembler:
         message = "\n".join(reason.split("\n")[:12])
         compile_.compilation.error = shorten(redact(f"{kind}: {message}"), 2000)
         compile_.compilation.interrupted = kind == "KeyboardInterrupt"
+        aliases, trace, compile_.trace = compile_.artifacts.aliases, compile_.trace, ""
+        compile_.compilation.failure = parse_failure(kind, reason, trace, compile_.hints, aliases)
         compile_.unsupported = kind.endswith(("Unsupported", "SkipFrame"))
         compile_.gave_up = compile_.unsupported and bool(compile_.breaks)
         if kind == "Unsupported" and not compile_.breaks and "Explanation:" in reason:
@@ -201,7 +219,8 @@ class Assembler:
                 metrics.get("fail_user_frame_lineno"),
             )
             text = f"Graph break in user code at {file}:{line}\nGraph Break Reason: {reason}"
-            compile_.breaks.append(parse_break(text))
+            text += "\nUser code traceback:".join(["", *trace.split("\nfrom user code:")[1:2]])
+            compile_.breaks.append(parse_break(text, compile_.outside))
 
     def _backward_metrics(self, compile_: Compile, event: Event) -> None:
         compilation = compile_.compilation
@@ -214,6 +233,10 @@ def _begins_another(event: Event, known: Compile) -> bool:
     """Ids start again after `torch._dynamo.reset()`, and a refused compile uses none up."""
     was_cut_short = known.started and event.name != "compilation_metrics"
     return event.name in OPENERS and (known.finished or was_cut_short)
+
+
+def _is_break(restart_reason: object) -> bool:
+    return isinstance(restart_reason, str) and "RestartAnalysis" not in restart_reason
 
 
 def _sizes(values: Any) -> Sizes:

@@ -83,7 +83,8 @@ def _compilation(compilation: Compilation) -> Iterator[str]:
 def _break(site: Break) -> Iterator[str]:
     where = f" at {site.location}" if site.location else ""
     culprit = f" in {site.culprit}" if site.culprit else ""
-    yield f"{site.kind}{culprit}{where}: {shorten(wording.first_line(site.reason), 160)}"
+    known_as = f" ({site.id})" if site.id else ""
+    yield f"{site.kind}{culprit}{where}: {wording.first_line(site.reason)}{known_as}"
     if site.location and site.location.code:
         yield site.location.code
     if site.skipped:

@@ -311,7 +311,9 @@ def test_an_interrupt_in_a_real_kernel():
         run(
             "%load_ext inspector\nimport torch\nf = torch.compile(lambda x: x + 1, backend='eager')"
         )
-        cell = "%%inspect -o rec\nx = f(torch.ones(2))\nprint('going', flush=True)\nwhile 1: f(x)"
+        # Torch swallows an interrupt that lands in a guard, so the cell keeps asking for one.
+        cell = "%%inspect -o rec\nx = f(torch.ones(2))\nwhile 1:\n  print('going', flush=True)"
+        cell += "\n  for _ in range(200_000): f(x)"
         assert run(cell, interrupt_on="going")["ename"] == "KeyboardInterrupt"
         while (reply := run("print(rec.calls[0].outcome, f(torch.ones(2)).sum().item())"))[
             "status"

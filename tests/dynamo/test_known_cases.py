@@ -1,7 +1,8 @@
-"""Programs whose truth is known. Each file in `cases` defines `make`, `drive` and `EXPECT`.
+"""Programs whose truth is known.
 
-Outcomes were checked against torch's logs and a counting backend. Causes, kinds and fixes are
-model-labelled.
+Each file in `cases` defines `EXPECT`, and either `make` and `drive` or else `run`. It may define
+`right`, which must hold of the recording. Outcomes were checked against torch's logs and a
+counting backend. Causes, kinds and fixes are model-labelled.
 """
 
 import importlib.util
@@ -25,11 +26,13 @@ def test_case(path, monkeypatch):
     monkeypatch.setitem(sys.modules, spec.name, case)
     spec.loader.exec_module(case)
     expect = case.EXPECT
-    compiled = torch.compile(case.make(), backend="eager")
+    if not torch.__version__.startswith(expect.get("torch", "")):
+        pytest.skip(f"it holds for torch {expect['torch']}")
+    compiled = None if hasattr(case, "run") else torch.compile(case.make(), backend="eager")
     with inspector.record() as rec:
-        case.drive(compiled)
+        case.run() if compiled is None else case.drive(compiled)
 
-    assert [call.outcome for call in rec.calls] == expect["outcomes"]
+    assert expect["outcomes"] in (None, [call.outcome for call in rec.calls])
     recompiles = [call for call in rec.calls if call.outcome == "recompile"]
     for call in recompiles:
         assert call.causes
@@ -40,9 +43,15 @@ def test_case(path, monkeypatch):
         assert len(found) == len(expect["causes"])
         for kind, word in expect["causes"]:
             assert any(cause.kind == kind and word in str(cause) for cause in found)
-    assert [site.kind for site in rec.breaks] == expect.get("breaks", [])
-    if "finding" in expect:
-        assert any(expect["finding"] in finding.message for finding in rec.findings)
+    assert expect.get("breaks", []) in (None, [site.kind for site in rec.breaks])
+    if isinstance(words := expect.get("finding", []), str) and compiled is not None:
+        assert any(words in finding.message for finding in rec.findings)
+    elif words:
+        words = [words] if isinstance(words, str) else words
+        assert any(all(word in str(finding) for word in words) for finding in rec.findings)
+    said = [*rec.findings, *(cause for call in rec.calls for cause in call.causes)]
+    assert not [word for word in expect.get("never", []) for each in said if word in str(each)]
     if expect["fix"]:
         assert any(finding.fix for finding in rec.findings)
+    assert not hasattr(case, "right") or case.right(rec), case.right.__doc__
     assert rec.notes == []

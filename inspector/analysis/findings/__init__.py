@@ -1,14 +1,34 @@
 """What is worth acting on in a recording, worst first."""
 
-from inspector.analysis.findings import graphs, ranks, recompiles
+from inspector.analysis.findings import (
+    breaks,
+    copies,
+    errors,
+    hazards,
+    limits,
+    ranks,
+    recompiles,
+    roots,
+    skips,
+)
 from inspector.model import Finding, Journal
+
+# A missing or a wrong result is worse than a slow one.
+_FIRST = {"error": 0, "failed_node": 0, hazards.KIND: 1}
 
 
 def findings(journal: Journal) -> list[Finding]:
+    groups = roots.by_root(journal)
+    fatal = [site for each in journal.compilations if (site := errors.fatal_break(journal, each))]
     found = [
-        *recompiles.findings(journal),
-        *graphs.findings(journal),
+        *errors.findings(journal),
+        *hazards.findings(journal),
+        *limits.findings(journal, groups),
+        *recompiles.findings(journal, groups),
+        *breaks.findings(journal, groups, fatal),
+        *skips.findings(journal),
+        *copies.findings(journal),
         *journal.reported,
         *ranks.findings(journal),
     ]
-    return sorted(found, key=lambda finding: -finding.seconds)
+    return sorted(found, key=lambda each: (_FIRST.get(each.kind, len(_FIRST)), -each.seconds))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from inspector.analysis.remedies import others
-from inspector.analysis.remedies.base import Remedy
+from inspector.analysis.remedies.base import Remedy, listed
 from inspector.model import Cause, CauseKind, Compilation, Finding, Journal, Role, Use
 from inspector.torch_trace.guard_changes import guard_changes
 from inspector.torch_trace.parsers.guards import raw_guard
@@ -38,8 +38,7 @@ def ranks_text(ranks: Iterable[int]) -> str:
         for span in spans
         for word in ([f"{span[0]}-{span[-1]}"] if len(span) > 2 else map(str, span))
     ]
-    listed = f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else words[0]
-    return f"rank{'s' * (len(ordered) > 1)} {listed}"
+    return f"rank{'s' * (len(ordered) > 1)} {listed(words)}"
 
 
 @dataclass
@@ -52,8 +51,8 @@ class _Group:
 
 def findings(journal: Journal) -> list[Finding]:
     """One finding for each compiled callable on which the ranks disagree."""
-    listed = journal.environment.get("ranks", "").split(",")
-    ranks = {int(rank) for rank in listed if rank.isdecimal() and len(rank) < 9}
+    named = journal.environment.get("ranks", "").split(",")
+    ranks = {int(rank) for rank in named if rank.isdecimal() and len(rank) < 9}
     ranks |= {each.rank for each in journal.compilations if each.rank is not None}
     if len(ranks) < 2:
         return []

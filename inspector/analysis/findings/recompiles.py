@@ -1,73 +1,121 @@
-"""Findings about recompiles and the recompile limit."""
+"""Findings about recompiles: one for each root, and one for all roots that have the same fix."""
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import fields
 
-from inspector.analysis.remedies.base import Change, remedy_for
-from inspector.analysis.remedies.others import RaiseLimit, StayUnderLimit
-from inspector.model import Cause, CauseKind, Compilation, Finding, Journal, Limit, Outcome
-from inspector.model.causes import Part, Use
-from inspector.model.paths import Path, Role, Root
+from inspector.analysis.findings.changes import changes_text
+from inspector.analysis.findings.roots import Group
+from inspector.analysis.remedies.base import Change, NoKnownFix, Remedy, listed, remedy_for
+from inspector.analysis.remedies.others import AcceptEachModule, AcceptSharedCache
+from inspector.model import Cause, CauseKind, Finding, Journal, Part, Role, Use
 
-#: A function is near the limit when it has room for this many more graphs, or fewer.
-_NEAR = 2
-
-
-@dataclass
-class _Recompiles:
-    """Those that one thing caused in one function."""
-
-    function: str
-    history: list[Cause] = field(default_factory=list)
-    compilations: list[Compilation] = field(default_factory=list)
-    seconds: float = 0.0
+_STRUCTURE = (CauseKind.TYPE, CauseKind.CONTAINER, CauseKind.IDENTITY)
+# One piece of advice can list several of these.
+_NAMED_APART = ("target", "sizes", "caller")
+_MOST_NAMES = 8
 
 
-def findings(journal: Journal) -> Iterator[Finding]:
-    every = _by_subject(journal)
-    yield from _limits(journal, every)
-    yield from _recompiles(journal, every)
-    yield from {each.message: each for each in _near_limit(journal)}.values()
-
-
-def _by_subject(journal: Journal) -> list[_Recompiles]:
-    found: dict[object, _Recompiles] = {}
-    for compilation in list(journal.compilations):
-        function = compilation.continues or compilation.function
-        for cause in compilation.causes:
-            key = function, cause.name, cause.kind, cause.use, cause.part == Part.MARKS
-            group = found.setdefault(key, _Recompiles(function))
-            group.seconds += compilation.seconds / len(compilation.causes)
-            # Other ranks, and the code after a graph break, meet the same change again.
-            may_repeat = compilation.continues or compilation.rank
-            if not (may_repeat and any(cause.change == each.change for each in group.history)):
-                group.history.append(cause)
-                group.compilations.append(compilation)
-    return list(found.values())
-
-
-def _recompiles(journal: Journal, every: list[_Recompiles]) -> Iterator[Finding]:
+def findings(journal: Journal, groups: list[Group]) -> Iterator[Finding]:
     told = {(limit.function, cause.name) for limit in journal.limits for cause in limit.causes}
-    # Changes that came together and have one remedy make one finding.
-    together: dict[object, list[_Recompiles]] = defaultdict(list)
-    for each in every:
-        if (each.function, each.history[0].name) not in told:
-            remedy = remedy_for(Change(each.history, each.compilations[0].generated))
-            alike = remedy and replace(remedy, target=Path(Root.OTHER, ""))
-            together[each.function, alike, tuple(each.compilations)].append(each)
-    for group in together.values():
-        first, count = group[0], len(group[0].compilations)
-        changes = "; ".join(_changes(journal, first.function, each.history) for each in group)
-        message = f"`{first.function}` recompiled{f' {count} times' * (count > 1)}: {changes}."
-        remedy = remedy_for(Change(first.history, first.compilations[0].generated))
-        fix = str(remedy or "")
-        if group[1:] and remedy and remedy.names_target:
-            fix += f" The same goes for {', '.join(f'`{e.history[0].name}`' for e in group[1:])}."
-        seconds, location = sum(each.seconds for each in group), first.history[0].location
-        yield Finding(
-            _kind(first.history), message, fix, seconds, location, first.compilations[0].id
+    at_limit = {limit.function for limit in journal.limits}
+    together: dict[object, list[Group]] = defaultdict(list)
+    for group in groups:
+        is_told = (group.function, group.history[0].name) in told
+        if not (group.site or is_told or (group.instances and group.function in at_limit)):
+            together[_fix_of(group)].append(group)
+    yield from (_finding(journal, alike) for alike in together.values())
+    yield from _shared_caches(journal)
+
+
+def remedy_of(group: Group) -> Remedy:
+    if not group.instances:
+        return remedy_for(Change(group.history, group.compilations[0]))
+    remedy = remedy_for(Change(_leading(group), group.compilations[0]))
+    own = [cause for cause in group.history if cause.path.name == "self"]
+    is_one_thing = len({(cause.kind, cause.part) for cause in own}) == 1
+    is_structure = own[0].kind in _STRUCTURE and own[0].part not in (
+        Part.DEFINITION,
+        Part.OWN_CLASS,
+    )
+    is_fixable = is_one_thing and not is_structure and not isinstance(remedy, NoKnownFix)
+    return remedy if is_fixable else AcceptEachModule(group.function)
+
+
+def _leading(group: Group) -> list[Cause]:
+    """The causes that decide the kind of finding. For modules, those are their own differences."""
+    own = [cause for cause in group.history if cause.path.name == "self" or not group.instances]
+    return sorted(own, key=lambda cause: group.instances and cause.kind != CauseKind.SHAPE)
+
+
+def _fix_of(group: Group) -> object:
+    """Equal for groups that one piece of advice covers."""
+    remedy, caller = remedy_of(group), group.compilations[0].caller
+    words = [getattr(remedy, f.name) for f in fields(remedy) if f.name not in _NAMED_APART]
+    if not group.instances and (remedy.accepts or isinstance(remedy, NoKnownFix)):
+        # Changes that came together and cannot be avoided are one reason for those compiles.
+        return tuple(group.compilations)
+    is_for_library = caller and caller.library and not remedy.names_target
+    kind = _kind(_leading(group))
+    return "" if is_for_library else group.function, type(remedy), kind, group.instances, *words
+
+
+def _finding(journal: Journal, alike: list[Group]) -> Finding:
+    first, sentences = alike[0], []
+    for function in dict.fromkeys(group.function for group in alike):
+        groups = [group for group in alike if group.function == function]
+        count = len({each for group in groups for each in group.compilations})
+        history = [cause for group in groups for cause in _leading_first(group)]
+        why = " for other modules of its class" * first.instances
+        sentences.append(
+            f"`{function}` recompiled{f' {count} times' * (count > 1)}{why}: "
+            f"{changes_text(journal, function, history)}."
         )
+    seconds, shown, leading = sum(g.seconds for g in alike), first.compilations[0], _leading(first)
+    message = " ".join(sentences)
+    return Finding(_kind(leading), message, _advice(alike), seconds, leading[0].location, shown.id)
+
+
+def _advice(alike: list[Group]) -> str:
+    remedies = [remedy_of(group) for group in alike]
+    remedy, *rest = [each for each in remedies if not isinstance(each, NoKnownFix)] or remedies[:1]
+    if any(type(each) is not type(remedy) for each in rest):
+        return " ".join(dict.fromkeys(map(str, [remedy, *rest])))
+    if hasattr(remedy, "sizes"):
+        every = [cause for group in alike for cause in group.history]
+        return str(remedy_for(Change(every, alike[0].compilations[0])))
+    covered = (
+        group for group, each in zip(alike, remedies, strict=True) if type(each) is type(remedy)
+    )
+    names = [name for group in covered for c in _leading(group) for name in (c.name, *c.also)]
+    others = list(dict.fromkeys(names))[1:]
+    if not (remedy.names_target and others):
+        return str(remedy)
+    shown = [f"`{name}`" for name in others[:_MOST_NAMES]]
+    more = [f"{len(others) - _MOST_NAMES} more"] * (len(others) > _MOST_NAMES)
+    return f"{remedy} The same goes for {listed(shown + more)}."
+
+
+def _leading_first(group: Group) -> list[Cause]:
+    leading = _leading(group)
+    return leading + [cause for cause in group.history if cause not in leading]
+
+
+def _shared_caches(journal: Journal) -> Iterator[Finding]:
+    by_frame = defaultdict(list)
+    for each in journal.compilations:
+        if each.shares_with:
+            by_frame[each.id.rpartition("/")[0]].append(each)
+    for sharing in by_frame.values():
+        names = dict.fromkeys(
+            name for each in sharing for name in (each.shares_with, each.function)
+        )
+        last = sharing[-1]
+        message = (
+            f"{listed([f'`{name}`' for name in names])} share one cache, because they start in the "
+            f"same code. Their graphs count together towards the recompile limit of {last.limit}."
+        )
+        yield Finding("shared_cache", message, str(AcceptSharedCache(None)), 0.0, None, last.id)
 
 
 def _kind(history: list[Cause]) -> str:
@@ -77,7 +125,11 @@ def _kind(history: list[Cause]) -> str:
             return "parameter_shape"
         kinds = {Use.ZERO_OR_ONE: "size_zero_or_one", Use.BRANCH: "size_branch"}
         return kinds.get(cause.use, "varying_size")
-    if cause.kind == CauseKind.VALUE and type(cause.new) in (int, float):
+    if (
+        cause.kind == CauseKind.VALUE
+        and type(cause.new) in (int, float)
+        and cause.path.role != Role.TENSOR
+    ):
         is_state = len(history) > 1 or cause.path.role == Role.ATTRIBUTE
         counts = is_state and cause.use != Use.BRANCH and _counts_up(history)
         return "counter" if counts else "python_scalar"
@@ -88,95 +140,3 @@ def _counts_up(history: list[Cause]) -> bool:
     """Whether an integer went up by one, and then kept going up."""
     steps = [c.new - c.old if type(c.old) is int and type(c.new) is int else 0 for c in history]
     return steps[0] == 1 and min(steps) > 0
-
-
-def _changes(journal: Journal, function: str, history: list[Cause]) -> str:
-    """Each aspect, such as each dimension, has values of its own."""
-    by_aspect: dict[str, list[Cause]] = defaultdict(list)
-    for cause in history:
-        by_aspect[cause.aspect].append(cause)
-    return "; ".join(_series(journal, function, causes) for causes in by_aspect.values())
-
-
-def _series(journal: Journal, function: str, history: list[Cause]) -> str:
-    first = history[0]
-    if len(history) == 1 or first.kind == CauseKind.OTHER:
-        return first.sentence
-    values: list[str] = []
-    for cause in history:
-        # A change is told against the nearest entry, which need not be the last one.
-        values += [cause.after] if cause.before in values else [cause.before, cause.after]
-    shown = values if len(values) <= 4 else [*values[:3], "…", values[-1]]
-    every = _changes_on_every_call(journal, function, first)
-    subject = first if all(each.also == first.also for each in history) else replace(first, also=())
-    how = "changes on every call" if every else "changed again and again"
-    return f"{subject.subject()} {how} ({' → '.join(shown)})"
-
-
-def _changes_on_every_call(journal: Journal, function: str, cause: Cause) -> bool:
-    runs = [run for run in journal.calls.runs if run.call.function == function]
-    if journal.origin == "log" or len(runs) < 2 or any(run.count > 1 for run in runs):
-        return False
-    subject = cause.kind, cause.name, cause.aspect
-    values = [cause.before]
-    for run in runs[1:]:
-        now = [c.after for c in run.call.causes if (c.kind, c.name, c.aspect) == subject]
-        if not now or now[0] == values[-1]:
-            return False
-        values.append(now[0])
-    return True
-
-
-def _limits(journal: Journal, every: list[_Recompiles]) -> Iterator[Finding]:
-    limits = {limit.function: limit for limit in reversed(journal.limits)}
-    for run in journal.calls.runs:
-        # The limit was reached before recording began, so only its effect was seen.
-        call = run.call
-        if call.outcome == Outcome.EAGER and call.causes and not journal.limits:
-            limits.setdefault(call.function, Limit(call.function, 0, tuple(call.causes)))
-    for function, limit in limits.items():
-        earlier = [cause for each in every if each.function == function for cause in each.history]
-        histories = [
-            [*(each for each in earlier if (each.name, each.kind) == (last.name, last.kind)), last]
-            for last in limit.causes
-        ]
-        changes = [_changes(journal, function, history) for history in histories]
-        reached = f"the recompile limit of {limit.limit}" if limit.limit else "the recompile limit"
-        message = (
-            f"`{function}` stopped being compiled{_at_call(journal, function)}, at {reached}: "
-            f"{'; '.join(changes) or 'its guards kept failing'}. Calls that miss now run eagerly."
-        )
-        recompiles = [c for c in journal.compilations if c.function == function and c.causes]
-        seconds = sum(each.seconds for each in recompiles) + journal.eager_seconds(function)
-        chosen = (remedy_for(Change(each, journal.is_generated(function))) for each in histories)
-        remedies = [each for each in chosen if each]
-        wanted = not remedies or any(each.accepts for each in remedies)
-        fix = " ".join(dict.fromkeys(map(str, [*remedies, *[RaiseLimit(function)] * wanted])))
-        location = limit.causes[0].location if limit.causes else None
-        shown = recompiles[-1].id if recompiles else ""
-        yield Finding("recompile_limit", message, fix, seconds, location, shown)
-
-
-def _at_call(journal: Journal, function: str) -> str:
-    before = 0
-    for run in journal.calls.runs:
-        if run.call.function == function:
-            if run.call.outcome == Outcome.EAGER and run.call.causes:
-                return f" at call {run.first + 1}" if before and journal.origin != "log" else ""
-            before += run.count
-    return ""
-
-
-def _near_limit(journal: Journal) -> Iterator[Finding]:
-    reached = {each.function for each in journal.limits}
-    # Torch numbers the entries of one frame `3/0`, `3/1` and so on.
-    newest = {c.id.rpartition("/")[0]: c for c in journal.compilations if c.limit}
-    for each in newest.values():
-        is_near = each.causes and each.limit - _NEAR <= each.entries <= each.limit
-        if is_near and each.function not in reached:
-            message = (
-                f"`{each.function}` holds {each.entries} graphs, and the recompile limit is "
-                f"{each.limit}. Past it, calls that miss run eagerly."
-            )
-            fix = str(StayUnderLimit(each.function))
-            yield Finding("near_limit", message, fix, 0.0, each.location, each.id)

@@ -1,28 +1,69 @@
 """What a remedy is, and how one is chosen."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Self, dataclass_transform
 
-from inspector.model import Cause, Location, Path
+from inspector.model import Caller, Cause, Compilation, Location, Path, Root
 from inspector.model.values import show
+from inspector.observe.sources import library_of
+
+#: Tensors, as code, each with some of its dimensions.
+Dimensions = tuple[tuple[str, tuple[int, ...]], ...]
 
 
 @dataclass(frozen=True)
 class Change:
-    """One thing that changed under one function, once or many times."""
+    """What changed under one function in one way, once or many times."""
 
     history: list[Cause]
-    #: True if PyTensor wrote the torch code, so that the user cannot edit it.
-    generated: bool = False
+    #: The compile that the first change led to.
+    compilation: Compilation
 
     @property
     def target(self) -> Path:
         return self.history[0].path
 
     @property
-    def dims(self) -> tuple[int, ...]:
-        return tuple(sorted({dim for cause in self.history for dim in cause.dims}))
+    def sizes(self) -> Dimensions:
+        """Every tensor whose sizes changed, with all of those dimensions."""
+        found: dict[str, set[int]] = defaultdict(set)
+        for cause in self.history:
+            for name in (cause.path.code, *cause.also):
+                found[name].update(cause.dims)
+            for tied in cause.tied:
+                found[tied.path.code].add(tied.index)
+        return tuple((name, tuple(sorted(dims))) for name, dims in found.items())
+
+    @property
+    def caller(self) -> Caller:
+        return self.compilation.caller or Caller()
+
+    @property
+    def generated(self) -> bool:
+        """Whether PyTensor wrote the torch code, so that the user cannot edit it."""
+        return self.compilation.generated
+
+    @property
+    def dynamic(self) -> bool | None:
+        return self.compilation.dynamic
+
+    @property
+    def editable(self) -> bool:
+        """Whether the line that reads the value is the user's own."""
+        at = self.history[0].location or self.compilation.location
+        return at is None or not library_of(at.file)
+
+    @property
+    def held(self) -> bool:
+        """Whether the user's own code has the value in hand before the call."""
+        target = self.target
+        if self.generated or target.root == Root.SETTING or target.name == "self":
+            return True
+        if target.root in (Root.ARGUMENT, Root.UNNAMED):
+            return not self.caller.library
+        return not target.is_internal and self.editable
 
     def __getattr__(self, name: str) -> Any:
         """Other facts, such as `kind` and `old`, are those of the first cause or its path."""
@@ -51,15 +92,23 @@ class Remedy:
         return "{target}" in self.wording
 
     def __str__(self) -> str:
-        words = {each.name: _WORDS[each.name](getattr(self, each.name)) for each in fields(self)}
+        words = {f.name: _WORDS.get(f.name, str)(getattr(self, f.name)) for f in fields(self)}
         return self.wording.format(self=self, **words)
+
+
+def dims_text(dims: tuple[int, ...]) -> str:
+    return str(dims[0] if len(dims) == 1 else list(dims))
+
+
+def listed(words: Sequence[str]) -> str:
+    return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else "".join(words)
 
 
 _WORDS: dict[str, Callable[[Any], str]] = {
     "target": lambda target: target.code if isinstance(target, Path) else str(target),
     "old": show,
     "new": show,
-    "dims": lambda dims: str(dims[0] if len(dims) == 1 else list(dims)),
+    "dims": dims_text,
     "location": lambda location: f" at {location}" if location else "",
 }
 
@@ -69,7 +118,7 @@ class CauseRemedy(Remedy):
 
     The class keywords are its conditions: each names a fact of the change, and gives the value or
     the values that it must have. `applies` holds any further one. Of the remedies that fit, one
-    with only a `kind` comes last, and otherwise the first that was defined is chosen.
+    for a whole `kind` comes last, and otherwise the first that was defined is chosen.
     """
 
     target: Path
@@ -80,7 +129,11 @@ class CauseRemedy(Remedy):
         super().__init_subclass__()
         cls._conditions = conditions
         cls._known.append(cls)
-        cls._known.sort(key=lambda each: len(each._conditions) == 1 and "applies" not in vars(each))
+        cls._known.sort(key=lambda each: each._is_general())
+
+    @classmethod
+    def _is_general(cls) -> bool:
+        return cls._conditions.keys() <= {"kind", "held"} and "applies" not in vars(cls)
 
     @staticmethod
     def applies(change: Change) -> bool:
@@ -95,5 +148,14 @@ class CauseRemedy(Remedy):
         return cls(**facts) if cls.applies(change) else None
 
 
-def remedy_for(change: Change) -> CauseRemedy | None:
-    return next(filter(None, (each.of(change) for each in CauseRemedy._known)), None)
+class NoKnownFix(Remedy):
+    reason: str
+    wording = "No fix is known{reason}."
+
+
+def remedy_for(change: Change) -> Remedy:
+    found = next(filter(None, (each.of(change) for each in CauseRemedy._known)), None)
+    if found is not None or change.held:
+        return found or NoKnownFix(None, "")
+    maker = f"`{change.caller.library}`" if change.caller.library else "the compiled code"
+    return NoKnownFix(None, f": {maker} makes this change itself. Each graph is kept")

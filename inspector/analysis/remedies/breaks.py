@@ -2,24 +2,68 @@
 
 from typing import ClassVar
 
-from inspector.analysis.remedies.base import Remedy
+from inspector.analysis.remedies.base import NoKnownFix, Remedy
 from inspector.model import Break, BreakKind
+from inspector.torch_trace.parsers.guards import is_branch
 
 
 class BreakRemedy(Remedy):
-    _known: ClassVar[dict[BreakKind | None, type["BreakRemedy"]]] = {}
+    """The first one that is defined and applies is chosen.
 
-    def __init_subclass__(cls, kind: BreakKind | None) -> None:
+    One that names a `kind` asks for an edit of the line, and so never applies to a library's.
+    """
+
+    site: Break
+    _kind: ClassVar[BreakKind | None]
+    _known: ClassVar[list[type["BreakRemedy"]]] = []
+
+    def __init_subclass__(cls, kind: BreakKind | None = None) -> None:
         super().__init_subclass__()
-        cls._known[kind] = cls
+        cls._kind = kind
+        cls._known.append(cls)
+
+    @staticmethod
+    def applies(site: Break) -> bool:
+        return True
 
     @classmethod
     def of(cls, site: Break, generated: bool) -> Remedy:
-        return cls._known[None if generated else site.kind](site.location)
+        if generated:
+            return AvoidPyTensorOp(site.location)
+        for each in cls._known:
+            fits = each._kind is None or (each._kind == site.kind and not site.library)
+            if fits and each.applies(site):
+                return each(site.location, site)
+        return NoKnownFix(None, f" that leaves `{site.library}` as it is")
+
+    @property
+    def or_option(self) -> str:
+        """The option as a second way, for a line that the user could also edit."""
+        option = f" Or set `torch._dynamo.config.{self.site.option} = True`."
+        return option * SetOption.applies(self.site)
 
 
-class AvoidPyTensorOp(BreakRemedy, kind=None):
+class AvoidPyTensorOp(Remedy):
     wording = "Express it without that Op: `pt.switch` for a branch, static shapes for a size."
+
+
+class CheckBeforeCalling(BreakRemedy):
+    wording = "Make the first call with inputs that do not raise, or check them before the call."
+
+    @staticmethod
+    def applies(site: Break) -> bool:
+        return bool(site.raised)
+
+
+class UsePythonNumber(BreakRemedy):
+    wording = (
+        "The condition holds a NumPy value, which dynamo treats as tensor data. If it is a "
+        "setting, store it as a Python number, with `float(...)` or `.tolist()`, before the call."
+    )
+
+    @staticmethod
+    def applies(site: Break) -> bool:
+        return site.operand == "numpy"
 
 
 class BranchWithTensors(BreakRemedy, kind=BreakKind.DATA_BRANCH):
@@ -27,15 +71,42 @@ class BranchWithTensors(BreakRemedy, kind=BreakKind.DATA_BRANCH):
 
 
 class ReadOutside(BreakRemedy, kind=BreakKind.ITEM):
-    wording = "Keep the value as a tensor, and read it outside the compiled function."
+    wording = (
+        "Keep the value as a tensor, and read it outside the compiled function.{self.or_option}"
+    )
 
 
 class MaskInsteadOfSelecting(BreakRemedy, kind=BreakKind.DYNAMIC_SHAPE):
-    wording = "Mask with `torch.where`, so that the shape stays fixed."
+    wording = "Mask with `torch.where`, so that the shape stays fixed.{self.or_option}"
 
 
 class LogOutside(BreakRemedy, kind=BreakKind.SIDE_EFFECT):
     wording = "Move the printing or logging out of the compiled function."
+
+
+class IgnoreLogging(BreakRemedy):
+    wording = (
+        "Before the first call, run "
+        "`torch._dynamo.config.ignore_logging_functions.add({self.site.logger})`. Compiled code "
+        "then leaves such messages out."
+    )
+
+    @staticmethod
+    def applies(site: Break) -> bool:
+        return bool(site.logger)
+
+
+class SetOption(BreakRemedy):
+    wording = (
+        "Dynamo traces this only under an option: set "
+        "`torch._dynamo.config.{self.site.option} = True` before the first call."
+    )
+
+    @staticmethod
+    def applies(site: Break) -> bool:
+        # A value from data that is then branched on breaks the graph under the option too.
+        reads_data = site.kind in (BreakKind.ITEM, BreakKind.DYNAMIC_SHAPE)
+        return bool(site.option) and not (reads_data and is_branch(site.origin))
 
 
 class CallOutside(BreakRemedy, kind=BreakKind.UNTRACEABLE_CALL):
@@ -48,3 +119,11 @@ class RemoveBreak(BreakRemedy, kind=BreakKind.EXPLICIT):
 
 class MoveLineOut(BreakRemedy, kind=BreakKind.OTHER):
     wording = "Move that line out of the compiled function, or write it with tensor ops."
+
+
+class CallLibraryOutside(BreakRemedy):
+    wording = "Make the call at {target} outside the compiled function, or accept the break."
+
+    @staticmethod
+    def applies(site: Break) -> bool:
+        return site.location != site.origin

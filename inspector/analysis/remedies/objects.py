@@ -2,10 +2,11 @@
 
 from inspector.analysis.remedies.base import CauseRemedy, Change
 from inspector.causes.tensors import CONJUGATE
-from inspector.model import CauseKind, Described, Part, Role
+from inspector.model import CauseKind, Described, Part, Role, Value
 
 TYPE, CONTAINER = CauseKind.TYPE, CauseKind.CONTAINER
-_NOT_SUBCLASSES = set(map(Described, ("int", "float", "bool", "list", "tuple", "ndarray")))
+_NOT_SUBCLASSES = set(map(Described, ("int", "float", "bool", "list", "tuple", "ndarray", "None")))
+_NOT_SUBCLASSES |= set(map(Described, ("DTensor", "NestedTensor", "FakeTensor")))
 
 
 class DefineClassOnce(CauseRemedy, kind=TYPE, part=Part.DEFINITION):
@@ -20,15 +21,66 @@ class SettleLayers(CauseRemedy, kind=(TYPE, CONTAINER), role=Role.MODULE):
     wording = "Settle `{target}` before the first call: each set of layers needs its own graph."
 
 
-class NeutralValue(CauseRemedy, kind=TYPE):
-    wording = "In place of None, pass a neutral value for `{target}`, such as a mask of ones."
+def _other_than_none(change: Change) -> Value:
+    """The other type, if one of the two is None's."""
+    others = {change.old, change.new} - {None, Described("None")}
+    return others.pop() if len(others) == 1 else None
+
+
+class ShareOneClass(CauseRemedy, kind=TYPE, part=Part.OWN_CLASS):
+    wording = (
+        "A parametrization gives each module a class of its own, so no two share a graph. Compile "
+        "the modules together as one; or, for inference, first call "
+        "`torch.nn.utils.parametrize.remove_parametrizations` on each."
+    )
+
+
+class KeepGradients(CauseRemedy, kind=TYPE):
+    accepts = True
+    wording = (
+        "Each set of parameters with gradients needs its own graph. "
+        "`zero_grad(set_to_none=False)` keeps one set, but momentum and weight decay then also "
+        "move the parameters that had no gradient."
+    )
 
     @staticmethod
     def applies(change: Change) -> bool:
-        return bool({change.old, change.new} & {None, Described("None")})
+        return change.target.leaf == "grad" and _other_than_none(change) is not None
 
 
-class ResolveConjugate(CauseRemedy, kind=TYPE):
+class NeutralMask(CauseRemedy, kind=TYPE, held=True):
+    wording = (
+        "In place of None, pass a neutral `{target}`: a mask of ones if it keeps what is marked, "
+        "and of zeros if it is added or hides what is marked."
+    )
+
+    @staticmethod
+    def applies(change: Change) -> bool:
+        is_tensor = _other_than_none(change) == Described("Tensor")
+        return is_tensor and "mask" in change.target.code.lower()
+
+
+class SetBeforeFirstCall(CauseRemedy, kind=TYPE, old=(None, Described("None")), held=True):
+    wording = "`{target}` was set only after the first call began. Set it before that call."
+
+    @staticmethod
+    def applies(change: Change) -> bool:
+        return change.target.name == "self" and len(change.history) == 1
+
+
+class AcceptNone(CauseRemedy, kind=TYPE, held=True):
+    accepts = True
+    wording = (
+        "The code with and without `{target}` makes two graphs, and both are kept. If some neutral "
+        "value gives the same result as None, always pass that."
+    )
+
+    @staticmethod
+    def applies(change: Change) -> bool:
+        return _other_than_none(change) is not None
+
+
+class ResolveConjugate(CauseRemedy, kind=TYPE, held=True):
     wording = "Pass `{target}.resolve_conj()`."
 
     @staticmethod
@@ -36,8 +88,11 @@ class ResolveConjugate(CauseRemedy, kind=TYPE):
         return CONJUGATE in (change.old, change.new)
 
 
-class OneTensorClass(CauseRemedy, kind=TYPE):
-    wording = "Pass one type for `{target}`, for instance `{target}.as_subclass(torch.Tensor)`."
+class OneTensorClass(CauseRemedy, kind=TYPE, held=True):
+    wording = (
+        "Each class of tensor needs its own graph. If the subclass holds its data as a plain "
+        "tensor does, and its behaviour is not needed, pass `{target}.as_subclass(torch.Tensor)`."
+    )
 
     @staticmethod
     def applies(change: Change) -> bool:
@@ -45,11 +100,11 @@ class OneTensorClass(CauseRemedy, kind=TYPE):
         return Described("Tensor") in types and not types & _NOT_SUBCLASSES
 
 
-class OneType(CauseRemedy, kind=TYPE):
+class OneType(CauseRemedy, kind=TYPE, held=True):
     wording = "Convert `{target}` to one type before the call."
 
 
-class ReuseObject(CauseRemedy, kind=CauseKind.IDENTITY):
+class ReuseObject(CauseRemedy, kind=CauseKind.IDENTITY, held=True):
     wording = "Reuse one object for `{target}`, or compile one function for each."
 
 
@@ -57,20 +112,20 @@ class HooksFirst(CauseRemedy, kind=CONTAINER, role=Role.HOOKS):
     wording = "Register the hooks before the first call."
 
 
-class AttributesFirst(CauseRemedy, kind=CONTAINER, part=Part.ATTRIBUTE):
+class AttributesFirst(CauseRemedy, kind=CONTAINER, part=Part.ATTRIBUTE, held=True):
     wording = "Give `{target}` all its attributes before the first call."
 
 
-class FixedLength(CauseRemedy, kind=CONTAINER, part=Part.LENGTH):
+class FixedLength(CauseRemedy, kind=CONTAINER, part=Part.LENGTH, held=True):
     wording = (
         "Keep the length of `{target}` fixed. If it holds tensors, stack them outside the "
         "compiled function and mark dimension 0 dynamic."
     )
 
 
-class FixedKeys(CauseRemedy, kind=CONTAINER):
+class FixedKeys(CauseRemedy, kind=CONTAINER, held=True):
     wording = "Give `{target}` the same keys, in the same order, on every call."
 
 
 class ReadRawGuard(CauseRemedy, kind=CauseKind.OTHER):
-    wording = "The raw guard names what to keep the same between calls."
+    wording = "This guard is not understood, so it is shown raw, and no fix is known."

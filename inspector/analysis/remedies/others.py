@@ -30,14 +30,33 @@ class RecordFirstCall(Remedy):
     wording = "Record its first call to see why. A built-in module needs `torch.compile(m)`."
 
 
-class ReadStages(Remedy):
-    wording = "Its stages show how far it got."
+class AcceptEachModule(Remedy):
+    accepts = True
+    wording = (
+        "Modules that are built differently each need a graph, and those that are alike share "
+        "one. Keep `torch._dynamo.config.recompile_limit` above the number of kinds."
+    )
+
+
+class AcceptSharedCache(Remedy):
+    accepts = True
+    wording = (
+        "Neither has changed, and each keeps its graphs. If there are more of them than the "
+        "limit, raise `torch._dynamo.config.recompile_limit`."
+    )
 
 
 class AllowFallback(Remedy):
     wording = (
         "Build the function with `mode=inspector.mode(fallback=True)` to run such nodes through "
         "their own `perform`."
+    )
+
+
+class IndexWithFixedLength(Remedy):
+    wording = (
+        "JAX needs the bounds of a slice to be constants. Index with a vector of fixed length, as "
+        "in `x[start + pt.arange(n)]`, or use another mode."
     )
 
 

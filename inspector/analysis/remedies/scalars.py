@@ -1,11 +1,21 @@
 """Remedies for a Python number, string or flag that changed."""
 
+from typing import Any
+
 from inspector.analysis.remedies.base import CauseRemedy, Change
+from inspector.analysis.remedies.sizes import compile_dynamic
 from inspector.causes.misses import is_training_flag
-from inspector.model import CauseKind, Location, Role, Root, Use, Value
+from inspector.model import Caller, CauseKind, Location, Part, Role, Root, Use, Value
 from inspector.model.paths import Item
 
 VALUE = CauseKind.VALUE
+# A tensor can stand in for a number only in the user's own code, where nothing needs a constant.
+_FOR_ARITHMETIC: dict[str, Any] = {
+    "held": True,
+    "editable": True,
+    "use": Use.OTHER,
+    "part": Part.OTHER,
+}
 
 
 class AcceptTrainAndEval(CauseRemedy, kind=VALUE):
@@ -19,7 +29,22 @@ class AcceptTrainAndEval(CauseRemedy, kind=VALUE):
         return is_training_flag(change.history[0])
 
 
-class AcceptEachValue(CauseRemedy, kind=VALUE):
+class KeepMetadata(CauseRemedy, kind=VALUE, part=Part.METADATA):
+    accepts = True
+    wording = (
+        "This recompile is needed: `{target}` is metadata, and each value needs its own graph."
+    )
+
+
+class IndexWithVector(CauseRemedy, kind=VALUE, role=Role.TENSOR, editable=True):
+    location: Location | None
+    wording = (
+        "`{target}` is a tensor already, but the code{location} reads it as a Python number. To "
+        "index with it, keep it a tensor there: `{target}.view(1)`."
+    )
+
+
+class AcceptEachValue(CauseRemedy, kind=VALUE, held=True):
     accepts = True
     wording = (
         "This recompile is needed for each value of `{target}`. If it takes many, keep it outside."
@@ -27,14 +52,14 @@ class AcceptEachValue(CauseRemedy, kind=VALUE):
 
     @staticmethod
     def applies(change: Change) -> bool:
-        return type(change.new) not in (int, float)
+        return type(change.new) not in (int, float) and change.part != Part.PLACEMENT
 
 
-class MoveBranchOut(CauseRemedy, kind=VALUE, use=Use.BRANCH):
+class MoveBranchOut(CauseRemedy, kind=VALUE, use=Use.BRANCH, editable=True):
     wording = "The code branches on `{target}`. Move the branch out of the compiled function."
 
 
-class KeepToFewValues(CauseRemedy, kind=VALUE):
+class KeepToFewValues(CauseRemedy, kind=VALUE, held=True):
     location: Location | None
     wording = (
         "The code{location} needs `{target}` as a constant, so a tensor would not help. Keep it to "
@@ -46,13 +71,15 @@ class KeepToFewValues(CauseRemedy, kind=VALUE):
         return bool(change.use == Use.CONSTANT or change.role == Role.OPTION)
 
 
-class MakeSizeSymbolic(CauseRemedy, kind=VALUE, use=Use.SIZE):
+class MakeSizeSymbolic(CauseRemedy, kind=VALUE, use=Use.SIZE, dynamic=(None, False)):
     wording = (
         "`{target}` sets a size. Compile with `dynamic=True`, which makes it a symbol at once."
     )
 
 
-class KeepTensorAcrossBreak(CauseRemedy, kind=VALUE, root=Root.INTERMEDIATE):
+class KeepTensorAcrossBreak(
+    CauseRemedy, kind=VALUE, root=(Root.INTERMEDIATE, Root.LOCAL), editable=True
+):
     wording = "Keep `{target}` a tensor: as a Python number it is a constant of the next graph."
 
 
@@ -65,7 +92,7 @@ class TensorLearningRate(CauseRemedy, kind=VALUE):
         return change.target.leaf == "param_groups" and change.target.steps[-1:] == (Item("'lr'"),)
 
 
-class KeepInBuffer(CauseRemedy, kind=VALUE, role=Role.ATTRIBUTE):
+class KeepInBuffer(CauseRemedy, kind=VALUE, role=Role.ATTRIBUTE, **_FOR_ARITHMETIC):
     old: Value
     wording = (
         "Keep it in a tensor buffer: `{self.target.parent.code}.register_buffer("
@@ -73,7 +100,7 @@ class KeepInBuffer(CauseRemedy, kind=VALUE, role=Role.ATTRIBUTE):
     )
 
 
-class PassAsTensor(CauseRemedy, kind=VALUE, root=Root.ARGUMENT):
+class PassAsTensor(CauseRemedy, kind=VALUE, root=Root.ARGUMENT, role=Role.OTHER, **_FOR_ARITHMETIC):
     wording = "Pass `{target}` as a 0-d tensor: `torch.tensor({target})`."
 
     @staticmethod
@@ -81,5 +108,21 @@ class PassAsTensor(CauseRemedy, kind=VALUE, root=Root.ARGUMENT):
         return not change.target.steps
 
 
-class KeepAsTensor(CauseRemedy, kind=VALUE):
+class KeepAsTensor(CauseRemedy, kind=VALUE, role=Role.OTHER, **_FOR_ARITHMETIC):
     wording = "Keep `{target}` as a 0-d tensor: `torch.tensor({target})`."
+
+
+class PassSymbolicInteger(CauseRemedy, kind=VALUE, use=Use.OTHER, role=Role.OTHER, dynamic=None):
+    """For an integer that a library passes or reads, where a tensor cannot stand in."""
+
+    caller: Caller
+    wording = "{self.advice}, which makes `{target}` a symbol at once."
+
+    @property
+    def advice(self) -> str:
+        return compile_dynamic(self.caller)
+
+    @staticmethod
+    def applies(change: Change) -> bool:
+        is_argument = change.root in (Root.ARGUMENT, Root.UNNAMED, Root.LOCAL)
+        return is_argument and type(change.new) is int and len(change.history) == 1

@@ -1,9 +1,51 @@
 """Remedies for a size that changed."""
 
-from inspector.analysis.remedies.base import CauseRemedy, Change
-from inspector.model import CauseKind, Location, Part, Role, Root, Use
+from typing import ClassVar
+
+from inspector.analysis.remedies.base import CauseRemedy, Change, Dimensions, dims_text, listed
+from inspector.model import Caller, CauseKind, Location, Part, Role, Root, Use
 
 SHAPE = CauseKind.SHAPE
+
+
+def compile_dynamic(caller: Caller) -> str:
+    """How to get `dynamic=True`, also where a library makes the call of `torch.compile`."""
+    words = "Compile with `dynamic=True`"
+    if "Trainer" in caller.entry:
+        words += (
+            "; with `torch_compile=True` in the training arguments, set "
+            "`os.environ['ACCELERATE_DYNAMO_USE_DYNAMIC'] = '1'` before you make the trainer"
+        )
+    return words
+
+
+def _can_be_marked(change: Change) -> bool:
+    has_variable = change.target.name.isidentifier() or change.root == Root.UNNAMED
+    return change.held and has_variable and change.role not in (Role.ARRAY, Role.BASE)
+
+
+class _Marks:
+    """The words that remedies with a mark share."""
+
+    function: ClassVar[str]
+    sizes: Dimensions
+    caller: Caller
+
+    @property
+    def calls(self) -> str:
+        return listed(
+            [f"`{self.function}({name}, {dims_text(dims)})`" for name, dims in self.sizes]
+        )
+
+    @property
+    def when(self) -> str:
+        if not self.caller.has_loader:
+            return "before every call"
+        loop = f" at {self.caller.location}" if self.caller.location else ""
+        return (
+            f"on every batch of the `DataLoader`, in the loop just before the call{loop}. A mark "
+            "belongs to one tensor object, so it is lost in `.to(device)` and in a worker"
+        )
 
 
 class PadPyTensorInput(CauseRemedy, kind=SHAPE, generated=True):
@@ -25,15 +67,48 @@ class DynamicParameters(CauseRemedy, kind=SHAPE, role=(Role.PARAMETER, Role.BUFF
     )
 
 
-class MarkUnbacked(CauseRemedy, kind=SHAPE, use=Use.ZERO_OR_ONE):
-    dims: tuple[int, ...]
+class CloneView(CauseRemedy, kind=(SHAPE, CauseKind.STRIDE), role=Role.BASE, held=True):
     wording = (
-        "Sizes 0 and 1 get graphs of their own. Drop or pad such inputs, or call "
-        "`torch._dynamo.decorators.mark_unbacked({target}, {dims})` if nothing branches on it."
+        "The graph depends on what this is a view of. Pass `{self.target.parent.code}.clone()`."
     )
 
 
-class MoveSizeBranchOut(CauseRemedy, kind=SHAPE, use=Use.BRANCH):
+class MarkUnbacked(CauseRemedy, _Marks, kind=SHAPE, use=Use.ZERO_OR_ONE):
+    sizes: Dimensions
+    caller: Caller
+    function = "torch._dynamo.decorators.mark_unbacked"
+    wording = (
+        "Sizes 0 and 1 get graphs of their own. Drop or pad such inputs, or, if nothing branches "
+        "on the size, call {self.calls} {self.when}."
+    )
+
+    @staticmethod
+    def applies(change: Change) -> bool:
+        # Whether a library's layers branch on a size is not the user's to know.
+        return _can_be_marked(change) and change.editable
+
+
+class DropLastBatch(CauseRemedy, kind=SHAPE, use=Use.ZERO_OR_ONE, dims=((0,),)):
+    caller: Caller
+    wording = (
+        "Size 1 gets a graph of its own. If it is the last batch, drop it with `{self.option}`."
+    )
+
+    @property
+    def option(self) -> str:
+        return "dataloader_drop_last=True" if "Trainer" in self.caller.entry else "drop_last=True"
+
+    @staticmethod
+    def applies(change: Change) -> bool:
+        return "Trainer" in change.caller.entry or change.caller.has_loader
+
+
+class AcceptSizeOne(CauseRemedy, kind=SHAPE, use=Use.ZERO_OR_ONE):
+    accepts = True
+    wording = "This recompile is needed: sizes 0 and 1 get graphs of their own. Each is kept."
+
+
+class MoveSizeBranchOut(CauseRemedy, kind=SHAPE, use=Use.BRANCH, editable=True):
     """Torch suggests `mark_unbacked` here, which only turns the branch into a graph break."""
 
     location: Location | None
@@ -43,43 +118,82 @@ class MoveSizeBranchOut(CauseRemedy, kind=SHAPE, use=Use.BRANCH):
     )
 
 
-class PadToFixedSizes(CauseRemedy, kind=SHAPE, use=Use.CONSTANT):
+class AcceptLibraryBranch(
+    CauseRemedy, kind=(SHAPE, CauseKind.VALUE), use=Use.BRANCH, editable=False
+):
+    accepts = True
     location: Location | None
+    wording = "This recompile is needed: a library branches on it{location}. Each graph is kept."
+
+
+class PadToFixedSizes(CauseRemedy, kind=SHAPE, use=Use.CONSTANT, held=True):
+    location: Location | None
+    editable: bool
     wording = (
         "The code{location} needs this size as a constant, so marking it dynamic would fail. "
-        "Pad `{target}` to a few fixed sizes, or write that line with tensor ops."
+        "Pad `{target}` to a few fixed sizes{self.rewrite}."
     )
 
+    @property
+    def rewrite(self) -> str:
+        return ", or write that line with tensor ops" * self.editable
 
-class WarmUpWithUnequalSizes(CauseRemedy, kind=SHAPE, use=Use.RELATION):
+
+class TellSizesApart(CauseRemedy, kind=SHAPE, use=Use.EQUAL_BY_CHANCE):
     wording = (
-        "The graph assumed a relation between sizes that held at first. Warm up with sizes that "
-        "differ from each other."
+        "Sizes that are equal in the first call get one symbol. Warm up with sizes that differ "
+        "from each other, or set `torch.fx.experimental._config.use_duck_shape = False`."
     )
 
 
-class WarmUpWithBothSizes(CauseRemedy, kind=SHAPE, use=Use.CONDITION):
+class AcceptCondition(CauseRemedy, kind=SHAPE, use=(Use.CONDITION, Use.RELATION)):
     accepts = True
+    location: Location | None
     wording = (
-        "This recompile is needed once: the graph holds only for some sizes. Warm up with both."
+        "The size is dynamic, but the code{location} put a condition on it, and sizes that fail "
+        "the condition need another graph. Keep to sizes that meet it, or warm up with both kinds."
     )
 
 
-class MarkAlike(CauseRemedy, kind=SHAPE, part=Part.MARKS):
+class MarkAlike(CauseRemedy, kind=SHAPE, part=Part.MARKS, held=True):
     wording = "Mark the dimensions of `{target}` in the same way before every call."
 
 
-class CompileDynamic(CauseRemedy, kind=SHAPE):
-    """For what cannot carry a mark: a NumPy array, or a value that has no variable."""
+class AllowDynamic(CauseRemedy, kind=SHAPE, use=Use.OTHER, dynamic=False):
+    """No symbol was tried, so the code may need a constant, and `mark_dynamic` would then raise."""
 
-    wording = "Compile with `dynamic=True`."
+    sizes: Dimensions
+    held: bool
+    wording = "`dynamic=False` gives every size a graph of its own. Leave it out{self.marks}."
+
+    @property
+    def marks(self) -> str:
+        calls = [f"`torch._dynamo.maybe_mark_dynamic({n}, {dims_text(d)})`" for n, d in self.sizes]
+        return f", or call {listed(calls)} before every call" * self.held
+
+
+class MarkDynamic(CauseRemedy, _Marks, kind=SHAPE, use=Use.OTHER):
+    sizes: Dimensions
+    caller: Caller
+    function = "torch._dynamo.mark_dynamic"
+    wording = "Call {self.calls} {self.when}."
 
     @staticmethod
     def applies(change: Change) -> bool:
-        has_variable = change.target.name.isidentifier() or change.root == Root.UNNAMED
-        return change.role == Role.ARRAY or not has_variable
+        return _can_be_marked(change)
 
 
-class MarkDynamic(CauseRemedy, kind=SHAPE):
-    dims: tuple[int, ...]
-    wording = "Call `torch._dynamo.mark_dynamic({target}, {dims})` before the first call."
+class CompileDynamic(CauseRemedy, kind=SHAPE, use=Use.OTHER, dynamic=None):
+    """For what cannot carry a mark: a NumPy array, or a tensor that the user never holds."""
+
+    caller: Caller
+    wording = "{self.reason}{self.advice}."
+
+    @property
+    def reason(self) -> str:
+        library = self.caller.library
+        return f"`{library}` makes these tensors, so you cannot mark them. " * bool(library)
+
+    @property
+    def advice(self) -> str:
+        return compile_dynamic(self.caller)

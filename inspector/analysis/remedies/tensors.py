@@ -3,39 +3,66 @@
 from inspector.analysis.remedies.base import CauseRemedy, Change
 from inspector.model import CauseKind, Part, Role, Root, Value
 
+STRIDE, DTYPE = CauseKind.STRIDE, CauseKind.DTYPE
 
-class OneRank(CauseRemedy, kind=CauseKind.RANK):
+
+class OneRank(CauseRemedy, kind=CauseKind.RANK, held=True):
     wording = "Reshape `{target}` to one rank before the call, and reshape the result back."
 
 
-class CloneToOffsetZero(CauseRemedy, kind=CauseKind.STRIDE, part=Part.OFFSET):
-    wording = "Pass `{target}.clone()`, which starts where its memory does."
+class CloneToOffsetZero(CauseRemedy, kind=STRIDE, part=Part.OFFSET, held=True):
+    wording = "Pass `{target}.clone()` in every call, since a clone starts where its memory does."
 
 
-class ContiguousArray(CauseRemedy, kind=CauseKind.STRIDE, generated=True):
-    wording = "Pass `np.ascontiguousarray({target})`."
+class ContiguousArray(CauseRemedy, kind=STRIDE, held=True):
+    wording = "Pass `np.ascontiguousarray({target})` in every call."
+
+    @staticmethod
+    def applies(change: Change) -> bool:
+        return change.generated or change.role == Role.ARRAY
 
 
-class Contiguous(CauseRemedy, kind=CauseKind.STRIDE):
-    wording = "Pass `{target}.contiguous()`."
+class ConvertLayoutFirst(CauseRemedy, kind=STRIDE, role=Role.PARAMETER):
+    wording = "Give the module its memory format before its first call."
 
 
-class ConvertModule(CauseRemedy, kind=CauseKind.DTYPE, role=Role.PARAMETER):
+class KeepChannelsLast(
+    CauseRemedy, kind=STRIDE, part=(Part.CHANNELS_LAST, Part.CHANNELS_LAST_3D), held=True
+):
+    part: Part
+    wording = (
+        "Only some calls have the {part} layout. Pass "
+        "`{target}.contiguous(memory_format=torch.{part})` in every call."
+    )
+
+
+class CloneToPlainStrides(CauseRemedy, kind=STRIDE, part=Part.UNIT_STRIDES, held=True):
+    wording = (
+        "Both layouts count as contiguous. Pass "
+        "`{target}.clone(memory_format=torch.contiguous_format)` in every call."
+    )
+
+
+class Contiguous(CauseRemedy, kind=STRIDE, held=True):
+    wording = "Pass `{target}.contiguous()` in every call, the first one too."
+
+
+class ConvertModule(CauseRemedy, kind=DTYPE, role=Role.PARAMETER):
     new: Value
     wording = "Convert the module to {new} before its first call."
 
 
-class OneArrayDtype(CauseRemedy, kind=CauseKind.DTYPE, role=Role.ARRAY):
+class OneArrayDtype(CauseRemedy, kind=DTYPE, role=Role.ARRAY, held=True):
     old: Value
     wording = "Give `{target}` one dtype before the call: `{target}.astype('{old}')`."
 
 
-class OneDtype(CauseRemedy, kind=CauseKind.DTYPE):
+class OneDtype(CauseRemedy, kind=DTYPE, held=True):
     old: Value
     wording = "Give `{target}` one dtype before the call: `{target}.to(torch.{old})`."
 
 
-class OneDevice(CauseRemedy, kind=CauseKind.DEVICE):
+class OneDevice(CauseRemedy, kind=CauseKind.DEVICE, held=True):
     old: Value
     wording = "Move `{target}` to one device before the call: `{target}.to('{old}')`."
 
@@ -45,17 +72,36 @@ class AcceptFreezing(CauseRemedy, kind=CauseKind.REQUIRES_GRAD, role=Role.PARAME
     wording = "This recompile is needed: freezing a parameter changes the backward graph."
 
 
-class Detach(CauseRemedy, kind=CauseKind.REQUIRES_GRAD):
+class Detach(CauseRemedy, kind=CauseKind.REQUIRES_GRAD, held=True):
     wording = "If you need no gradient for it, always pass `{target}.detach()`."
 
 
-class DistinctTensor(CauseRemedy, kind=CauseKind.ALIASING):
+class SeparateMemory(CauseRemedy, kind=CauseKind.ALIASING, part=Part.OVERLAP, held=True):
+    accepts = True
+    wording = (
+        "This recompile is needed: the code writes into inputs, and the result depends on which "
+        "of them share memory."
+    )
+
+
+class DistinctTensor(CauseRemedy, kind=CauseKind.ALIASING, held=True):
     wording = "Always pass a distinct tensor object, such as `{target}.view_as({target})`."
 
+    @staticmethod
+    def applies(change: Change) -> bool:
+        return bool(change.role != Role.OBJECT)
 
-class OneSideOfInferenceMode(CauseRemedy, kind=CauseKind.INFERENCE_MODE):
+
+class OneSideOfInferenceMode(CauseRemedy, kind=CauseKind.INFERENCE_MODE, held=True):
     wording = "Create or clone `{target}` on the same side of `torch.inference_mode()` every time."
 
     @staticmethod
     def applies(change: Change) -> bool:
         return bool(change.root != Root.SETTING)
+
+
+class Redistribute(CauseRemedy, kind=CauseKind.VALUE, part=Part.PLACEMENT, held=True):
+    wording = (
+        "Each placement needs its own graph. Call `{target}.redistribute(...)` with one mesh and "
+        "one placement before every call."
+    )

@@ -2,8 +2,10 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from types import CodeType, FunctionType, MethodType
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import takewhile
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -12,6 +14,8 @@ from inspector.observe.functions import closure_of
 from inspector.observe.upstream import Private
 
 _innermost_backend = Private("torch._dynamo.eval_frame", "innermost_backend")
+
+_OPERATORS = re.compile(r"torch[/\\](_higher_order_ops[/\\]|nn[/\\]attention[/\\]flex_attention)")
 
 WRAPPER = "compile_wrapper"
 #: The attributes that undo `module.compile()`.
@@ -55,6 +59,17 @@ def is_torchs_shim(code: CodeType) -> bool:
     return code.co_name == "inner" and code.co_filename.endswith("external_utils.py")
 
 
+def is_autograd_graph(code: CodeType) -> bool:
+    """Whether code is the backward pass, as compiled autograd writes it."""
+    return code.co_varnames[:5] == ("self", "inputs", "sizes", "scalars", "hooks")
+
+
+def tracing_operator(callers: Iterable[FrameType]) -> str:
+    """The operator, such as `flex_attention` or `cond`, that the innermost callers belong to."""
+    inside = takewhile(lambda each: _OPERATORS.search(each.f_code.co_filename), callers)
+    return "".join([each.f_code.co_name for each in inside][-1:])
+
+
 def _past_shim(callee: Any) -> Any:
     is_shim = isinstance(callee, FunctionType) and is_torchs_shim(callee.__code__)
     return closure_of(callee)["fn"] if is_shim else callee
@@ -80,7 +95,12 @@ def original(compiled: object) -> Callable[..., Any]:
 
 def display_name(callee: object) -> str:
     if (module := module_behind(callee)) is not None:
-        return f"{type(module).__name__}.forward"
+        code = getattr(type(module).forward, "__code__", None)
+        return (
+            "backward pass"
+            if code and is_autograd_graph(code)
+            else f"{type(module).__name__}.forward"
+        )
     callee = _past_shim(callee)
     while isinstance(callee, functools.partial):
         callee = callee.func

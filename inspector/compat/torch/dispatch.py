@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from inspector.compat.torch.private import trace_id
 from inspector.model import Dispatch, Location
 from inspector.observe import hub, sources
 from inspector.observe.patches import Patches
@@ -31,7 +32,6 @@ _HANDLERS = {
 _SUPER_CALL = Private(f"{_VARIABLES}.misc", "SuperVariable.call_method")
 _CALL_BACKEND = Private("torch._dynamo.output_graph", "OutputGraph.call_user_compiler")
 _END_GRAPH = Private("torch._dynamo.output_graph", "OutputGraph.compile_subgraph")
-_TRACE_ID = Private("torch._guards", "CompileContext.current_trace_id")
 
 # The log hangs on dynamo's graph, so that it goes when an abandoned attempt does.
 _LOG = "_inspector_offers"
@@ -59,7 +59,7 @@ class _Log:
 def install(patches: Patches, sink: Sink) -> None:
     """Has `sink(attempt, dispatch)` called for each offer, in order, as a graph is finished."""
     with hub.contained(_FEATURE):
-        for name in (*_HANDLERS.values(), _SUPER_CALL, _CALL_BACKEND, _END_GRAPH, _TRACE_ID):
+        for name in (*_HANDLERS.values(), _SUPER_CALL, _CALL_BACKEND, _END_GRAPH, trace_id):
             name.locate()
         for kind, name in _HANDLERS.items():
             patches.replace(name, partial(_watch_handler, kind))
@@ -188,7 +188,7 @@ def _deliver(sink: Sink, output: Any) -> None:
     if log is None or not hub.listening():
         return
     with hub.contained(_FEATURE):
-        attempt = getattr(_TRACE_ID(), "attempt", 0)
+        attempt = getattr(trace_id(), "attempt", 0)
         kept = set(output.root_tracer.graph.nodes)
         for offer in log.offers:
             dispatch = Dispatch(

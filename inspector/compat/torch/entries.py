@@ -144,7 +144,8 @@ def _walk(manager: Any, source: str, sizes: Mapping[str, object]) -> Iterator[Ch
     type_name = type_name if module == "builtins" else f"{module}.{type_name}"
     for leaf in manager.get_leaf_guards():
         text = next(iter(leaf.verbose_code_parts()), "")
-        yield Check(raw_guard(type(leaf).__name__, source, text, type_name), leaf)
+        guard = raw_guard(type(leaf).__name__, source, text, type_name)
+        yield Check(guard, leaf if callable(leaf) else None)
     children = list(manager.get_child_managers())
     if hasattr(manager, "get_key_value_managers"):
         pairs = manager.get_key_value_managers()

@@ -21,6 +21,7 @@ around_call = Private("torch._dynamo.eval_frame", "set_skip_guard_eval_unsafe")
 skip_code = Private("torch._dynamo.eval_frame", "skip_code")
 get_code_callback = Private("torch._C._dynamo.eval_frame", "get_bytecode_debugger_callback")
 set_code_callback = Private("torch._C._dynamo.eval_frame", "set_bytecode_debugger_callback")
+trace_id = Private("torch._guards", "CompileContext.current_trace_id")
 traced_stack = Private("torch._guards", "TracingContext.extract_stack")
 
 # The state that guards check.
@@ -30,8 +31,11 @@ default_device = Private("torch.utils._device", "CURRENT_DEVICE")
 dispatch_keys = Private("torch._C", "_dispatch_keys")
 included_keys = Private("torch._C", "_dispatch_tls_local_include_set")
 excluded_keys = Private("torch._C", "_dispatch_tls_local_exclude_set")
+_overlapping = Private("torch._C._dynamo.guards", "compute_overlapping_tensors")
+_dispatch_modes = Private("torch.utils._python_dispatch", "_get_current_dispatch_mode_stack")
 
 # Dynamo's and inductor's switches.
+disabled = Private("torch._dynamo.config", "disable")
 stance = Private("torch._dynamo.eval_frame", "_stance.stance")
 recompile_limit = Private("torch._dynamo.config", "recompile_limit")
 patch_dynamo = Private("torch._dynamo.config", "patch")
@@ -136,6 +140,24 @@ def address_of(storage_or_generator: Any) -> int:
 
 def version_of(tensor: Any) -> int:
     return int(tensor._version)
+
+
+def overlapping(tensors: list[Any]) -> set[int]:
+    """The positions of the tensors that may share memory with another, as dynamo judges it."""
+    return set(_overlapping(tensors, symbolic=False))
+
+
+def layout_of_dtensor(spec: Any) -> dict[str, str]:
+    return {
+        "placement": f"[{', '.join(map(repr, spec.placements))}]",
+        "mesh": f"{spec.mesh.device_type} {tuple(spec.mesh.shape)}",
+    }
+
+
+def dispatch_mode() -> str:
+    """The innermost dispatch mode that keeps dynamo from compiling, by its public name."""
+    modes = [each for each in _dispatch_modes() if not each.is_infra_mode()]
+    return type(modes[-1]).__name__.lstrip("_") if modes else ""
 
 
 def is_view(tensor: Any) -> bool:

@@ -15,12 +15,14 @@ from inspector.compat.torch.entries import Check, Entry
 from inspector.compat.torch.frames import Frame
 from inspector.dynamo import global_state
 from inspector.dynamo.captured import Captured, recall
-from inspector.dynamo.guards import sizes, values
+from inspector.dynamo.guards import forms, sizes, values
 from inspector.dynamo.guards.evaluate import Missing, Scope, Unreadable
 from inspector.dynamo.guards.naming import frame_aliases, hidden_aliases
 from inspector.model import Cause, CauseKind, Described, Location, Part, Path, Role, Root, Value
 from inspector.observe import sources
 from inspector.observe.values import describe
+from inspector.torch_trace.parsers.guard_forms import form_of
+from inspector.torch_trace.parsers.guard_wording import sources_in
 from inspector.torch_trace.parsers.guards import RawGuard, expected_value, parse_tree
 from inspector.torch_trace.parsers.names import MODE, path_of, user_name
 from inspector.torch_trace.parsers.reasons import freed_source, parse_reason
@@ -77,6 +79,8 @@ class _Comparison:
             try:
                 if guard.kind == "NO_TENSOR_ALIASING":
                     self._compare_distinct(guard, distinct)
+                elif guard.kind == "STORAGE_OVERLAPPING":
+                    self._compare_overlap(guard)
                 elif guard.kind == "OBJECT_ALIASING" or not guard.source:
                     self._compare_relation(check)
                 else:
@@ -102,7 +106,7 @@ class _Comparison:
 
     def _compare_value(self, check: Check) -> None:
         guard = check.guard
-        explain = partial(values.explain, check, scope=self.scope, objects=self.known.objects)
+        explain = partial(values.explain, check, scope=self.scope, known=self.known)
         # Naming costs more than checking, so it waits for a guard that fails.
         if not explain(path=_UNNAMED):
             return
@@ -118,6 +122,10 @@ class _Comparison:
                     guard.source[mode.end() :]
                 )
                 cause = cause.about(Path.of(name, Root.SETTING), kind=CauseKind.FUNCTION_MODE)
+            elif guard.source.endswith("._current_level") and (form := form_of(cause.name)):
+                cause = form.cause(_UNNAMED)
+            elif cause.part in (Part.KEYS, Part.POSITION):
+                self.replaced.append(guard.source)
             elif cause.kind in (CauseKind.TYPE, CauseKind.IDENTITY):
                 if not self._is_tensor(guard.source) or not self._has_tensor_guard(guard.source):
                     self.replaced.append(guard.source.removesuffix(".__code__"))
@@ -158,6 +166,8 @@ class _Comparison:
             if (access := _ACCESS.fullmatch(c.guard.source)) and access[1] == source
         ]
         keys = list(dict.fromkeys(filter(None, ordered))) or list(dict.fromkeys(filter(None, read)))
+        keys = [re.sub(r"^<(\w+\.\w+): .*>$", r"\1", key) for key in keys]  # An enum's member.
+        self.replaced.append(f"list(dict.keys({source}))")
         now = [repr(key) if type(key) is str else describe(key) for key in dict.keys(value)]
         # A `Sequential` or a `ModuleList` keeps its layers in a dict, under their positions.
         is_list = path.role == Role.MODULE and all(map(str.isdigit, dict.keys(value)))
@@ -206,19 +216,26 @@ class _Comparison:
             cause = aliasing(self.path(second), str(self.path(first)), was_same=False)
             self._add(cause, replace(guard, code=f"{first} is not {second}"), second)
 
+    def _compare_overlap(self, guard: RawGuard) -> None:
+        for source, shared in forms.overlap_changes(guard, self.scope)[-1:]:
+            told = "sharing memory with another input", "having memory of its own"
+            told = told if shared else told[::-1]
+            cause = described(CauseKind.ALIASING, self.path(source), *told, part=Part.OVERLAP)
+            self._add(cause, guard, source)
+
     def _argument_order(self, source: str) -> int:
         names = [f"L['{name}']" for name in self.frame.code.co_varnames]
         return next((i for i, name in enumerate(names) if source.startswith(name)), len(names))
 
     def _compare_relation(self, check: Check) -> None:
-        guard = check.guard
+        guard, form = check.guard, form_of(check.guard.code)
         if "L[" not in guard.code and "G[" not in guard.code:
             # A check on some state of torch's, which ignores the value that it is given.
             if check.test is not None and not check.test(self.frame.locals):
-                hooks = "saved_tensors_hooks" in guard.code
-                name = "the saved-tensor hooks setting" if hooks else guard.code.split(" ==")[0]
-                path = Path(Root.SETTING, name)
-                self._add(described(CauseKind.GLOBAL_STATE, path, "as compiled", "changed"), guard)
+                self._add(form.cause(_UNNAMED) if form else Cause.other("a setting"), guard)
+        elif form and check.test is not None:
+            if not check.test(self.frame.locals):
+                self._add(form.cause(self.path(sources_in(guard.code)[0])), guard)
         elif self.scope.read(guard.code):
             return
         elif " is " in guard.code:

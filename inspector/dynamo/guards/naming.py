@@ -3,7 +3,6 @@
 import ast
 import dis
 import inspect
-import linecache
 import re
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
@@ -12,19 +11,24 @@ from typing import Any
 
 import torch
 
-from inspector.compat.torch.callables import is_torchs_shim, module_behind
+from inspector.compat.torch.callables import is_autograd_graph, is_torchs_shim, module_behind
 from inspector.compat.torch.entries import resumed_code
 from inspector.dynamo.guards.evaluate import Scope
 from inspector.observe.functions import closure_of
 from inspector.observe.sources import frames, in_package
-from inspector.observe.values import shorten
-from inspector.torch_trace.parsers.names import STACK
+from inspector.observe.syntax import tree_of
+from inspector.observe.values import describe, shorten
+from inspector.torch_trace.parsers.names import STACK, user_name
 
 # The owner is a path from a variable, or from its class's namespace, as for a property.
 _HIDDEN = re.compile(
     r"((?:dict\(type\([^()]+\)[\w.\[\]]*\)|[LG])\['[^']+'\][\w.\[\]']*?)"
     r"\.(?:__closure__\[(\d+)\]\.cell_contents|__defaults__\[(\d+)\]|__kwdefaults__\['(\w+)'\])"
 )
+# A key that has no literal is found by its position in the dict.
+_KEY = r"list\(dict\.keys\((?:[^()]|{})+\)\)\[\d+\]"
+_KEY_AS_INDEX = re.compile(rf"(?:\[|, )(?=({_KEY.format(_KEY.format(_KEY.format('$')))})[\])])")
+_AUTOGRAD_LISTS = {"inputs": "tensor", "sizes": "size", "scalars": "number", "hooks": "hook"}
 
 
 def frame_aliases(code: CodeType, scope: Scope, caller: FrameType | None = None) -> dict[str, str]:
@@ -32,6 +36,10 @@ def frame_aliases(code: CodeType, scope: Scope, caller: FrameType | None = None)
     aliases = _argument_names(code, scope.locals) | _stack_names(code)
     if is_torchs_shim(code):
         aliases["L['fn']"] = "self"
+    if is_autograd_graph(code):
+        for name, noun in _AUTOGRAD_LISTS.items():
+            for index in range(len(scope.locals.get(name) or ())):
+                aliases[f"L['{name}'][{index}]"] = f"backward_{noun}_{index}"
     for source in ("L['self']", "L['args'][0]"):
         if in_package(code.co_filename, "torch") and isinstance(
             optimizer := scope.get(source), torch.optim.Optimizer
@@ -41,10 +49,14 @@ def frame_aliases(code: CodeType, scope: Scope, caller: FrameType | None = None)
 
 
 def hidden_aliases(text: str, scope: Scope) -> dict[str, str]:
-    """Names for the closure cells and default values that the guards in `text` mention."""
+    """Names for the keys, closure cells and default values that the guards in `text` mention."""
     aliases = {}
+    for source in set(_KEY_AS_INDEX.findall(text)):
+        key = scope.get(source)
+        if key is not None and "<" not in (name := describe(key)):
+            aliases[source] = name
     if "__closure__" not in text and "defaults__" not in text:
-        return {}
+        return aliases
     for found in {match[0]: match for match in _HIDDEN.finditer(text)}.values():
         owner, cell, default, keyword = found.groups()
         function = scope.get(owner)
@@ -57,6 +69,16 @@ def hidden_aliases(text: str, scope: Scope) -> dict[str, str]:
         if keyword or int(index) < len(names):
             aliases[found[0]] = keyword or names[int(index)]
     return aliases
+
+
+def named_values(code: CodeType, values: Mapping[str, Any]) -> dict[str, object]:
+    """A frame's variables, also those in `*args` and `**kwargs`, by their names in causes."""
+    scope = Scope(values, {})
+    named = {
+        user_name(name): scope.get(source) for source, name in frame_aliases(code, scope).items()
+    }
+    keywords = values.get("kwargs", named.get("kwargs"))
+    return {**values, **named, **(keywords if type(keywords) is dict else {})}
 
 
 def _argument_names(code: CodeType, values: Mapping[str, Any]) -> dict[str, str]:
@@ -124,10 +146,6 @@ def _stack_names(code: CodeType) -> dict[str, str]:
 
 def _pending_expressions(file: str, span: dis.Positions | None) -> list[str]:
     """The expression at `span`, after those of its statement that were evaluated before it."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except SyntaxError:
-        return []
     if span is None:
         return []
     end = (span.end_lineno, span.end_col_offset)
@@ -141,7 +159,7 @@ def _pending_expressions(file: str, span: dis.Positions | None) -> list[str]:
                 return [*operands[: operands.index(child)], *found] if child in operands else found
         return None
 
-    return [shorten(ast.unparse(each)) for each in search(tree) or ()]
+    return [shorten(ast.unparse(each)) for each in search(tree_of(file)) or ()]
 
 
 def _operands(node: ast.AST) -> Iterator[ast.AST]:

@@ -1,15 +1,28 @@
 """Conditions on symbolic sizes and numbers, such as `2 <= L['x'].size()[0]`."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
+
+import torch
 
 from inspector.compat.torch import private
 from inspector.dynamo.captured import Captured
 from inspector.dynamo.guards.evaluate import Scope
-from inspector.model import Cause, CauseKind, Described, Part, Path, Role, Root, Use, Value
-from inspector.observe import sources
+from inspector.model import (
+    Cause,
+    CauseKind,
+    Described,
+    Dimension,
+    Part,
+    Path,
+    Role,
+    Root,
+    Use,
+    Value,
+)
+from inspector.observe import sources, syntax
 from inspector.torch_trace.parsers.guard_wording import SOURCE
 from inspector.torch_trace.parsers.guards import RawGuard, is_branch
 from inspector.torch_trace.parsers.names import user_name
@@ -44,6 +57,8 @@ def explain(
     terms = {found[0]: found for found in _TERM.finditer(guard.code) if found[0] in now}
     layout = [each for each in terms.values() if each["property"] in ("stride", "storage_offset")]
     changed = [found for term, found in terms.items() if known.terms.get(term) != now[term]]
+    if not layout and (cause := _unequal(guard, list(terms.values()), now, known, path)):
+        return [cause]
     causes = []
     for term in layout[:1] or changed:
         new, line = now[term[0]], known.conditions.get(term[0])
@@ -51,27 +66,72 @@ def explain(
         if old == new:
             old = Described(f"a value with {path(guard.shown)}")
         use = Use.BRANCH if is_branch(line or guard.cited) else Use.OTHER
-        kind, facts = CauseKind.VALUE, dict[str, Any](use=use)
+        kind, facts, subject = CauseKind.VALUE, dict[str, Any](use=use), path(term["source"])
         if term["property"] == "size":
             if new in (0, 1) and not re.match(r"([3-9]|\d\d+) <=", guard.code):
                 use, line = Use.ZERO_OR_ONE, None
             elif use == Use.OTHER:
                 use = Use.RELATION if len(terms) > 1 else Use.CONDITION
             kind, facts = CauseKind.SHAPE, {"dims": (int(term["dim"]),), "use": use}
+            facts["tied"] = tuple(_tied(term[0], scope, known, path))
         elif term["property"]:
             kind = CauseKind.STRIDE
             facts = {"aspect": f"stride {term['dim']}"} if term["dim"] else {"part": Part.OFFSET}
-        causes.append(Cause.of(kind, path(term["source"]), old, new, location=line, **facts))
+        elif isinstance(scope.get(term["source"]), torch.Tensor):
+            subject = replace(subject, role=Role.TENSOR)
+        causes.append(Cause.of(kind, subject, old, new, location=line, **facts))
     return causes
+
+
+def _unequal(
+    guard: RawGuard,
+    terms: list[re.Match[str]],
+    now: dict[str, float],
+    known: Captured,
+    path: Callable[[str], Path],
+) -> Cause | None:
+    """Two sizes with one symbol came apart. Either was free to change, so neither is blamed."""
+    if len(terms) != 2 or guard.code != f"{terms[0][0]} == {terms[1][0]}":
+        return None
+    term, other = terms
+    line = known.conditions.get(term[0]) or known.conditions.get(other[0])
+    if term["property"] != "size" or now[term[0]] in (0, 1) or is_branch(line):
+        return None
+    name = user_name(other[0], known.aliases)
+    told = (
+        Described(f"the same as {name}"),
+        Described(f"{now[term[0]]}, while that is {now[other[0]]}"),
+    )
+    use = Use.EQUAL_BY_CHANCE if "duck" in guard.comment else Use.RELATION
+    return Cause.of(CauseKind.SHAPE, path(term["source"]), *told, dims=(int(term["dim"]),), use=use)
+
+
+def _tied(
+    term: str, scope: Scope, known: Captured, path: Callable[[str], Path]
+) -> Iterator[Dimension]:
+    """The other sizes that had the same old value, and have the same new one."""
+    for other, old in known.terms.items():
+        size = _TERM.fullmatch(other)
+        is_alike = size and size["property"] == "size" and old == known.terms.get(term)
+        if size and is_alike and other != term and scope.get(other) == scope.get(term):
+            yield Dimension(path(size["source"]), int(size["dim"]))
 
 
 def in_hindsight(cause: Cause, new: Captured) -> Cause:
     """Adds what the new compile shows: no symbol can absorb the change, or it sets a size."""
+    if cause.use != Use.OTHER or type(cause.old) not in (int, float):
+        return cause
     could_be_symbol = (
         cause.path.role in (Role.OTHER, Role.ARRAY) and cause.path.root != Root.INTERMEDIATE
     )
-    if cause.use != Use.OTHER or not could_be_symbol or type(cause.old) is not int:
-        return cause
+    if could_be_symbol and type(cause.old) is int:
+        cause = _as_symbol(cause, new)
+    if cause.kind == CauseKind.VALUE and cause.use == Use.OTHER and cause.location:
+        return replace(cause, use=syntax.use_at(cause.location, cause.path.leaf))
+    return cause
+
+
+def _as_symbol(cause: Cause, new: Captured) -> Cause:
     spelt = f"{cause.name}.shape[{cause.dims[0]}]" if cause.dims else cause.name
     for term, line in new.conditions.items():
         if user_name(term, new.aliases) != spelt:

@@ -16,12 +16,15 @@ from inspector.causes.tensors import TensorFacts, device_name
 from inspector.causes.values import Facts, compare, described, membership
 from inspector.compat.torch import private
 from inspector.compat.torch.entries import Check
+from inspector.dynamo.captured import Captured
+from inspector.dynamo.guards import forms
 from inspector.dynamo.guards.evaluate import Missing, Scope, Unreadable, attribute, length
 from inspector.model import Cause, CauseKind, Part, Path, Role
 from inspector.model.paths import Attribute
 from inspector.model.values import from_repr
 from inspector.observe.values import describe, dtype_name
 from inspector.torch_trace.parsers import guards
+from inspector.torch_trace.parsers.guard_forms import form_of
 from inspector.torch_trace.parsers.names import FROM_NUMPY
 
 _CALLABLES = (types.CodeType, types.FunctionType, type)
@@ -45,8 +48,8 @@ def _tensor_facts(tensor: Any) -> TensorFacts:
         )
 
 
-def explain(check: Check, path: Path, scope: Scope, objects: Mapping[int, str]) -> list[Cause]:
-    """Empty if the guard holds. `objects` describes what guards know only by `id`."""
+def explain(check: Check, path: Path, scope: Scope, known: Captured) -> list[Cause]:
+    """Empty if the guard holds."""
     guard = check.guard
     value = scope.read(guard.source)
     old_type, new_type = _short_type(guard.value_type), _short_type(type(value).__name__)
@@ -61,11 +64,14 @@ def explain(check: Check, path: Path, scope: Scope, objects: Mapping[int, str]) 
             return []
         if identity[1] == "type" or ("None" in (old_type, new_type) and old_type != new_type):
             return _type_change(path, old_type, value)
-        return [_identity_change(path, value, wanted, old_type, objects)]
+        return [_identity_change(path, value, wanted, old_type, known.objects)]
     if guard.kind == "NOT_NONE":
         return _type_change(path, old_type, value) if value is None else []
     if old_type != new_type and guard.value_type:
         return _type_change(path, old_type, value)
+    if form := form_of(guard.code):
+        holds = _holds(check, value, None)
+        return [] if holds else forms.explain(form, guard, path, scope, known.states)
     if (size := guards.expected_length(guard)) is not None:
         return compare(path, Facts(length=size), Facts(length=length(value)))
     is_membership = guard.kind in ("DICT_CONTAINS", "SET_CONTAINS", "NO_HASATTR")
@@ -91,13 +97,14 @@ def explain(check: Check, path: Path, scope: Scope, objects: Mapping[int, str]) 
         return [
             replace(c, kind=kind) for c in compare(path, Facts(value=expected), Facts(value=now))
         ]
-    if guard.kind in ("DICT_VERSION", "MAPPING_KEYS_MATCH") and isinstance(value, Mapping):
-        return [described(CauseKind.CONTAINER, path, "its earlier contents", describe(list(value)))]
     return [Cause.other(str(path))]
 
 
 def _type_change(path: Path, old_type: str, value: object) -> list[Cause]:
     new_type = _short_type(type(value).__name__)
+    if old_type == new_type and type(value).__module__ == "torch.nn.utils.parametrize":
+        told = f"one {old_type} class", "another"
+        return [described(CauseKind.TYPE, path, *told, part=Part.OWN_CLASS)]
     if old_type == new_type:
         told = f"an earlier definition of {old_type}", "a new one"
         return [described(CauseKind.TYPE, path, *told, part=Part.DEFINITION)]

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 import jax
 
+from inspector.analysis.remedies.others import IndexWithFixedLength
 from inspector.compat.jax import cache_size
 from inspector.errors import InspectorError
 from inspector.model import Cause, Compilation, Stage
@@ -196,4 +197,8 @@ def _failed(fn: Function, opened: hub.OpenCall, error: Exception) -> None:
         marks = {}
     compilation = reporting.graphs_only(name, source_map, marks, error_text(error))
     opened.failed(compilation)
-    reporting.report(reporting.findings(name, source_map, marks, compilation.id))
+    is_slice = any("Subtensor" in source_map.applies[path].op for path in marks)
+    # JAX raises this for a bound that is traced. It clips an index that is out of range.
+    is_traced_bound = is_slice and isinstance(error.__cause__ or error, IndexError)
+    fix = IndexWithFixedLength(None) if is_traced_bound else None
+    reporting.report(reporting.findings(name, source_map, marks, compilation.id, fix))

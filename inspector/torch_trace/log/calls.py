@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 
 from inspector.model import Cause, Journal, Limit, Location, Outcome
 from inspector.observe.hub import OpenCall
-from inspector.observe.sources import in_package
+from inspector.observe.sources import caller_of, in_package, library_of
 from inspector.torch_trace.assembler import Compile, Frame
 from inspector.torch_trace.log.causes import explain
 from inspector.torch_trace.parsers.stacks import plain_function, resumed_name
+from inspector.torch_trace.splits import Splits
 
 
 @dataclass(slots=True)
@@ -47,6 +48,9 @@ class CallGrouper:
         #: Whether a function was first compiled inside the call of another.
         self._is_inner: dict[Frame, bool] = {}
         self._ids: Counter[str] = Counter()
+        self._splits = Splits()
+        #: By compiled callable, the guards of its first frame.
+        self._first_guards: dict[str, str] = {}
 
     def add(self, compile_: Compile) -> None:
         if compile_.id.endswith("/0"):
@@ -63,12 +67,15 @@ class CallGrouper:
         compilation.continues = whole if _resumes(compile_) else ""
         call = self._call_of(compile_, whole)
         call.seconds += compilation.seconds
+        causes = self._place(compile_, call, causes)
         # What a resumed frame is handed changes only because the call's inputs did.
         call.blame([each for each in causes if not (_resumes(compile_) and _echoes(each, call))])
         for site, stack in compile_.breaks:
             call.broke_at.update(stack)
             skipped = name if site.skipped else ""
-            self._journal.add_break(replace(site, function=call.function, skipped=skipped))
+            site = replace(site, function=call.function, skipped=skipped)
+            self._journal.add_break(site)
+            self._splits.add(site, stack)
         if compile_.refused_at is not None:
             if all(known.function != name for known in self._journal.limits):
                 limit = Limit(name, compile_.refused_at or len(earlier), tuple(causes))
@@ -83,6 +90,21 @@ class CallGrouper:
         if compile_.artifacts.texts or call.error:
             self._keep(compile_, causes, previous)
             call.add(compilation, Outcome.RECOMPILE if causes else Outcome.COMPILE)
+
+    def _place(self, compile_: Compile, call: _InferredCall, causes: list[Cause]) -> list[Cause]:
+        """Notes who called, and tells the caller's arguments from the locals of inner frames."""
+        compilation, code = compile_.compilation, compile_.code or Frame("", 0, "")
+        # The stack lacks its innermost callers, so a library is believed only if it calls itself.
+        caller = caller_of(reversed(call.callers))
+        compilation.caller = caller if caller.library == library_of(code.file) != "" else None
+        if not (_resumes(compile_) or self._is_inner.get(code)):
+            self._first_guards[call.function] = compile_.artifacts.guard_tree
+            return causes
+        compilation.split_at = self._splits.find(
+            call.function, compile_.frame, code.file, code.name
+        )
+        guards = self._first_guards.get(call.function, "")
+        return [c if f"L['{c.path.name}']" in guards else c.as_local() for c in causes]
 
     def _call_of(self, compile_: Compile, name: str) -> _InferredCall:
         code = compile_.code or Frame("", 0, "")

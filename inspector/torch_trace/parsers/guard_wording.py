@@ -7,6 +7,7 @@ from inspector.model import CauseKind, Guard, Location, Role
 from inspector.model.values import show, show_setting
 from inspector.observe.privacy import hidden, short_value, shorten
 from inspector.observe.sources import is_installed
+from inspector.torch_trace.parsers.guard_forms import form_of
 from inspector.torch_trace.parsers.guards import (
     RawGuard,
     expected_length,
@@ -63,7 +64,13 @@ def _wording(guard: RawGuard, aliases: Mapping[str, str]) -> tuple[str, bool]:
         # Grad mode and autocast first: they are the ones that programs switch.
         ordered = sorted(state.items(), key=lambda each: each[0][0] == CauseKind.GLOBAL_STATE)
         return "; ".join(f"{name}: {show_setting(value)}" for (_, name), value in ordered), False
+    if form := form_of(guard.code):
+        return form.wording, bool(form.setting) or form.kind == CauseKind.TYPE
     match guard.kind:
+        case "NOT_NONE":
+            return "is not None", False
+        case "FLOAT_IS_NAN" | "COMPLEX_IS_NAN":
+            return "is nan", False
         case "TORCH_FUNCTION_MODE_STACK":
             return "the same __torch_function__ modes are active", True
         case "DEFAULT_DEVICE":

@@ -49,3 +49,11 @@ def timings(metrics: Mapping[str, Any]) -> dict[str, float]:
     ]
     phases = {name: outer - inner for (name, outer), (_, inner) in pairwise(spans)}
     return {name: spent for name, spent in phases.items() if 0 < spent < _LONGEST_SECONDS}
+
+
+def dynamic(metrics: Mapping[str, Any]) -> bool | None:
+    """The option of `torch.compile`, which sets these two flags while it runs."""
+    config = str(metrics.get("dynamo_config") or "")
+    if '"assume_static_by_default": false' in config:
+        return True
+    return False if '"automatic_dynamic_shapes": false' in config else None

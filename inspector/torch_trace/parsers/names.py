@@ -11,11 +11,20 @@ from inspector.observe.privacy import redact
 STACK, FROM_NUMPY, MODE = "___stack", "___from_numpy", "___get_torch_function_mode_stack_at"
 # Something that a subscript, an attribute or a call can follow: a name and its trailers.
 _PATH = r"[\w.]+(?:\[[^\[\]]*\][\w.]*)*"
+# Functions that stand around a value and leave it the same thing to the user.
+_WRAPPERS = (
+    "___from_numpy|___as_tensor|dict|type|list|int|cast_symbool_to_symint_guardless"
+    "|___unwrap_async_collective_tensor|___list_reverseiterator_backing_list"
+)
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"G\['__builtins_dict__\w*'\]\['(\w+)'\]", r"\1"),
         (r"dict\(type\(([^()]+)\)(?:\.__mro__\[\d+\])?\.__dict__\)\['(\w+)'\]", r"\1.\2"),
+        (r"\.__dict__\['(_modules|_parameters|_buffers)'\]", r".\1"),
+        (r"__import__\('gc'\)\.get_referents\(([^()]+)\)\[0\]", r"\1"),
+        (r"__import__\('([\w.]+)'\)", r"\1"),
+        (r"\.__tensor_flatten__\(\)\[0\]", ".inner_tensors"),
         (r"G\['__optimizer_\w+'\]\(\)", "optimizer"),
         (r"\bG\['__import_(?:__main__|builtins)'\]\.", ""),
         (r"\bG\['__import_(\w+)'\]", lambda m: m[1].replace("_dot_", ".")),
@@ -28,9 +37,10 @@ _REWRITES = [
         (r"\.__dict__\b", ""),
         (r"\benviron\._data(?:(\[)b?)?", r"environ\1"),
         (r"\._(name|value)_\b", r".\1"),
-        (rf"\b(?:___from_numpy|___as_tensor|dict|type|list)\(({_PATH})\)(?:\.item\(\))?", r"\1"),
-        (rf"list\(dict\.keys\(({_PATH})\)\)\[(\d+)\]", r"\1.keys[\2]"),
-        (rf"\b(?:dict\.__getitem__|___\w+_getitem)\(({_PATH}), ([^()]+)\)", r"\1[\2]"),
+        (rf"\b(?:{_WRAPPERS})\(({_PATH})\)(?:\.item\(\))?", r"\1"),
+        (rf"\b___(?:namedtuple|dataclass)_fields\(({_PATH})\)", r"fields(\1)"),
+        (rf"list\(dict\.keys\(({_PATH})\)\)\[(\d+)\]", r"\1.__key__[\2]"),
+        (rf"\b(?:(?:dict|list)\.__getitem__|___\w+_getitem)\(({_PATH}), ([^()]+)\)", r"\1[\2]"),
         (rf"\b(?:object\.__getattribute__|getattr)\(({_PATH}), ['\"](\w+)['\"]\)", r"\1.\2"),
         (r"___get_torch_function_mode_stack_at\((\d+)\)", r"modes[\1]"),
         (r"\b___(\w+)", r"\1"),
@@ -43,6 +53,7 @@ _ROLES = [
     for pattern, role in [
         (r"^___from_numpy", Role.ARRAY),
         (r"\._modules$", Role.MODULE),
+        (r"\._base$", Role.BASE),
         (r"\._buffers\[[^\]]*\]$", Role.BUFFER),
         (r"\._(global_)?(forward|backward)_(pre_)?hooks$", Role.HOOKS),
         (r"\benvironb?('\])?(\._data)?\[", Role.ENVIRONMENT),
@@ -91,7 +102,7 @@ def _expression(source: str, aliases: Mapping[str, str] | None) -> str:
             name = pattern.sub(replacement, name)  # type: ignore[call-overload]
         if name == before:
             break
-    name = re.sub(r"\.keys\[(\d+)\]", r".keys()[\1]", name)
+    name = re.sub(rf"({_PATH})\.__key__\[", r"list(\1)[", name) if "__key__" in name else name
     return re.sub(r"\.size\(\)\[", ".shape[", name)
 
 

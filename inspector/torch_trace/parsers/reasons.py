@@ -9,6 +9,7 @@ from inspector.causes.values import aliasing, described
 from inspector.model import Cause, CauseKind, Described, Part, Path, Root
 from inspector.model.values import from_repr
 from inspector.observe.privacy import shorten
+from inspector.torch_trace.parsers.guard_forms import form_of
 from inspector.torch_trace.parsers.guards import raw_guard
 from inspector.torch_trace.parsers.names import path_of, user_name
 
@@ -85,6 +86,10 @@ def _cause(text: str) -> Cause:
         return aliasing(path_of(first), ", ".join(map(user_name, others)) or "another input", False)
     if pair := re.fullmatch(r"(\S+) is (?!None$|True$|False$)(\S+)", text):
         return aliasing(path_of(pair[1]), user_name(pair[2]), True, "object")
+    if form := form_of(text):
+        # A reason has no source of its own, so the value is known only if the code spells it.
+        subject = re.search(r"\((?:overlapping=\[)?([\w.]+(?:\[[^\]]*\][\w.]*)*)", text)
+        return form.cause(path_of(subject[1]) if subject else Path(Root.OTHER, "an input"))
     if length := re.fullmatch(r"len\((.+)\) == (\d{1,19})", text):
         path = path_of(length[1])
         return Cause.of(CauseKind.CONTAINER, path, int(length[2]), NOT_TOLD, part=Part.LENGTH)

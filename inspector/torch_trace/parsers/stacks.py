@@ -20,6 +20,14 @@ def quoted_code(text: str, file: str, line: int) -> str:
     return quoted[1].strip() if quoted else ""
 
 
+def marked_code(text: str, file: str, line: int) -> str:
+    """The part of a quoted line that the traceback underlines. All of it, if none is."""
+    frame = rf'File "{re.escape(file)}", line {line}, in .+\n'
+    quoted = re.findall(rf"{frame}(.*)(?:\n( +)([~^]+)$)?", text, re.MULTILINE)
+    code, indent, marks = quoted[-1] if quoted else ("", "", "")
+    return code[len(indent) :][: len(marks) or None].strip(" :")
+
+
 def plain_function(name: str) -> str:
     """The user's function behind the name of a frame that resumes after a graph break."""
     while resumed := re.fullmatch(r"torch_dynamo_resume_in_(.+)_at_\d+", name):

@@ -47,12 +47,22 @@ def _break(site: Break, journal: Journal) -> Element:
             place(location, showing[0] if showing else None),
             prose(f"in `{site.function}`", "span.dim") if site.function else None,
             prose(f"caused by `{site.culprit}`") if site.culprit else None,
+            el("span.dim", site.id) if site.id else None,
             el("span.dim", "torch breaks here by design") if site.internal else None,
         ),
         el("pre.pre", location.code) if location and location.code else None,
+        _inside_library(site),
         prose(f"All of `{site.skipped}` runs uncompiled because of this break.", "p.loud")
         if site.skipped
         else None,
         prose(reason, "p"),
         fold("More from torch", el("pre.pre.wrap", more.strip())) if more.strip() else None,
     )
+
+
+def _inside_library(site: Break) -> Element | None:
+    if site.inner is None:
+        return None
+    layer = f"`{site.layer}` of " if site.layer else ""
+    where = prose(f"It is in {layer}`{site.library}`, at {site.inner}.", "p")
+    return el("div", where, el("pre.pre", site.inner.code) if site.inner != site.location else None)

@@ -1,0 +1,110 @@
+"""Findings about compiles that failed and calls that raised."""
+
+from collections.abc import Iterator
+
+from inspector.analysis.findings.breaks import describe
+from inspector.analysis.remedies.base import NoKnownFix, Remedy, listed
+from inspector.analysis.remedies.breaks import BreakRemedy
+from inspector.model import Break, Compilation, Failure, FailureKind, Finding, Journal, Location
+from inspector.observe.privacy import shorten
+
+
+class MatchOperands(Remedy):
+    wording = "Give that operation operands that fit. No option of the compiler changes this."
+
+
+class DropMark(Remedy):
+    wording = (
+        "Drop the mark, or use `torch._dynamo.maybe_mark_dynamic`, which lets the code fix a size."
+    )
+
+
+class AvoidBackend(Remedy):
+    wording = "The code was traced, and only the backend failed. Try `backend='aot_eager'`."
+
+
+def findings(journal: Journal) -> Iterator[Finding]:
+    first: dict[str, Finding] = {}
+    for each in (*_failed_compiles(journal), *_failed_calls(journal)):
+        first.setdefault(each.message, each)
+    return iter(first.values())
+
+
+def fatal_break(journal: Journal, compilation: Compilation) -> Break | None:
+    """The break that a compile failed on, under `fullgraph=True`."""
+    failure = compilation.failure
+    if failure is None or failure.kind != FailureKind.BREAK:
+        return None
+    return next(
+        (s for s in journal.breaks if s.location == failure.location and not s.skipped), None
+    )
+
+
+def _failed_compiles(journal: Journal) -> Iterator[Finding]:
+    told_by_node = {each.compilation for each in journal.reported}
+    for each in journal.compilations:
+        if not each.error or each.interrupted or (each.generated and each.id in told_by_node):
+            continue
+        if (site := fatal_break(journal, each)) is not None:
+            words = f"allows no graph break, but has one{describe(site)}"
+            remedy: Remedy = BreakRemedy.of(site, each.generated)
+        elif _was_given_up(journal, each):
+            continue
+        else:
+            words, remedy = _told(each.failure or Failure(FailureKind.OTHER, _start(each.error)))
+        where = (each.failure and each.failure.location) or each.location
+        message = f"`{each.function}` {words}."
+        yield Finding("error", message, str(remedy), each.seconds, where, each.id)
+
+
+def _was_given_up(journal: Journal, compilation: Compilation) -> bool:
+    """Dynamo then ran the frame eagerly, so that whatever raised was the code itself."""
+    failure = compilation.failure
+    if failure is None or failure.kind != FailureKind.BREAK:
+        return False
+    return any(
+        site.skipped and failure.location in (None, site.location) for site in journal.breaks
+    )
+
+
+def _told(failure: Failure) -> tuple[str, Remedy]:
+    at = _at(failure.location)
+    match failure.kind:
+        case FailureKind.OPERATION:
+            shapes = f"tensors of shapes {listed(failure.shapes)}"
+            if len(failure.shapes) < 2:
+                shapes = (
+                    f"a tensor of shape {failure.shapes[0]}" if failure.shapes else "its inputs"
+                )
+            words = f"failed{at}, because `{failure.subject}` refused {shapes}: {failure.message}"
+            return words, MatchOperands(failure.location)
+        case FailureKind.FIXED_SIZE:
+            sizes = listed([f"dimension {each.index} of `{each.path}`" for each in failure.marked])
+            verb = "is" if len(failure.marked) == 1 else "are"
+            value = f" to {failure.message}" if failure.message else ""
+            words = f"failed to compile: {sizes} {verb} marked dynamic, but fixed{value}{at}"
+            return words, DropMark(failure.location)
+        case FailureKind.BACKEND:
+            words = f"failed to compile{at}, in the backend `{failure.subject}`: {failure.message}"
+            is_plain = failure.subject in ("eager", "aot_eager")
+            return words, NoKnownFix(None, "") if is_plain else AvoidBackend(None)
+    return f"failed to compile{at}: {failure.message}", NoKnownFix(None, "")
+
+
+def _failed_calls(journal: Journal) -> Iterator[Finding]:
+    """Errors that no compile explains: those of the code itself, as it ran."""
+    for call in (run.call for run in journal.calls.runs if run.call.raised_at):
+        is_told = any(each.error and not _was_given_up(journal, each) for each in call.compilations)
+        if not is_told and not journal.is_generated(call.function):
+            message = f"`{call.function}` raised{_at(call.raised_at)}: {_start(call.error)}."
+            shown = call.compilations[0].id if call.compilations else ""
+            yield Finding("error", message, "", 0.0, call.raised_at, shown)
+
+
+def _start(error: str) -> str:
+    return shorten(" ".join(error.partition("\n\n")[0].split()), 1000).rstrip(".")
+
+
+def _at(location: Location | None) -> str:
+    code = f" (`{shorten(location.code, 100)}`)" if location and location.code else ""
+    return f" at {location}{code}" if location else ""

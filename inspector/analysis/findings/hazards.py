@@ -1,0 +1,86 @@
+"""Findings about lines that mean something else in a graph than in eager mode."""
+
+from collections.abc import Iterator
+
+from inspector.analysis.remedies.base import Remedy, listed
+from inspector.model import Finding, HazardKind, Journal
+
+KIND = "differs_from_eager"
+
+
+class PassResultIn(Remedy):
+    wording = "Call `{target}` outside the compiled function, and pass its result in."
+
+
+class PassVariableIn(Remedy):
+    wording = "Read `{target}` outside the compiled function, and pass its value in."
+
+
+class PassStateIn(Remedy):
+    wording = "Pass that state to `{target}` as an argument."
+
+
+class DrawOutside(Remedy):
+    wording = "Draw outside the compiled function and pass the result in as a tensor."
+
+
+class HandleOutside(Remedy):
+    wording = "Put the `try` around the call of the compiled function."
+
+
+class ProfileOutside(Remedy):
+    wording = "Put `{target}` around the call of the compiled function."
+
+
+_TOLD: dict[HazardKind, tuple[str, type[Remedy]]] = {
+    HazardKind.CACHE: (
+        "dynamo ignores the `functools.lru_cache` on `{subject}` and traces its body. Every "
+        "compiled call works the result out anew, where eager calls get the stored one",
+        PassResultIn,
+    ),
+    HazardKind.ENVIRONMENT: (
+        "the environment variable `{subject}` is read once, when compiling, and frozen into the "
+        "graph. No guard notices if it changes",
+        PassVariableIn,
+    ),
+    HazardKind.CONSTANT: (
+        "`{subject}` is called once, when compiling, and its result is frozen into the graph. No "
+        "guard notices if it would now give another",
+        PassResultIn,
+    ),
+    HazardKind.UNGUARDED: (
+        "`{subject}` is allowed in the graph, so dynamo sets no guard on what it reads. The graph "
+        "has frozen {reads}",
+        PassStateIn,
+    ),
+    HazardKind.RANDOM: (
+        "`random.{subject}` draws from a state that is frozen into the graph, so every compiled "
+        "call gets the same result",
+        DrawOutside,
+    ),
+    HazardKind.NUMPY_RANDOM: (
+        "`np.random.{subject}` draws from torch's generator once it is compiled, so "
+        "`np.random.seed` no longer decides its result",
+        DrawOutside,
+    ),
+    HazardKind.HANDLER: (
+        "`{subject}` stands in a `try`, but the graph has no handler. An error from its data "
+        "skips the `except` and reaches the caller",
+        HandleOutside,
+    ),
+    HazardKind.PROFILER: (
+        "dynamo leaves `{subject}` out of the graph, so a profile will not show it",
+        ProfileOutside,
+    ),
+}
+
+
+def findings(journal: Journal) -> Iterator[Finding]:
+    """One for each subject, at the first line that has it."""
+    firsts = {(each.kind, each.subject): each for each in reversed(journal.hazards)}
+    for hazard in (each for each in reversed(firsts.values()) if each.kind in _TOLD):
+        wording, remedy = _TOLD[hazard.kind]
+        reads = listed([f"`{name}`" for name in hazard.reads])
+        words = wording.format(subject=hazard.subject, reads=reads)
+        message = f"In `{hazard.function}`, at {hazard.location}, {words}."
+        yield Finding(KIND, message, str(remedy(hazard.subject)), 0.0, hazard.location)

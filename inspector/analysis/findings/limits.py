@@ -1,0 +1,85 @@
+"""Findings about the recompile limit."""
+
+from collections.abc import Iterator
+
+from inspector.analysis.findings.changes import changes_text
+from inspector.analysis.findings.recompiles import remedy_of
+from inspector.analysis.findings.roots import Group
+from inspector.analysis.remedies.base import Change, NoKnownFix, Remedy, remedy_for
+from inspector.analysis.remedies.breaks import BreakRemedy
+from inspector.analysis.remedies.others import RaiseLimit, StayUnderLimit
+from inspector.model import Cause, Compilation, Finding, Journal, Limit, Outcome
+
+#: A function is near the limit when it has room for this many more graphs, or fewer.
+_NEAR = 2
+
+
+def findings(journal: Journal, groups: list[Group]) -> Iterator[Finding]:
+    limits = {limit.function: limit for limit in reversed(journal.limits)}
+    for run in journal.calls.runs:
+        # The limit was reached before recording began, so only its effect was seen.
+        call = run.call
+        if call.outcome == Outcome.EAGER and call.causes and not journal.limits:
+            limits.setdefault(call.function, Limit(call.function, 0, tuple(call.causes)))
+    yield from (_reached(journal, limit, groups) for limit in limits.values())
+    yield from {each.message: each for each in _near_limit(journal)}.values()
+
+
+def _reached(journal: Journal, limit: Limit, groups: list[Group]) -> Finding:
+    function = limit.function
+    own = [each for each in journal.compilations if each.function == function]
+    recompiles = [each for each in own if each.causes]
+    # Every rank meets the same changes.
+    earlier = [c for each in recompiles if each.rank == recompiles[0].rank for c in each.causes]
+    histories = [
+        [*(each for each in earlier if (each.name, each.kind) == (last.name, last.kind)), last]
+        for last in limit.causes
+    ]
+    changes = changes_text(journal, function, [cause for each in histories for cause in each])
+    reached = f"the recompile limit of {limit.limit}" if limit.limit else "the recompile limit"
+    message = (
+        f"`{function}` stopped being compiled{_at_call(journal, function)}, at {reached}: "
+        f"{changes or 'its guards kept failing'}. Calls that miss now run eagerly."
+    )
+    last = own[-1] if own else Compilation("", function)
+    remedies = [r for r in _remedies(histories, last, groups) if not isinstance(r, NoKnownFix)]
+    wanted = not remedies or any(each.accepts for each in remedies)
+    fix = " ".join(dict.fromkeys(map(str, [*remedies, *[RaiseLimit(function)] * wanted])))
+    seconds = sum(each.seconds for each in recompiles) + journal.eager_seconds(function)
+    location = limit.causes[0].location if limit.causes else None
+    shown = recompiles[-1].id if recompiles else ""
+    return Finding("recompile_limit", message, fix, seconds, location, shown)
+
+
+def _remedies(histories: list[list[Cause]], last: Compilation, groups: list[Group]) -> list[Remedy]:
+    for group in (each for each in groups if last in each.compilations):
+        if group.site:
+            return [BreakRemedy.of(group.site, last.generated)]
+        if group.instances:
+            return [remedy_of(group)]
+    return [remedy_for(Change(each, last)) for each in histories]
+
+
+def _at_call(journal: Journal, function: str) -> str:
+    before = 0
+    for run in journal.calls.runs:
+        if run.call.function == function:
+            if run.call.outcome == Outcome.EAGER and run.call.causes:
+                return f" at call {run.first + 1}" if before and journal.origin != "log" else ""
+            before += run.count
+    return ""
+
+
+def _near_limit(journal: Journal) -> Iterator[Finding]:
+    reached = {each.function for each in journal.limits}
+    # Torch numbers the entries of one frame `3/0`, `3/1` and so on.
+    newest = {c.id.rpartition("/")[0]: c for c in journal.compilations if c.limit}
+    for each in newest.values():
+        is_near = each.causes and each.limit - _NEAR <= each.entries <= each.limit
+        if is_near and each.function not in reached:
+            message = (
+                f"`{each.function}` holds {each.entries} graphs, and the recompile limit is "
+                f"{each.limit}. Past it, calls that miss run eagerly."
+            )
+            fix = str(StayUnderLimit(each.function))
+            yield Finding("near_limit", message, fix, 0.0, each.location, each.id)

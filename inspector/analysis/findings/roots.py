@@ -1,0 +1,87 @@
+"""Sorts the causes of all recompiles by what is at the root of each."""
+
+from dataclasses import dataclass, field, replace
+
+from inspector.causes.misses import is_training_flag
+from inspector.model import Break, Call, Cause, Compilation, Journal, Part, Root, Use
+
+
+@dataclass
+class Group:
+    """The recompiles that have one root."""
+
+    function: str
+    #: The root, if it is a graph break.
+    site: Break | None = None
+    #: True if the root is that several modules of one class share a cache.
+    instances: bool = False
+    history: list[Cause] = field(default_factory=list)
+    compilations: list[Compilation] = field(default_factory=list)
+    seconds: float = 0.0
+
+    def add(self, cause: Cause, compilation: Compilation, may_repeat: bool) -> None:
+        self.seconds += compilation.seconds / len(compilation.causes)
+        if not (may_repeat and any(cause.change == each.change for each in self.history)):
+            self.history.append(cause)
+            self.compilations += [compilation] * (compilation not in self.compilations)
+
+
+def by_root(journal: Journal) -> list[Group]:
+    calls: dict[Compilation, Call] = {}
+    for run in list(journal.calls.runs):
+        for compilation in run.call.compilations:
+            calls.setdefault(compilation, run.call)
+    sites = {site.origin: site for site in journal.breaks if site.origin and not site.internal}
+    found: dict[object, Group] = {}
+    for compilation in (each for each in list(journal.compilations) if not each.error):
+        call = calls.get(compilation)
+        site = sites.get(compilation.split_at) if compilation.split_at else None
+        own_name = compilation.continues or compilation.function
+        instances = _is_for_other_instance(compilation)
+        for cause in compilation.causes:
+            followed = _followed(cause, call) if cause.path.is_internal else None
+            cause, is_inner = followed or cause, compilation.split_at is not None
+            function = (
+                call.function if call and is_inner and cause.path.name != "self" else own_name
+            )
+            is_of_instance = instances and cause.path.root != Root.SETTING
+            if site and (cause.path.is_internal or is_of_instance):
+                group = found.setdefault(site, Group(site.function, site))
+            elif is_of_instance:
+                group = found.setdefault(own_name, Group(own_name, instances=True))
+            else:
+                function = call.function if call and followed else function
+                key = function, cause.name, cause.kind, cause.use, cause.part == Part.MARKS
+                group = found.setdefault(key, Group(function))
+            # Other ranks, and the code after a graph break, meet the same change again.
+            is_echo = followed or is_inner or compilation.continues or compilation.rank
+            group.add(cause, compilation, may_repeat=bool(is_echo) and not group.site)
+    return _joined_with_constants(found)
+
+
+def _is_for_other_instance(compilation: Compilation) -> bool:
+    return compilation.other_instance and any(
+        cause.path.name == "self" and not is_training_flag(cause) for cause in compilation.causes
+    )
+
+
+def _followed(local: Cause, call: Call | None) -> Cause | None:
+    """The change of the caller's that a value inside the call only passes on."""
+    held = [cause for cause in (call.causes if call else ()) if not cause.path.is_internal]
+    alike = (
+        c for c in held if (c.kind, c.before, c.after) == (local.kind, local.before, local.after)
+    )
+    return next(alike, None)
+
+
+def _joined_with_constants(found: dict[object, Group]) -> list[Group]:
+    """Once the code is seen to need a size as a constant, later conditions on it mean the same."""
+    for key, group in list(found.items()):
+        first = group.history[0]
+        constant = found.get((group.function, first.name, first.kind, Use.CONSTANT, False))
+        if first.use == Use.CONDITION and constant and not (group.site or group.instances):
+            constant.history += (replace(each, use=Use.CONSTANT) for each in group.history)
+            constant.compilations += group.compilations
+            constant.seconds += group.seconds
+            del found[key]
+    return list(found.values())

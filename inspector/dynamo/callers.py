@@ -1,0 +1,53 @@
+"""Who called a compiled callable, and which of the values in a frame were theirs."""
+
+import sys
+from collections.abc import Iterable
+from dataclasses import replace
+from types import FrameType
+
+import torch
+
+from inspector.compat.torch import frames
+from inspector.dynamo.guards.naming import named_values
+from inspector.model import Caller, Cause, Root
+from inspector.observe import sources
+
+
+def caller_at(frame: FrameType | None) -> Caller:
+    stack = list(sources.frames(frame))
+    found = sources.caller_of(
+        (f.f_code.co_filename, f.f_lineno, f.f_code.co_qualname) for f in stack
+    )
+    own = (each for each in stack if sources.is_editable(each.f_code.co_filename))
+    return replace(found, has_loader=any(map(_has_loader, own)))
+
+
+def _has_loader(frame: FrameType) -> bool:
+    """By the names in its code, since reading a running frame's locals would change them."""
+    names = frame.f_code.co_names
+    held = (type(frame.f_globals.get(name)) for name in names)
+    data = sys.modules["torch.utils.data"]
+    return "DataLoader" in names or any(issubclass(kind, data.DataLoader) for kind in held)
+
+
+def with_owners(
+    causes: Iterable[Cause], frame: frames.Frame, wrapper: FrameType | None, is_split: bool
+) -> list[Cause]:
+    """Tells the caller's arguments from what the compiled code made or closes over."""
+    first = frames.starting_frame(wrapper) if wrapper else None
+    passed = named_values(first.code, first.locals) if first else {}
+    here, told = named_values(frame.code, frame.locals), []
+    for cause in causes:
+        name, value = cause.path.name, here.get(cause.path.name)
+        is_variable = name in here or cause.path.root == Root.UNNAMED
+        is_passed = name in passed and passed[name] is value
+        if cause.path.root == Root.ARGUMENT and name in frame.code.co_freevars and not is_split:
+            cause = replace(cause, path=replace(cause.path, root=Root.OTHER))
+        elif is_split and is_variable and not is_passed and not _is_long_lived(value):
+            cause = cause.as_local()
+        told.append(cause)
+    return told
+
+
+def _is_long_lived(value: object) -> bool:
+    return issubclass(type(value), torch.nn.Module | torch.optim.Optimizer)

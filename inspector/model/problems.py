@@ -1,0 +1,90 @@
+"""What went wrong besides a recompile or a break: errors, skipped code and changed meaning."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from inspector.model.causes import Dimension
+from inspector.model.records import Caller
+from inspector.model.source import Location
+
+
+class FailureKind(StrEnum):
+    #: An operation refused its operands.
+    OPERATION = "operation"
+    #: The code fixes a size that was marked dynamic.
+    FIXED_SIZE = "fixed_size"
+    #: A graph break where none is allowed.
+    BREAK = "break"
+    BACKEND = "backend"
+    OTHER = "other"
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """Why a compile raised."""
+
+    kind: FailureKind
+    #: The exception's own words, with real sizes for symbols.
+    message: str = ""
+    location: Location | None = None
+    #: The operation or the backend that raised.
+    subject: str = ""
+    #: The shape of each tensor that the operation was given, as Python source.
+    shapes: tuple[str, ...] = ()
+    #: The marked dimensions that the code fixes.
+    marked: tuple[Dimension, ...] = ()
+
+
+class SkipKind(StrEnum):
+    #: A method of a compiled module ran the module that is inside it.
+    METHOD = "method"
+    #: The module inside a compiled one was called.
+    ORIGINAL = "original"
+    #: The call was made under a dispatch mode, or its first one was.
+    DISPATCH_MODE = "dispatch_mode"
+    AFTER_DISPATCH_MODE = "after_dispatch_mode"
+    #: An operator such as `flex_attention` traces its arguments and then runs them eagerly.
+    OPERATOR = "operator"
+    SWITCHED_OFF = "switched_off"
+    OTHER = "other"
+
+
+@dataclass(slots=True)
+class Skip:
+    """Calls that ran eagerly for one reason, where the user would expect a graph."""
+
+    kind: SkipKind
+    function: str
+    #: The method, the mode or the switch.
+    subject: str = ""
+    caller: Caller | None = None
+    #: Counted only for calls that are in no lane, because they passed no compiled callable.
+    calls: int = 0
+    seconds: float = 0.0
+
+
+class HazardKind(StrEnum):
+    CACHE = "cache"
+    ENVIRONMENT = "environment"
+    #: A function's result is a constant of the graph.
+    CONSTANT = "constant"
+    #: A function that dynamo does not look into reads Python state.
+    UNGUARDED = "unguarded"
+    RANDOM = "random"
+    NUMPY_RANDOM = "numpy_random"
+    HANDLER = "handler"
+    PROFILER = "profiler"
+    OTHER = "other"
+
+
+@dataclass(frozen=True, slots=True)
+class Hazard:
+    """A line that means something else in a graph than in eager mode."""
+
+    kind: HazardKind
+    #: The function that is called there, or the variable that is read.
+    subject: str
+    location: Location | None = None
+    function: str = ""
+    #: The state that `subject` reads.
+    reads: tuple[str, ...] = ()
