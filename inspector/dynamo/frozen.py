@@ -46,7 +46,9 @@ def _classify(call: TracedCall) -> tuple[HazardKind | None, str, tuple[str, ...]
     if type(callee).__module__ != "builtins" or not callable(callee):
         return None, "", ()
     name = getattr(callee, "__name__", "")
-    if call.is_assumed_constant or callee is sys.getrecursionlimit or _is_set_up_later(callee):
+    # Dynamo's own stand-ins for builtins read the process's state too.
+    reads_process = callee is sys.getrecursionlimit or _is_set_up_later(callee)
+    if call.is_assumed_constant or (reads_process and sources.is_editable(call.caller.co_filename)):
         return HazardKind.CONSTANT, name, ()
     if type(getattr(callee, "__self__", None)).__module__.startswith("numpy.random"):
         return HazardKind.NUMPY_RANDOM, name, ()

@@ -12,6 +12,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import inspector
 import inspector.compat
@@ -135,6 +136,19 @@ def record_earlier_entry_and_limit():
     return rec
 
 
+def record_skip_and_overlap():
+    def write(a, b):
+        return a.add_(1) + b.add_(1)
+
+    compiled, base = torch.compile(write, backend="aot_eager"), torch.zeros(8)
+    with inspector.record() as rec:
+        compiled(base[:4], base[2:6])
+        compiled(base[:4], base[4:])
+        with FlopCounterMode(display=False):
+            assert torch.compile(lambda x: x + 1, backend="eager")(X).sum() == 8
+    return rec
+
+
 def record_inductor():
     with torch._inductor.config.patch(force_disable_caches=True), inspector.record() as rec:
         assert torch.compile(lambda x: x + 1)(X).sum() == 8
@@ -202,7 +216,7 @@ def compare_in_pytensor():
 
 
 RECORDINGS = [record_torch, record_earlier_entry_and_limit, record_inductor]
-RECORDINGS += [record_pytensor, record_jax]
+RECORDINGS += [record_skip_and_overlap, record_pytensor, record_jax]
 TOOLS = [trace, jit, check, predict, functional_op, compare_in_pytensor]
 
 

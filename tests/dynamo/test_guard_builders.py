@@ -370,6 +370,7 @@ def test_every_source_is_spelt_in_the_users_names():
                 for f in dataclasses.fields(kind)
                 if f.init and f.default is dataclasses.MISSING
             ]
+            required += ["idx"] * (name == "TensorPropertySource")
             given = (
                 examples | {"member": "cell_contents"} if name == "CellContentsSource" else examples
             )

@@ -56,7 +56,7 @@ def test_a_remedy_registers_itself_and_is_chosen_by_its_conditions(monkeypatch):
 
     def remedy(**facts):
         cause = Cause.of(CauseKind.RANK, Path(Root.UNNAMED, "2"), (2,), (2, 2), **facts)
-        return base.remedy_for(base.Change([cause]))
+        return base.remedy_for(base.Change([cause], Compilation("0/1", "f")))
 
     assert str(remedy(use=Use.SIZE)) == "Shrink `arg2`."
     assert not isinstance(remedy(), Shrink)

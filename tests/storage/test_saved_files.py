@@ -12,7 +12,7 @@ import pytest
 
 import inspector
 from inspector import InspectorError, Recording
-from inspector.model import Break, Call, Compilation, Finding, Journal, Limit, Outcome
+from inspector.model import Hazard, Skip, Break, Call, Compilation, Finding, Journal, Limit, Outcome
 from inspector.model.compilation import Detail
 from inspector.observe import limits
 
@@ -92,6 +92,8 @@ def invent_recording(rng):
         journal.calls.add(dataclasses.replace(rng.choice(calls), seconds=rng.random()))
     journal.breaks = invent(rng, list[Break], [])
     journal.limits = invent(rng, list[Limit], [])
+    journal.skips = invent(rng, list[Skip], [])
+    journal.hazards = invent(rng, list[Hazard], [])
     journal.reported = invent(rng, list[Finding], [])
     journal.notes = invent(rng, list[str], [])
     journal.environment = invent(rng, dict[str, str], [])
@@ -135,7 +137,7 @@ def test_every_field_of_every_record_is_in_the_round_trip():
     """`invent` and `facts` go by type hints, and so see new fields, except those of a journal."""
     assert {each.name for each in dataclasses.fields(Journal)} == {
         *("calls", "compilations", "breaks", "limits", "reported", "notes"),
-        *("origin", "environment"),
+        *("skips", "hazards", "origin", "environment"),
         # These two say what is happening now, which a file cannot.
         *("compiling", "live"),
     }

@@ -57,7 +57,7 @@ def explain(
     terms = {found[0]: found for found in _TERM.finditer(guard.code) if found[0] in now}
     layout = [each for each in terms.values() if each["property"] in ("stride", "storage_offset")]
     changed = [found for term, found in terms.items() if known.terms.get(term) != now[term]]
-    if not layout and (cause := _unequal(guard, list(terms.values()), now, known, path)):
+    if not layout and len(changed) > 1 and (cause := _unequal(guard, changed, now, known, path)):
         return [cause]
     causes = []
     for term in layout[:1] or changed:
@@ -71,7 +71,7 @@ def explain(
             if new in (0, 1) and not re.match(r"([3-9]|\d\d+) <=", guard.code):
                 use, line = Use.ZERO_OR_ONE, None
             elif use == Use.OTHER:
-                use = Use.RELATION if len(terms) > 1 else Use.CONDITION
+                use = _relation(guard) if len(terms) > 1 else Use.CONDITION
             kind, facts = CauseKind.SHAPE, {"dims": (int(term["dim"]),), "use": use}
             facts["tied"] = tuple(_tied(term[0], scope, known, path))
         elif term["property"]:
@@ -90,7 +90,7 @@ def _unequal(
     known: Captured,
     path: Callable[[str], Path],
 ) -> Cause | None:
-    """Two sizes with one symbol came apart. Either was free to change, so neither is blamed."""
+    """Two sizes with one symbol both changed, and came apart. Neither change alone is to blame."""
     if len(terms) != 2 or guard.code != f"{terms[0][0]} == {terms[1][0]}":
         return None
     term, other = terms
@@ -102,8 +102,12 @@ def _unequal(
         Described(f"the same as {name}"),
         Described(f"{now[term[0]]}, while that is {now[other[0]]}"),
     )
-    use = Use.EQUAL_BY_CHANCE if "duck" in guard.comment else Use.RELATION
-    return Cause.of(CauseKind.SHAPE, path(term["source"]), *told, dims=(int(term["dim"]),), use=use)
+    dims, use = (int(term["dim"]),), _relation(guard)
+    return Cause.of(CauseKind.SHAPE, path(term["source"]), *told, dims=dims, use=use)
+
+
+def _relation(guard: RawGuard) -> Use:
+    return Use.EQUAL_BY_CHANCE if "duck" in guard.comment else Use.RELATION
 
 
 def _tied(
