@@ -92,7 +92,8 @@ def caller_of(stack: Iterable[tuple[str, int, str]]) -> Caller:
     for file, line, name in stack:
         if is_editable(file):
             return Caller(locate(file, line), library, entry)
-        if is_users(file):
+        # A nested function is a decorator's wrapper, which only hands the arguments on.
+        if is_users(file) and "<locals>" not in name:
             library, entry = library_of(file), name
     return Caller(None, library, entry)
 

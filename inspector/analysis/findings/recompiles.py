@@ -80,6 +80,8 @@ def _advice(alike: list[Group]) -> str:
     remedies = [remedy_of(group) for group in alike]
     remedy, *rest = [each for each in remedies if not isinstance(each, NoKnownFix)] or remedies[:1]
     if any(type(each) is not type(remedy) for each in rest):
+        # One reason that the compile is needed is enough, unless another names a value.
+        rest = [each for each in rest if each.names_target or not (each.accepts and remedy.accepts)]
         return " ".join(dict.fromkeys(map(str, [remedy, *rest])))
     if hasattr(remedy, "sizes"):
         every = [cause for group in alike for cause in group.history]

@@ -95,8 +95,9 @@ class TensorLearningRate(CauseRemedy, kind=VALUE):
 class KeepInBuffer(CauseRemedy, kind=VALUE, role=Role.ATTRIBUTE, **_FOR_ARITHMETIC):
     old: Value
     wording = (
-        "Keep it in a tensor buffer: `{self.target.parent.code}.register_buffer("
-        "'{self.target.leaf}', torch.tensor({old}))`, and update it in place."
+        "Keep it in a tensor buffer: replace its first assignment with "
+        "`{self.target.parent.code}.register_buffer('{self.target.leaf}', torch.tensor({old}))`, "
+        "and update it in place."
     )
 
 

@@ -100,7 +100,8 @@ class DropLastBatch(CauseRemedy, kind=SHAPE, use=Use.ZERO_OR_ONE, dims=((0,),)):
 
     @staticmethod
     def applies(change: Change) -> bool:
-        return "Trainer" in change.caller.entry or change.caller.has_loader
+        is_batched = "Trainer" in change.caller.entry or change.caller.has_loader
+        return is_batched and change.new == 1
 
 
 class AcceptSizeOne(CauseRemedy, kind=SHAPE, use=Use.ZERO_OR_ONE):
