@@ -1,11 +1,12 @@
 """`%%inspect`, `%inspect` and `%config Inspector`."""
 
 import ast
+import io
 import keyword
+import tokenize
 from contextlib import ExitStack
 from typing import Any
 
-from IPython.core.displayhook import DisplayHook
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import (
@@ -17,13 +18,33 @@ from IPython.core.magic import (
 )
 from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
 from IPython.display import display
+from traitlets import Int, Unicode, observe
+from traitlets.config import Configurable
 
 from inspector.api import viewable
 from inspector.errors import InspectorError
+from inspector.observe import cells
 from inspector.recording import Recording, record
-from inspector.settings import settings
+from inspector.settings import Settings, settings
 
 _CELL_USAGE = "%%inspect takes only -o NAME, where NAME is a Python name"
+
+
+class Inspector(Configurable):
+    """The settings as `%config` knows them. They are kept apart, for hosts with no traitlets."""
+
+    device = Unicode(
+        Settings.device, allow_none=True, help="The default device of mode, jit and explore."
+    ).tag(config=True)
+    max_compilations = Int(
+        Settings.max_compilations,
+        min=1,
+        help="How many of a recording's newest compilations keep graphs and guards.",
+    ).tag(config=True)
+
+    @observe("device", "max_compilations")
+    def _apply(self, change: Any) -> None:
+        setattr(settings, change.name, change.new)
 
 
 @magics_class
@@ -116,6 +137,7 @@ class InspectorMagics(Magics):
         source = f"# {header}\n{blank}{shell.transform_cell(cell)}"
         number = shell.execution_count - _counts_ahead(shell)
         file = shell.compile.cache(source, number, raw_code=f"{header}\n{cell}")
+        cells.remember(file, number)
         tree = shell.transform_ast(shell.compile.ast_parse(source, filename=file))
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
         try:
@@ -128,7 +150,15 @@ class InspectorMagics(Magics):
         with shell.builtin_trap:
             exec(body, shell.user_global_ns, shell.user_ns)
             result = eval(value, shell.user_global_ns, shell.user_ns) if value else None
-        return None if DisplayHook.semicolon_at_end_of_expression(source) else result
+        return None if _ends_in_semicolon(source) else result
+
+
+def _ends_in_semicolon(source: str) -> bool:
+    tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+    words = [
+        each.string for each in tokens if each.string.strip() and each.type != tokenize.COMMENT
+    ]
+    return words[-1:] == [";"]
 
 
 def _counts_ahead(shell: InteractiveShell) -> int:
@@ -140,8 +170,7 @@ def _counts_ahead(shell: InteractiveShell) -> int:
 
 def register(shell: Any) -> None:
     shell.register_magics(InspectorMagics(shell))
-    settings.update_config(shell.config)
-    shell.configurables.append(settings)
+    shell.configurables.append(Inspector(config=shell.config))
 
 
 def unregister(shell: Any) -> None:
@@ -152,7 +181,6 @@ def unregister(shell: Any) -> None:
     for kind in ("line", "cell"):
         manager.magics[kind].pop("inspect", None)
     shell.configurables[:] = [
-        each for each in shell.configurables if each is not settings and each is not magics
+        each for each in shell.configurables if not isinstance(each, Inspector | InspectorMagics)
     ]
-    for name in settings.trait_names(config=True):
-        setattr(settings, name, settings.trait_defaults(name))
+    vars(settings).update(vars(Settings()))

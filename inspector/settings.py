@@ -1,18 +1,12 @@
-"""The options behind `%config Inspector.<name>`."""
+"""The options that hold for the whole process. `%config Inspector.<name>` sets them."""
 
-from traitlets import Int, Unicode
-from traitlets.config import Configurable
-
-
-class Inspector(Configurable):
-    """Options that hold for the whole process."""
-
-    device = Unicode(
-        None, allow_none=True, help="The default device of mode, jit and explore."
-    ).tag(config=True)
-    max_compilations = Int(
-        200, min=1, help="How many of a recording's newest compilations keep graphs and guards."
-    ).tag(config=True)
+from dataclasses import dataclass
 
 
-settings = Inspector()
+@dataclass
+class Settings:
+    device: str | None = None
+    max_compilations: int = 200
+
+
+settings = Settings()

@@ -12,7 +12,7 @@ import inspector
 from inspector.observe import hub
 from inspector.settings import settings
 
-pytestmark = pytest.mark.portable
+pytestmark = [pytest.mark.portable, pytest.mark.notebook]
 
 CELL = """%%inspect -o rec
 

@@ -14,17 +14,17 @@ from typing import Any
 
 import torch
 
-from inspector.compat.torch import callables, frames, private
+from inspector.compat.torch import callables, cudagraphs, frames, hits, private
 from inspector.dynamo import bypasses, skips
 from inspector.dynamo.bypasses import Bypasses
 from inspector.dynamo.compiles import Compiles, translate
 from inspector.dynamo.hazards import report_ignored_hooks
-from inspector.dynamo.limits import LimitWatch
 from inspector.model import Cause, Journal, Location, Outcome, Skip, SkipKind
 from inspector.model.calls import Run
 from inspector.observe import hub, sources
 from inspector.observe.patches import Patches
 from inspector.observe.values import error_text
+from inspector.torch_trace.parsers.cudagraphs import parse_skip
 
 _LONGEST_PLAN = 64
 # A call's offset moves within its inline caches when Python specializes it.
@@ -72,24 +72,31 @@ class Calls:
         self.compiles = compiles
         self.sink = _CodeSink()
         self.plans: dict[object, _Plan] = {}
-        self.limits = LimitWatch()
+        self.limits = compiles.limits
         self.bypasses = Bypasses()
         self.sees_hits = False
 
     def install(self, patches: Patches) -> None:
         with hub.contained("Recording cache hits and eager calls"):
-            if private.get_code_callback() is None:
-                patches.callback(private.set_code_callback.get(), None)
-                private.set_code_callback(self.sink)
-                self.sees_hits = True
-            else:
-                hub.note("Cache hits are not recorded while dynamo's bytecode debugger is on.")
+            hits.report_to(self.sink, patches)
+            self.sees_hits = True
         with hub.contained("Noticing the recompile limit"):
             self.limits.look_for_full_caches()
         with hub.contained(bypasses.FEATURE):
             self.bypasses.install(patches)
+        cudagraphs.on_skip(patches, self._cudagraph_skipped)
         patches.callback(self._close)
         patches.replace(private.around_call, self._stand_in)
+
+    def _cudagraph_skipped(self, message: str) -> None:
+        if self.compiles.thread.running:
+            return  # The compile's metrics tell of it.
+        call, thread, skip = hub.current(), self.sink.thread, parse_skip(message)
+        ran = thread.codes[-1:] if call and thread else []
+        if ran and (compilation := self.compiles.compilation_of(ran[0], dict)):
+            compilation._add_cudagraph_skip(skip)
+        else:
+            hub.note(f"A backward graph runs without CUDA graphs: {skip.reason}.")
 
     def _close(self) -> None:
         thread = self.sink.thread
@@ -200,6 +207,8 @@ class Calls:
                 call.failed(compilation)
         if call.outcome == Outcome.EAGER and not codes and thread.misses:
             call.blame(translate(thread.misses))
+            with hub.contained("Noticing the recompile limit"):
+                self.limits.ran_eagerly(callee, call)
         if built or (call.causes and not thread.misses):
             self.plans.clear()  # A compile begins a new run in its lane.
             with hub.contained("Noticing the recompile limit"):

@@ -46,8 +46,9 @@ def listen(receive: Callable[[Event], None]) -> Iterator[None]:
 
 def snapshot(compile_: Compile, event: Event) -> Any:
     """Adds what only live objects know to a stage that was just logged, and returns its graph."""
-    artifacts = compile_.artifacts
-    stage = next((name for name, text in artifacts.texts.items() if text is event.payload), "")
+    texts = ((part, *each) for part in compile_.artifacts.parts for each in part.texts.items())
+    held = ((part, name) for part, name, text in texts if text is event.payload)
+    artifacts, stage = next(held, (compile_.artifacts, ""))
     graph_module = None
     with hub.contained("Linking stages exactly"):
         if stage.endswith("kernels"):

@@ -12,17 +12,17 @@ from typing import Any
 
 import torch
 
-from inspector.compat.torch import callables, entries, frames, private
+from inspector.compat.torch import callables, entries, frames
 from inspector.compat.torch.entries import Entry
 from inspector.compat.torch.traced_calls import TracedCall
-from inspector.dynamo import callers, capture, earlier_entries, frozen, global_state
+from inspector.dynamo import callers, capture, earlier_entries, frozen, global_state, limits
 from inspector.dynamo.captured import Captured, recall, remember
 from inspector.dynamo.guards import comparison, forms, sizes
 from inspector.dynamo.guards.evaluate import Scope
 from inspector.dynamo.guards.naming import frame_aliases, hidden_aliases
 from inspector.dynamo.hazards import report_redefinition
 from inspector.dynamo.names import Names
-from inspector.model import Break, Cause, CauseKind, Compilation, Dispatch, Hazard, Limit
+from inspector.model import Break, Cause, CauseKind, Compilation, Dispatch, Hazard, Limit, LimitKind
 from inspector.observe import hub, sources, syntax
 from inspector.observe.values import describe
 from inspector.torch_trace.assembler import OPENERS, Assembler, Compile
@@ -66,6 +66,7 @@ class Compiles:
         self._backward_status = ExitStack()
         self._splits = Splits()
         self.names = Names()
+        self.limits = limits.LimitWatch()
 
     def receive(self, event: Event) -> None:
         if event.compile_id and hub.listening():
@@ -245,6 +246,9 @@ class Compiles:
         compilation.dispatches = [
             d for attempt, d in running.dispatches if attempt == running.attempt
         ]
+        with hub.contained("Noticing the recompile limit"):
+            if compilation.limit_kind == LimitKind.CONFIG and frames.own_limit() is not None:
+                compilation.limit_kind = LimitKind.OWN
         code = frames.compiled_code()
         built = code is not None and entries.has_graph(code)
         if code is not None:
@@ -271,9 +275,11 @@ class Compiles:
             self.thread.abandoned += [compilation] if compilation.error else []
         if compile_.refused_at is not None:
             call.blame(running.missed)
-            limit = compile_.refused_at or private.recompile_limit.get()
-            for journal in hub.journals:
-                journal.limits.append(Limit(compilation.function, limit, running.missed))
+            kind = compilation.limit_kind
+            limit = compile_.refused_at or limits.in_force(kind)
+            self.limits.refuse(
+                running.code, Limit(compilation.function, limit, running.missed, kind)
+            )
 
     def _add_break(self, running: Running, site: Break, stack: list[tuple[str, int]]) -> None:
         call, captured = hub.current() or hub.OpenCall(), running.captured
@@ -288,7 +294,7 @@ class Compiles:
         if site.skipped:
             site = replace(site, skipped=_left_uncompiled(running, site, stack))
         with hub.contained("Tying a break to its class"):
-            site = replace(site, culprit=_handler_at(stack))
+            site = replace(site, culprit=site.culprit or _handler_at(stack))
         if call.frontend:
             with hub.contained("Telling a break in PyTensor's names"):
                 site = call.frontend.translate_break(site, stack)

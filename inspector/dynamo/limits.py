@@ -1,15 +1,22 @@
 """Causes for calls past the recompile limit, for which dynamo emits no event."""
 
+import threading
+import weakref
 from collections import Counter
+from dataclasses import replace
 from types import CodeType, FrameType
 
 from inspector.compat.torch import callables, entries, frames, private
 from inspector.dynamo.guards import comparison
-from inspector.model import Cause
+from inspector.model import Cause, Limit, LimitKind
 from inspector.observe import hub
 
 #: Finding causes costs about a millisecond, which a fast eager function should not pay for ever.
 EXPLAINED_CALLS = 1000
+
+
+# Dynamo never compiles such code again, whatever the limit becomes, so this outlives recordings.
+_refused: dict[int, tuple[weakref.ref[CodeType], Limit, list[weakref.ref[CodeType]]]] = {}
 
 
 class LimitWatch:
@@ -17,9 +24,30 @@ class LimitWatch:
         #: True once any code has a full cache. Until then, calls need no look at their start.
         self.reached = False
         self._explained: Counter[int] = Counter()
+        self._thread, self._limit = threading.get_ident(), 0
 
     def look_for_full_caches(self) -> None:
+        self._limit = in_force(LimitKind.CONFIG)
         self.reached = any(map(_is_full, entries.compiled_codes()))
+
+    def refuse(self, code: CodeType, limit: Limit) -> None:
+        is_elsewhere = threading.get_ident() != self._thread and limit.kind == LimitKind.CONFIG
+        if is_elsewhere and self._limit != limit.limit:
+            limit = replace(limit, on_other_thread=self._limit)
+        key, self.reached = id(code), True
+        held = [weakref.ref(each.code) for each in entries.cache_entries(code) if each.code]
+        _refused[key] = weakref.ref(code, lambda _: _refused.pop(key, None)), limit, held
+        hub.add_limit(limit)
+
+    def ran_eagerly(self, callee: object, call: hub.OpenCall) -> None:
+        first = callables.first_frame(callee)
+        if first and (limit := _refusal(first[0].__code__)):
+            now = 0 if limit.kind == LimitKind.OWN else in_force(limit.kind)
+            raised_to = now if now > limit.limit and not limit.on_other_thread else 0
+            causes = tuple(call.causes)
+            hub.add_limit(
+                replace(limit, function=call.function, causes=causes, raised_to=raised_to)
+            )
 
     def update(self, callee: object) -> None:
         first = callables.first_frame(callee)
@@ -44,5 +72,21 @@ class LimitWatch:
         return None
 
 
+def in_force(kind: LimitKind) -> int:
+    """On this thread."""
+    setting = (
+        private.accumulated_limit if kind == LimitKind.ACCUMULATED else private.recompile_limit
+    )
+    return int(setting.get())
+
+
+def _refusal(code: CodeType) -> Limit | None:
+    """A reset lifts it, and shows in that the entries of that time are gone."""
+    _, limit, held = _refused.get(id(code), (None, None, []))
+    now = [each.code for each in entries.cache_entries(code)] if limit else []
+    return limit if any(each() is code for each in held for code in now if code) else None
+
+
 def _is_full(code: CodeType) -> bool:
-    return entries.count_entries(code) >= max(int(private.recompile_limit.get()), 1)
+    lowest = max(min(map(in_force, (LimitKind.CONFIG, LimitKind.ACCUMULATED))), 1)
+    return entries.count_entries(code) >= lowest or _refusal(code) is not None

@@ -3,10 +3,19 @@
 from inspector.model.calls import Call, CallLog, Outcome
 from inspector.model.causes import Cause, CauseKind, Dimension, Part, Use
 from inspector.model.compilation import Compilation, Detail, Span
-from inspector.model.graph import Node, NodeKind, Stage
+from inspector.model.graph import Kernel, KernelKind, Node, NodeKind, Stage
 from inspector.model.journal import Journal
 from inspector.model.paths import Path, Role, Root
-from inspector.model.problems import Failure, FailureKind, Hazard, HazardKind, Skip, SkipKind
+from inspector.model.problems import (
+    CudagraphSkip,
+    CudagraphSkipKind,
+    Failure,
+    FailureKind,
+    Hazard,
+    HazardKind,
+    Skip,
+    SkipKind,
+)
 from inspector.model.records import (
     Break,
     BreakKind,
@@ -15,6 +24,7 @@ from inspector.model.records import (
     Finding,
     Guard,
     Limit,
+    LimitKind,
     Mutation,
     Rewrite,
 )

@@ -41,6 +41,12 @@ class Call:
     #: The user's innermost line on the way to the exception.
     raised_at: Location | None = None
 
+    @property
+    def is_launch_time(self) -> bool:
+        """Whether `seconds` ends when the kernels are queued, as on a GPU, and not when done."""
+        devices = {name for each in self.compilations for name in each.device.split(", ")}
+        return bool(devices - {"cpu", "meta", ""})
+
 
 @dataclass(slots=True)
 class Run:

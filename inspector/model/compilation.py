@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from inspector.model.causes import Cause
 from inspector.model.graph import Node, Stage
 from inspector.model.links import Links
-from inspector.model.problems import Failure
-from inspector.model.records import Caller, Dispatch, Guard, Mutation, Rewrite
+from inspector.model.problems import CudagraphSkip, Failure
+from inspector.model.records import Caller, Dispatch, Guard, LimitKind, Mutation, Rewrite
 from inspector.model.source import Location
 
 # Any other stage stays behind the one that it was added after.
@@ -83,6 +83,7 @@ class Compilation:
     #: and that limit. Both are 0 where there is no limit, or the compile was not seen.
     entries: int = 0
     limit: int = 0
+    limit_kind: LimitKind = LimitKind.CONFIG
     #: For the code after a graph break, the function that it is a part of.
     continues: str = ""
     #: True if Ctrl-C ended the compile, so that `error` is no fault of the code.
@@ -100,6 +101,7 @@ class Compilation:
     other_instance: bool = False
     #: Another compiled callable that has entries in the same cache.
     shares_with: str = ""
+    cudagraph_skips: list[CudagraphSkip] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         #: From a log: the printed guards, to compare ranks without building the detail.
@@ -126,6 +128,10 @@ class Compilation:
     def related(self, stage: str, node_name: str) -> dict[str, list[Node]]:
         """The node itself and its counterparts in the other stages, by stage name."""
         return self._build()[1].related(stage, node_name)
+
+    def _add_cudagraph_skip(self, skip: CudagraphSkip) -> None:
+        if all(known.reason != skip.reason for known in self.cudagraph_skips):
+            self.cudagraph_skips.append(skip)
 
     def _add_step(self, step: Step) -> None:
         with _building:

@@ -14,6 +14,38 @@ class NodeKind(StrEnum):
     OUTPUT = "output"
 
 
+class KernelKind(StrEnum):
+    POINTWISE = "pointwise"
+    REDUCTION = "reduction"
+    TEMPLATE = "template"
+    FOREACH = "foreach"
+    #: Unrelated kernels that share one launch.
+    COMBO = "combo"
+    #: A Triton kernel that the user wrote.
+    USER = "user"
+    LIBRARY = "library"
+    COPY = "copy"
+    COLLECTIVE = "collective"
+    OTHER = "other"
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    """What is known about a launch, besides what it computes."""
+
+    kind: KernelKind
+    #: The rounded sizes that Triton's launch settings are chosen for, by axis.
+    size_hints: dict[str, int] = field(default_factory=dict)
+    #: For a multi-kernel, the versions of which the fastest is picked at run time.
+    variants: tuple[str, ...] = ()
+    #: The partition, branch or loop body that launches it.
+    within: str = ""
+    #: What the autotuner chose, how long one run of that took, and how long it took to choose.
+    choice: str = ""
+    seconds: float = 0.0
+    tuning_seconds: float = 0.0
+
+
 @dataclass(slots=True)
 class Node:
     """A value, an operation or a kernel. `name` is unique in its stage."""
@@ -42,6 +74,7 @@ class Node:
     note: str = ""
     #: The (file, line) of each frame that made the node, outermost first.
     stack: tuple[tuple[str, int], ...] = field(default=(), repr=False, compare=False)
+    kernel: Kernel | None = None
 
 
 @dataclass(slots=True, repr=False)

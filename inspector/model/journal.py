@@ -65,6 +65,14 @@ class Journal:
                 return
         self.skips.append(replace(skip))
 
+    def add_limit(self, limit: Limit) -> None:
+        """Keeps the first for each function, and only takes note of a limit raised since."""
+        for index, known in enumerate(self.limits):
+            if known.function == limit.function:
+                self.limits[index] = replace(known, raised_to=limit.raised_to or known.raised_to)
+                return
+        self.limits.append(limit)
+
     def add_hazard(self, hazard: Hazard) -> None:
         if hazard not in self.hazards:
             self.hazards.append(hazard)

@@ -88,3 +88,25 @@ class Hazard:
     function: str = ""
     #: The state that `subject` reads.
     reads: tuple[str, ...] = ()
+
+
+class CudagraphSkipKind(StrEnum):
+    NO_GPU = "no_gpu"
+    CPU_TENSOR = "cpu_tensor"
+    DEVICES = "devices"
+    MUTATION = "mutation"
+    OPERATION = "operation"
+    SYMBOLIC_SIZES = "symbolic_sizes"
+    #: The graph had to be recorded again too often.
+    RECORDINGS = "recordings"
+    OTHER = "other"
+
+
+@dataclass(frozen=True, slots=True)
+class CudagraphSkip:
+    """Why a graph runs without the CUDA graphs that were asked for."""
+
+    kind: CudagraphSkipKind
+    #: In torch's words.
+    reason: str = ""
+    location: Location | None = None

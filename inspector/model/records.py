@@ -92,6 +92,16 @@ class Caller:
     has_loader: bool = False
 
 
+class LimitKind(StrEnum):
+    #: `torch._dynamo.config.recompile_limit`.
+    CONFIG = "config"
+    #: The limit on all compiles of one piece of code, whatever their backend or module.
+    ACCUMULATED = "accumulated"
+    #: The option `recompile_limit` of `torch.compile`.
+    OWN = "own"
+    OTHER = "other"
+
+
 @dataclass(frozen=True, slots=True)
 class Limit:
     """A function reached the recompile limit, so calls that miss now run eagerly."""
@@ -99,6 +109,11 @@ class Limit:
     function: str
     limit: int
     causes: tuple[Cause, ...] = ()
+    kind: LimitKind = LimitKind.CONFIG
+    #: The limit that a later call had, if it was higher and the call still ran eagerly.
+    raised_to: int = 0
+    #: The limit of the thread that began recording, if the compile ran on one with another.
+    on_other_thread: int = 0
 
 
 @dataclass(frozen=True, slots=True)

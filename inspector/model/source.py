@@ -1,7 +1,7 @@
 """Places in source code."""
 
 from dataclasses import dataclass, field
-from pathlib import PurePath
+from pathlib import PureWindowsPath
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,7 +16,8 @@ class Location:
     @property
     def label(self) -> str:
         """The file as its author knows it: `In[3]` or `model.py`."""
-        return PurePath(self.file).name if self.cell is None else f"In[{self.cell}]"
+        # This class takes both kinds of slash, and a recording may come from another system.
+        return PureWindowsPath(self.file).name if self.cell is None else f"In[{self.cell}]"
 
     def __str__(self) -> str:
         return f"{self.label} line {self.line}"

@@ -18,6 +18,7 @@ from inspector.model import (
     Finding,
     Hazard,
     Journal,
+    Limit,
     Location,
     Outcome,
     Skip,
@@ -310,3 +311,8 @@ def add_skip(skip: Skip) -> None:
 def add_hazard(hazard: Hazard) -> None:
     for journal in journals:
         journal.add_hazard(hazard)
+
+
+def add_limit(limit: Limit) -> None:
+    for journal in journals:
+        journal.add_limit(limit)

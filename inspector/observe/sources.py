@@ -11,26 +11,18 @@ from pathlib import PurePath
 from types import CodeType, FrameType
 
 from inspector.model import Caller, Location
+from inspector.observe.cells import cell_number
 
-# On Windows the standard library is in `Lib`, with no version in the path.
+# On Windows the standard library is in `Lib` or `lib`, with no version in the path.
 _STANDARD_LIBRARY = re.compile(
-    r"^<frozen |(/lib(64)?/python3\.\d+t?|^\w:/.*/Lib)/(?!(site|dist)-packages/)"
+    r"^<frozen |(/lib(64)?/python3\.\d+t?"
+    r"|^\w:(?i:/.*(python|conda|forge|/envs/)[^/]*(/[\d.]+(/x64)?)?/lib))"
+    r"/(?!(site|dist)-packages/)"
 )
 
 
 def locate(file: str, line: int) -> Location:
     return Location(file, line, linecache.getline(file, line).strip(), cell_number(file))
-
-
-def cell_number(file: str) -> int | None:
-    """The execution count of the notebook cell that `file` stands for."""
-    ipython = sys.modules.get("IPython")
-    shell = ipython.get_ipython() if ipython and hasattr(ipython, "get_ipython") else None
-    if shell is None or not hasattr(shell.compile, "format_code_name"):
-        return None
-    named = shell.compile.format_code_name(file)
-    digits = "".join(filter(str.isdigit, named[1])) if named else ""
-    return int(digits) if digits else None
 
 
 def read(files: Iterable[str]) -> dict[str, list[str]]:

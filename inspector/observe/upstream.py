@@ -2,6 +2,7 @@
 
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, ClassVar
 
 from inspector.errors import InspectorError
@@ -19,22 +20,29 @@ class Private:
 
     declared: ClassVar[list["Private"]] = []
 
-    def __init__(self, module: str, path: str) -> None:
+    def __init__(self, module: str, path: str, *, formerly: str = "", optional: bool = False):
+        """`formerly` is its module in older versions. An `optional` one is only in some."""
         self.module = module
         self.path = path
+        self.formerly = formerly
+        self.optional = optional
         Private.declared.append(self)
 
     def locate(self) -> tuple[Any, str]:
         """The object that holds the name, and the attribute that it goes by."""
         *parents, attribute = self.path.split(".")
         try:
-            holder = sys.modules.get(self.module) or import_module(self.module)
+            holder = sys.modules.get(self.module) or self._import()
             for parent in parents:
                 holder = getattr(holder, parent)
             getattr(holder, attribute)
         except (ImportError, AttributeError) as error:
             raise MissingUpstream(f"the installed version has no {self}") from error
         return holder, attribute
+
+    def _import(self) -> Any:
+        has_moved = not self.formerly or find_spec(self.module)
+        return import_module(self.module if has_moved else self.formerly)
 
     def exists(self) -> bool:
         try:

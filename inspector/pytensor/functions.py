@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
-from pytensor.compile import executor
 from pytensor.link.jax.linker import JAXLinker
 from pytensor.link.pytorch.linker import PytorchLinker
 
+from inspector.compat.pytensor import function_class
 from inspector.errors import InspectorError
 from inspector.observe import sources
 from inspector.observe.values import error_text
@@ -43,7 +43,7 @@ def target(fn: Function) -> Target:
 
 
 def is_function(thing: object) -> bool:
-    return isinstance(thing, executor.Function)
+    return isinstance(thing, function_class.get())
 
 
 def is_ours(fn: Function) -> bool:

@@ -16,7 +16,7 @@ from pytensor.tensor.elemwise import Elemwise
 
 from inspector.compat.pytensor import core_node
 from inspector.model import Location
-from inspector.observe import sources
+from inspector.observe import cells, sources
 from inspector.observe.values import describe, shorten
 
 # PyTensor's classes differ between the supported versions, so they go untyped here.
@@ -137,7 +137,7 @@ def written_at(variable: Variable) -> Location | None:
     if best is None or _distance(best[0]) == 2:
         return None
     file, line, _, code = best
-    return Location(file, line, code or "", sources.cell_number(file))
+    return Location(file, line, code or "", cells.cell_number(file))
 
 
 def node_written_at(node: Apply) -> Location | None:

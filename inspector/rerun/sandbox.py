@@ -1,13 +1,11 @@
 """Runs one call again and again from the same start, and leaves everything as it found it."""
 
 import copy
-import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -15,6 +13,7 @@ from inspector.compat.torch import private
 from inspector.compat.torch.private import TorchDispatchMode, pytree, schema_of
 from inspector.ops import writes
 from inspector.ops.writes import tensors_in
+from inspector.rerun import random_state
 from inspector.tracing.arguments import Arguments, ModuleState, Signature, modules_of
 from inspector.tracing.keys import module_tensors
 
@@ -171,14 +170,10 @@ class Sandbox:
 
     @contextmanager
     def _undone(self) -> Iterator[None]:
-        python, numpy = random.getstate(), np.random.get_state()
-        gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
         try:
-            with torch.random.fork_rng(devices=gpus):
+            with random_state.restored():
                 yield
         finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
             self._modules.restore()
             for optimizer, before in self._optimizers.items():
                 optimizer.state.clear()

@@ -1,22 +1,21 @@
 """The texts that torch emits during one compile, and the linked stages that they make."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from inspector.model import Location, Node, NodeKind, Stage
+from inspector.model import Location
 from inspector.model.compilation import Detail
 from inspector.observe import hub, sources
-from inspector.observe.privacy import digest, redact, withheld_strings
+from inspector.observe.cells import cell_number
 from inspector.observe.values import error_text
-from inspector.torch_trace import graph_links, kernel_links
-from inspector.torch_trace.parsers.graphs import op_name, parse_graph
+from inspector.torch_trace import stages
+from inspector.torch_trace.graph_links import NodeFacts
 from inspector.torch_trace.parsers.guard_wording import readable_guards
 from inspector.torch_trace.parsers.guards import parse_tree
-from inspector.torch_trace.parsers.kernels import Wrapper, parse_kernels
-from inspector.torch_trace.parsers.names import module_path, user_name
-from inspector.torch_trace.parsers.stacks import frames
+from inspector.torch_trace.parsers.names import user_name
+from inspector.torch_trace.tuning import Tuning
 
 _STAGES = {
     "dynamo_output_graph": "dynamo",
@@ -29,22 +28,7 @@ _STAGES = {
 }
 _GUARDS = "dynamo_cpp_guards_str"
 _CACHE = re.compile(r"(fx_graph|aotautograd)_cache_(hit|miss|bypass)")
-_UNLINKED = "Its links to other stages could not be worked out"
-_MATCHED = "Links to earlier stages were matched from the printed text."
-
-
-@dataclass(frozen=True, slots=True)
-class NodeFacts:
-    """What a live FX node knows and its printed line does not."""
-
-    stack_trace: str = ""
-    #: The dynamo source of the innermost module, or of an input.
-    source: str = ""
-    #: The node that it was made from: of `dynamo` for `aten`, of `aten` for `backward`.
-    origin: str = ""
-    is_parameter: bool = False
-    #: Autograd's number, which a forward node shares with the nodes of its gradient.
-    sequence: int | None = None
+_BUCKET = "optimize_ddp_split_child"
 
 
 @dataclass(eq=False)
@@ -70,12 +54,21 @@ class Artifacts:
     from_log: bool = False
     #: Set by `build`: the shorter name of each input that was named after a long key.
     input_names: dict[str, str] = field(default_factory=dict)
+    #: Under DDP, the parts of the graph that are compiled one by one.
+    buckets: list["Artifacts"] = field(default_factory=list)
+    tunings: list[Tuning] = field(default_factory=list)
+
+    @property
+    def parts(self) -> list["Artifacts"]:
+        return [self, *self.buckets]
 
     def stage_of(self, name: str, payload: str, late: bool = False) -> str | None:
         """The stage that an artifact is the text of. `late` says that the compile has ended."""
         stage = _STAGES.get(name)
-        if stage == "kernels":
-            is_backward = bool(re.match(r"\s*# AOT ID: \['\d+_backward", payload))
+        if stage == "kernels" and (header := re.match(r"\s*# AOT ID: \['\d+_(\w+)", payload)):
+            is_backward = header[1] == "backward"
+        elif stage == "kernels":
+            is_backward = late or stage in self.texts  # A C++ wrapper has no header.
         else:
             is_backward = stage == "inductor" and (late or {stage, "backward"} <= self.texts.keys())
         return f"backward_{stage}" if is_backward else stage
@@ -83,15 +76,19 @@ class Artifacts:
     @staticmethod
     def takes(name: str) -> bool:
         """Whether `take` has a use for artifacts of this name."""
-        return name in _STAGES or name == _GUARDS or bool(_CACHE.fullmatch(name))
+        return name in (*_STAGES, _GUARDS, _BUCKET) or bool(_CACHE.fullmatch(name))
 
     def take(self, name: str, payload: str, late: bool = False) -> str | None:
         """Keeps an artifact that goes by torch's `name`, and returns its stage if it has one."""
         stage = self.stage_of(name, payload, late) if payload else None
-        if stage is not None:
-            if stage == "dynamo":
-                self.texts.clear()  # Dynamo started over.
+        if stage == "dynamo":
+            self.texts, self.buckets = {stage: payload}, []  # Dynamo may have started over.
+        elif stage is not None and self.buckets:
+            return self._bucket_for(stage, payload, late).take(name, payload, late)
+        elif stage is not None:
             self.texts[stage] = payload
+        elif name == _BUCKET:
+            self.buckets.append(Artifacts({"dynamo": payload}, from_log=self.from_log))
         elif name == _GUARDS:
             self.guard_tree = payload
         elif (cache := _CACHE.fullmatch(name)) and not late:
@@ -99,6 +96,18 @@ class Artifacts:
             is_forward = cache[1] == "fx_graph" and "backward_kernels" not in self.texts
             self.disk_cache = cache[2] if is_forward or not self.disk_cache else self.disk_cache
         return stage
+
+    def _bucket_for(self, stage: str, text: str, late: bool) -> "Artifacts":
+        """Forward graphs are compiled in order, and backward ones whenever they first run."""
+        begun = [each for each in self.buckets if "aten" in each.texts]
+        if stage == "aten":
+            return self.buckets[min(len(begun), len(self.buckets) - 1)]
+        waiting = [each for each in reversed(begun) if late and stage not in each.texts]
+        if stage == "backward_inductor":
+            waiting.sort(key=lambda each: _inputs(each.texts.get("backward", "")) != _inputs(text))
+        else:
+            waiting.sort(key=lambda each: "backward_inductor" not in each.texts)
+        return (waiting or begun[-1:] or self.buckets)[0]
 
     def named_symbols(self) -> dict[str, str]:
         """What each symbol in the graph stands for. One that became a constant is left out."""
@@ -109,7 +118,7 @@ class Artifacts:
 
     def _unbacked(self, graph: str) -> dict[str, str]:
         """Torch logs no source for these, so each is found where the graph first has it."""
-        inputs, named = _by_input_name(self.guard_tree), dict[str, str]()
+        inputs, named = stages.by_input_name(self.guard_tree), dict[str, str]()
         for variable, sizes in re.findall(r'(\w+): "\w+\[([^\]]*)\]', graph):
             source = inputs.get(variable.lower())
             for dim, size in enumerate(sizes.split(", ")):
@@ -123,7 +132,7 @@ class Artifacts:
         """Reads files of this process now, while they are as they ran."""
         files = files - self.sources.keys()
         self.sources.update(sources.read(files))
-        self.cells.update({file: sources.cell_number(file) for file in files})
+        self.cells.update({file: cell_number(file) for file in files})
 
     def locate(self, file: str, line: int, code: str = "") -> Location:
         lines = self.sources.get(file, [])
@@ -132,7 +141,7 @@ class Artifacts:
 
     def build(self, detail: Detail) -> None:
         """A fault costs only the stage, the links or the guards that it is in."""
-        detail.stages.update(_Builder(self).stages)
+        detail.stages.update(stages.build(self))
         with self.noting(detail.notes.append, "The guards could not be read"):
             guards = parse_tree(self.guard_tree)
             detail.guards += readable_guards(guards, self.aliases, self.read_at)
@@ -156,219 +165,5 @@ class Artifacts:
         return self.locate(whole[0], cited.line, cited.code) if whole else cited
 
 
-class _Builder:
-    def __init__(self, artifacts: Artifacts) -> None:
-        self.artifacts = artifacts
-        texts = dict(artifacts.texts)
-        names = artifacts.input_names = _shorter_names(
-            texts.get("dynamo", ""), artifacts.guard_tree
-        )
-        self.stages: dict[str, Stage] = {}
-        wrappers = []
-        for name, text in texts.items():
-            text = _without_long_values(text)
-            if names:
-                text = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), text)
-            self.stages[name] = Stage(name, text, [])
-            with self._noting("This text could not be read as nodes", name):
-                if name.endswith("kernels"):
-                    wrappers.append(parse_kernels(name, text))
-                    self.stages[name] = wrappers[-1].stage
-                else:
-                    self.stages[name] = parse_graph(name, text)
-        links = {}
-        with self._noting(_UNLINKED, *self.stages):
-            links = self._find_links()
-        if "dynamo" in self.stages:
-            with self._noting("Its nodes could not be traced to their lines", "dynamo"):
-                self._describe_dynamo(self.stages["dynamo"])
-        for name, (earlier, origins) in links.items():
-            with self._noting(_UNLINKED, name):
-                self._inherit(self.stages[name], self.stages[earlier], origins)
-        for wrapper in wrappers:
-            graph = self.stages.get(wrapper.stage.name.replace("kernels", "inductor"))
-            if graph and graph.nodes:
-                with self._noting(_UNLINKED, wrapper.stage.name):
-                    self._link_kernels(wrapper, graph)
-
-    def _noting(self, consequence: str, *stages: str) -> AbstractContextManager[None]:
-        def note(text: str) -> None:
-            for name in stages:
-                self.stages[name].note = f"{self.stages[name].note} {text}".strip()
-
-        return self.artifacts.noting(note, consequence)
-
-    def _find_links(self) -> dict[str, tuple[str, dict[str, str]]]:
-        """Runs before any location is replaced, since the matching compares what the texts cite."""
-        stages, links = {name: each for name, each in self.stages.items() if each.nodes}, {}
-        # An entry from before the recording has kept inductor's graph, but not ATen's.
-        first = next((stages[name] for name in ("aten", "inductor") if name in stages), None)
-        if first and (dynamo := stages.get("dynamo")):
-            paired = _pair_inputs(first, dynamo)
-            origins = self._origins(
-                first, dynamo, lambda: graph_links.align_forward(first, dynamo, paired)
-            )
-            for node in graph_links.operations(first):
-                # The copy that closes a mutation comes of no call, but of the value it stores.
-                closes = node.op == "aten.copy_.default" and len(node.inputs) == 2
-                if closes and node.inputs[1] in origins:
-                    origins[node.name] = origins[node.inputs[1]]
-            links[first.name] = "dynamo", origins | paired
-        if {"aten", "backward"} <= stages.keys():
-            aten, backward = stages["aten"], stages["backward"]
-            cited = {node.name: node.location for node in aten.nodes}
-            origins = self._origins(
-                backward, aten, lambda: graph_links.align_backward(backward, aten, cited)
-            )
-            saved = {n.name: n.name for n in graph_links.inputs(backward) if n.name in cited}
-            links["backward"] = "aten", origins | saved
-        for after, before in (("inductor", "aten"), ("backward_inductor", "backward")):
-            if {after, before} <= stages.keys():
-                links[after] = before, graph_links.align_passes(stages[after], stages[before])
-        return links
-
-    def _origins(
-        self, stage: Stage, earlier: Stage, match: Callable[[], dict[str, str]]
-    ) -> dict[str, str]:
-        # What came of a higher-order operation belongs to some node of its inner graph.
-        names = {node.name for node in earlier.nodes if not node.op.startswith("higher_order.")}
-        facts = self.artifacts.facts.get(stage.name, {})
-        known = {name: each.origin for name, each in facts.items() if each.origin in names}
-        known.pop("output", None)
-        if stage.name == "backward":
-            # A node that sums gradients has a leftover sequence number, but the right line.
-            cited = {node.name: node.location for node in (*earlier.nodes, *stage.nodes)}
-            known = {name: of for name, of in known.items() if cited.get(name) == cited[of]}
-        if not facts:
-            stage.note = _MATCHED
-        if all(op.name in known for op in graph_links.operations(stage) if op.location):
-            return known
-        return match() | known
-
-    def _describe_dynamo(self, stage: Stage) -> None:
-        facts, aliases = self.artifacts.facts.get("dynamo", {}), self.artifacts.aliases
-        guarded = _by_input_name(self.artifacts.guard_tree)
-        for name, short in self.artifacts.input_names.items():
-            facts = {**facts, short: facts.get(name, NodeFacts(source=guarded.get(name, "")))}
-        for node in stage.nodes:
-            known = facts.get(node.name, NodeFacts())
-            node.stack = tuple(frames(known.stack_trace))
-            if frame := sources.users_frame(node.stack):
-                node.location = self.artifacts.locate(*frame)
-            elif cited := node.location:
-                node.location = self.artifacts.locate(cited.file, cited.line, cited.code)
-            if node.kind == NodeKind.INPUT and "." not in node.name:
-                source = known.source or guarded.get(node.name, "")
-                node.label = user_name(source, aliases) or _demangle(node.name)
-                if known.is_parameter or re.search(r"_(parameters|buffers)_", node.name):
-                    node.mark = "parameter"
-            elif known.source:
-                node.module = module_path(known.source, aliases)
-
-    def _inherit(self, stage: Stage, earlier: Stage, origins: Mapping[str, str]) -> None:
-        """Links each node to its origin, which knows today's line and the module."""
-        by_name = {node.name: node for node in earlier.nodes}
-        current = {node.location.code: node for node in earlier.nodes if node.location}
-        renumbered: dict[str, str] = {}
-        for node in stage.nodes:
-            cited = node.location
-            origin = by_name.get(origins.get(node.name, ""))
-            if node.kind == NodeKind.OUTPUT and stage.name != "backward":
-                origin = origin or by_name.get(node.name)
-            if origin is None and cited and "." in node.name:
-                origin = current.get(cited.code)
-            node.location = origin.location if origin else None
-            if origin is not None:
-                node.origins = ((earlier.name, origin.name),)
-                node.module = node.module or origin.module
-                if node.kind == NodeKind.INPUT:
-                    node.label, node.mark = origin.label, origin.mark
-                if cited and node.location and self.artifacts.disk_cache == "hit":
-                    renumbered.setdefault(f"{cited.file}:{cited.line}", _cite(node.location))
-        if renumbered:
-            stage.text = re.sub(
-                r"File: (.+?:\d+) in .*", lambda m: renumbered.get(m[1], m[0]), stage.text
-            )
-
-    def _link_kernels(self, wrapper: Wrapper, graph: Stage) -> None:
-        stage = wrapper.stage
-        observed = self.artifacts.buffer_origins.get(stage.name)
-        if observed:
-            members = kernel_links.members_from_scheduler(wrapper, observed)
-        else:
-            members, stage.note = kernel_links.members_from_text(wrapper, graph), _MATCHED
-        order = {node.name: (index, node) for index, node in enumerate(graph.nodes)}
-        for node in stage.nodes:
-            wanted = members.get(node.name, ()) if node.kind == NodeKind.OP else [node.name]
-            made_from = [
-                order[each][1] for each in sorted(order.keys() & wanted, key=order.__getitem__)
-            ]
-            if node.kind == NodeKind.OP:
-                made_from = [each for each in made_from if each.kind == NodeKind.OP]
-                ops = [op_name(each.op) for each in made_from]
-                node.fused = tuple(op for op in ops if op not in kernel_links.VIEWS) or tuple(ops)
-                node.module = _common_module(made_from)
-            node.origins = tuple((graph.name, each.name) for each in made_from)
-            if made_from:
-                made_from.sort(key=lambda each: each.op != "aten.copy_.default")
-                last = made_from[-1]
-                node.type, node.label, node.mark = last.type, last.label, last.mark
-                node.location = next((n.location for n in made_from[::-1] if n.location), None)
-
-
-def _without_long_values(text: str) -> str:
-    """Only an operation's arguments can be the user's. Other long strings are torch's own."""
-    lines = text.split("\n")
-    is_module = "async_compile" in text
-    for index, line in enumerate(lines):
-        is_torchs = "_assert_scalar" in line or (is_module and "torch.ops." not in line)
-        if "'" in line and not (is_torchs or line.lstrip().startswith("#")):
-            lines[index] = redact(line)
-    return "\n".join(lines)
-
-
-def _shorter_names(graph: str, guard_tree: str) -> dict[str, str]:
-    """Dynamo names an input after its source, which spells out each key that leads to it."""
-    names = {}
-    for key in withheld_strings(" ".join(_by_input_name(guard_tree).values())):
-        spelt = re.sub(r"[^a-zA-Z0-9]+", "_", key).strip("_")
-        for before, found, after in re.findall(rf"\b(\w*?)({spelt})(\w*)", graph, re.IGNORECASE):
-            name = before + found + after
-            names[name] = f"{before}key_{digest(name)[:8]}_" if spelt else name
-    return names
-
-
-def _cite(location: Location) -> str:
-    return f"File: {location.file}:{location.line}, code: {location.code}"
-
-
-def _pair_inputs(aten: Stage, dynamo: Stage) -> dict[str, str]:
-    ours, theirs = graph_links.inputs(aten), graph_links.inputs(dynamo)
-    if len(ours) != len(theirs):
-        return {}  # Subclasses or aliasing inputs were unpacked, so positions say nothing.
-    return {a.name: b.name for a, b in zip(ours, theirs, strict=True)}
-
-
-def _common_module(nodes: list[Node]) -> str:
-    paths = [node.module.split(".") for node in nodes]
-    shared = []
-    for parts in zip(*paths, strict=False):
-        if len(set(parts)) > 1:
-            break
-        shared.append(parts[0])
-    return ".".join(shared)
-
-
-def _by_input_name(guard_tree: str) -> dict[str, str]:
-    """The guarded tensors' sources, by the name that dynamo makes of each for a graph's input."""
-    named: dict[str, str] = {}
-    for source in set(re.findall(r"check_tensor\((.*?), \w+, DispatchKeySet", guard_tree)):
-        name = re.sub(r"[^a-zA-Z0-9]+", "_", source).lower()
-        named[name] = "" if name in named else source
-    return named
-
-
-def _demangle(name: str) -> str:
-    """`l_self_modules_proj_parameters_weight_` as `self.proj.weight`."""
-    mangled = re.fullmatch(r"[lLgG]_(.+?)_?", name)
-    return re.sub(r"_(?:modules|parameters|buffers)_", ".", mangled[1]) if mangled else name
+def _inputs(graph: str) -> list[str]:
+    return re.findall(r'(\w+: "[^"\]]*)', graph.partition("):\n")[2].partition("):\n")[0])

@@ -11,18 +11,29 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from inspector.model import Break, Compilation, Sizes, Span
+from inspector.model import (
+    Break,
+    Compilation,
+    CudagraphSkip,
+    CudagraphSkipKind,
+    LimitKind,
+    Sizes,
+    Span,
+)
 from inspector.observe.privacy import redact, shorten
+from inspector.torch_trace import tuning
 from inspector.torch_trace.artifacts import Artifacts
 from inspector.torch_trace.events import PHASE, Event, count
 from inspector.torch_trace.guard_changes import Examples
 from inspector.torch_trace.parsers import metrics as parsed
 from inspector.torch_trace.parsers.breaks import is_prelude, parse_break
+from inspector.torch_trace.parsers.cudagraphs import parse_skip
 from inspector.torch_trace.parsers.failures import parse_failure
 from inspector.torch_trace.parsers.graphs import devices
 
 #: The events that a compile can begin with. One that dynamo refuses may have only the last.
 OPENERS = ("recompile_reasons", "dynamo_start", "compilation_metrics")
+_REFUSED = re.compile(r"(?i)(recompile|cache_size).limit (exceeded|reached)|RecompileLimit")
 
 
 class Frame(NamedTuple):
@@ -61,6 +72,7 @@ class Compile:
     unsupported: bool = False
     #: True if dynamo then ran the frame eagerly, so that the failure never reached the user.
     gave_up: bool = False
+    wants_cudagraphs: bool = False
 
     @property
     def frame(self) -> str:
@@ -87,6 +99,10 @@ class Assembler:
             "create_symbol": self._symbol,
             "compilation_metrics": self._metrics,
             "bwd_compilation_metrics": self._backward_metrics,
+            "compilation_metrics_runtime": self._runtime_metrics,
+            "bwd_compilation_metrics_runtime": self._runtime_metrics,
+            "fx_graph_runnable": self._runnable,
+            tuning.KERNEL_INFO: self._kernel_info,
         }
 
     def wants(self, name: str) -> bool:
@@ -125,6 +141,9 @@ class Assembler:
             compilation, start = compile_.compilation, starts[-1]
             compilation.spans.append(Span(sys.intern(name), start, max(event.time - start, 0.0)))
             compilation.started = min(compilation.started or start, start)
+            if tuned := list(tuning.of_phase(name, event.payload, compilation.spans[-1].seconds)):
+                compile_.artifacts.tunings += tuned
+                compilation._refresh()
         del starts[-1:]
         if not starts:
             del self._phase_starts[event.compile_id, name]
@@ -135,6 +154,15 @@ class Assembler:
             compilation.device = compilation.device or ", ".join(devices(event.payload))
         compilation.disk_cache = artifacts.disk_cache
         compilation._refresh()
+
+    def _kernel_info(self, compile_: Compile, event: Event) -> None:
+        is_backward = "backward_inductor" in compile_.artifacts.texts
+        compile_.artifacts.tunings += tuning.of_kernels(event.payload, is_backward)
+        compile_.compilation._refresh()
+
+    def _runnable(self, compile_: Compile, event: Event) -> None:
+        """The metrics have inductor's settings too, but without the options of this compile."""
+        compile_.wants_cudagraphs = "config.triton.cudagraphs = True" in event.payload
 
     def _start(self, compile_: Compile, event: Event) -> None:
         compile_.started = True
@@ -179,12 +207,13 @@ class Assembler:
         compilation.seconds, compilation.timings = parsed.seconds(metrics), parsed.timings(metrics)
         compilation.symbols = compile_.artifacts.named_symbols()
         compilation.dynamic = parsed.dynamic(metrics)
+        _note_cudagraph_skip(compile_, metrics)
         if metrics.get("co_name") and not (compile_.code and compile_.code.file):
             file, name = sys.intern(metrics["co_filename"]), sys.intern(metrics["co_name"])
             compile_.code = Frame(file, count(metrics["co_firstlineno"]), name)
         if version := metrics.get("pytorch_version"):
             self.environment["torch"] = sys.intern(str(version))
-        if limit := parsed.recompile_limit(metrics):
+        if limit := parsed.setting(metrics, "recompile_limit"):
             self.environment["recompile_limit"] = str(limit)
         if not compile_.breaks and "pytorch_version" not in metrics:
             # Before torch 2.6, a break's only trace is that dynamo started over because of it.
@@ -192,17 +221,20 @@ class Assembler:
             compile_.breaks += (parse_break(f"Reason: {each}") for each in reasons)
         kind = re.sub(r"<class '(?:.*\.)?(\w+)'>", r"\1", metrics.get("fail_type") or "")
         reason = (metrics.get("fail_reason") or "").strip()
-        if re.search(
-            r"(?i)recompile.limit (exceeded|reached)|RecompileLimit", f"{kind} {reason[:600]}"
-        ):
-            compile_.refused_at = limit
+        total = parsed.setting(metrics, "accumulated_recompile_limit")
+        if _REFUSED.search(f"{kind} {reason[:600]}"):
+            compilation.limit_kind, told = parsed.refusal(reason)
+            is_total = compilation.limit_kind == LimitKind.ACCUMULATED
+            compile_.refused_at = told or (total if is_total else limit)
         elif kind:
             self._failed(compile_, kind, reason, metrics)
         else:
-            compilation.entries, compilation.limit = (
-                count(metrics.get("cache_size") or 0) + 1,
-                limit,
-            )
+            entries = count(metrics.get("cache_size") or 0) + 1
+            # Every try counts towards the accumulated limit, and the id numbers them.
+            tries = int(compile_.id.rpartition("/")[2]) + 1 if "/" in compile_.id else 0
+            if total and total - tries < limit - entries:
+                entries, limit, compilation.limit_kind = tries, total, LimitKind.ACCUMULATED
+            compilation.entries, compilation.limit = entries, limit
 
     def _failed(self, compile_: Compile, kind: str, reason: str, metrics: dict[str, Any]) -> None:
         message = "\n".join(reason.split("\n")[:12])
@@ -223,10 +255,30 @@ class Assembler:
             compile_.breaks.append(parse_break(text, compile_.outside))
 
     def _backward_metrics(self, compile_: Compile, event: Event) -> None:
-        compilation = compile_.compilation
-        if not event.data.get("is_runtime") and (seconds := parsed.seconds(event.data)):
-            compilation.seconds += seconds
-            compilation.timings["backward"] = compilation.timings.get("backward", 0.0) + seconds
+        _note_cudagraph_skip(compile_, event.data)
+        if event.data.get("is_runtime"):
+            self._runtime_metrics(compile_, event)
+        else:
+            _add_time(compile_.compilation, "backward", parsed.seconds(event.data))
+
+    def _runtime_metrics(self, compile_: Compile, event: Event) -> None:
+        for phase, seconds in parsed.runtime_timings(event.data).items():
+            _add_time(compile_.compilation, phase, seconds)
+
+
+def _add_time(compilation: Compilation, phase: str, seconds: float) -> None:
+    if seconds:
+        compilation.seconds += seconds
+        compilation.timings[phase] = compilation.timings.get(phase, 0.0) + seconds
+
+
+def _note_cudagraph_skip(compile_: Compile, metrics: dict[str, Any]) -> None:
+    compilation = compile_.compilation
+    if message := metrics.get("cudagraph_skip_reason"):
+        compilation._add_cudagraph_skip(parse_skip(message))
+    elif compile_.wants_cudagraphs and compilation.device == "cpu":
+        # Torch gives no reason where there is no GPU work at all.
+        compilation._add_cudagraph_skip(CudagraphSkip(CudagraphSkipKind.NO_GPU))
 
 
 def _begins_another(event: Event, known: Compile) -> bool:

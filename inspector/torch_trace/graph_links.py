@@ -8,6 +8,7 @@ aligned with it.
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from inspector.model import Location, Node, NodeKind, Stage
 from inspector.torch_trace.parsers.graphs import op_name
@@ -31,6 +32,20 @@ _CORES = {
     "layer_norm": ("var_mean", "rsqrt"),
     "conv2d": ("convolution",),
 }
+
+
+@dataclass(frozen=True, slots=True)
+class NodeFacts:
+    """What a live FX node knows and its printed line does not."""
+
+    stack_trace: str = ""
+    #: The dynamo source of the innermost module, or of an input.
+    source: str = ""
+    #: The node that it was made from: of `dynamo` for `aten`, of `aten` for `backward`.
+    origin: str = ""
+    is_parameter: bool = False
+    #: Autograd's number, which a forward node shares with the nodes of its gradient.
+    sequence: int | None = None
 
 
 def operations(stage: Stage) -> list[Node]:

@@ -5,11 +5,12 @@ returned, or passed to a library call, pins down the node that it holds.
 """
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from inspector.model import Node, NodeKind, Stage
-from inspector.torch_trace.parsers.graphs import op_name
-from inspector.torch_trace.parsers.kernels import Launch, Wrapper, split_arguments
+from inspector.model import KernelKind, Node, NodeKind, Stage
+from inspector.torch_trace.parsers.graphs import op_name, split_arguments
+from inspector.torch_trace.wrappers.launches import Launch, Wrapper
 
 VIEWS = {
     *("view", "reshape", "permute", "expand", "unsqueeze", "squeeze", "slice", "select"),
@@ -17,23 +18,49 @@ VIEWS = {
 }
 
 
-def members_from_scheduler(
-    wrapper: Wrapper, buffer_origins: Mapping[str, Sequence[str]]
+# The nodes that a launch stands for, where it does not go by their name.
+_NODES_OF = {
+    KernelKind.COPY: ("device_put", "copy"),
+    KernelKind.USER: ("triton_kernel_wrapper_mutation", "triton_kernel_wrapper_functional"),
+}
+
+
+def members(
+    wrapper: Wrapper, graph: Stage, buffer_origins: Mapping[str, Sequence[str]]
 ) -> dict[str, set[str]]:
-    return {
-        launch.node.name: {name for each in launch.writes for name in buffer_origins.get(each, ())}
-        for launch in wrapper.launches
-    }
-
-
-def members_from_text(wrapper: Wrapper, graph: Stage) -> dict[str, set[str]]:
-    return _Flow(wrapper, graph).members()
+    """By launch. `buffer_origins` is what the scheduler said, if it was seen."""
+    flow = _Flow(wrapper, graph)
+    found = {} if buffer_origins else flow.members()
+    launched = Counter(launch.node.op for launch in wrapper.launches)
+    inner = {node.name for node in graph.nodes if "." in node.name}
+    for launch in wrapper.launches:
+        name, kernel = launch.node.name, launch.node.kernel
+        assert kernel is not None
+        own = {node for buffer in launch.writes for node in buffer_origins.get(buffer, ())}
+        if launch.external:
+            # One that works in place writes a buffer that the scheduler gives to its maker.
+            is_in_place = set(launch.writes) <= set(launch.reads) or kernel.kind in _NODES_OF
+            matched = {flow.external[name]} if name in flow.external else set()
+            found[name] = matched if is_in_place or not own else own
+        elif in_branch := {f"{kernel.within}.{node}" for node in launch.listed} & inner:
+            found[name] = in_branch
+        else:
+            # Equal kernels share one definition, whose comment is about the first of them.
+            own = own or set(launch.listed if launched[launch.node.op] == 1 else ())
+            found[name] = (own or found.get(name, set())) - flow.library_nodes
+        if kernel.kind == KernelKind.TEMPLATE:
+            # A template also claims the nodes that made its operands.
+            found[name] -= {node for each in launch.node.inputs for node in found.get(each, ())}
+    return found
 
 
 class _Flow:
     def __init__(self, wrapper: Wrapper, graph: Stage) -> None:
         self.launches = wrapper.launches
         self.nodes = {node.name: node for node in graph.nodes if "." not in node.name}
+        self.by_op: dict[str, list[Node]] = defaultdict(list)
+        for node in self.nodes.values():
+            self.by_op[op_name(node.op).strip("_")].append(node)
         self.writer = {buffer: launch for launch in self.launches for buffer in launch.writes}
         #: The node that each buffer is known to hold.
         self.holds: dict[str, str] = {}
@@ -66,7 +93,8 @@ class _Flow:
         return [each.name for each in known if not each.type.startswith("Sym")]
 
     def _match_external(self, launch: Launch) -> None:
-        wanted = op_name(launch.node.op).strip("_")
+        kind = launch.node.kernel.kind if launch.node.kernel else KernelKind.LIBRARY
+        wanted = _NODES_OF.get(kind, (op_name(launch.node.op).strip("_"),))
         taken = set(self.external.values())
         sources = set(launch.reads)
         sources |= {self.external.get(name, name) for name in launch.node.inputs}
@@ -77,9 +105,7 @@ class _Flow:
             return len(bases & sources), bool(aliases & set(launch.hinted[-1:]))
 
         candidates = [
-            node
-            for node in self.nodes.values()
-            if node.name not in taken and op_name(node.op).strip("_") == wanted
+            node for name in wanted for node in self.by_op[name] if node.name not in taken
         ]
         if candidates:
             node = max(candidates, key=evidence)

@@ -13,7 +13,8 @@ class Splits:
         self._latest: dict[str, Location] = {}
 
     def add(self, site: Break, stack: Sequence[tuple[str, int]]) -> None:
-        if site.origin:
+        # DDP breaks around the model, and hands it the caller's own arguments.
+        if site.origin and not (site.internal and site.culprit):
             self._latest[site.function] = site.origin
             for line in stack:
                 self._by_line.setdefault(line, site.origin)

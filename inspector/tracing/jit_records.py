@@ -19,7 +19,7 @@ from inspector.model.compilation import Detail
 from inspector.observe import hub, sources
 from inspector.ops import mutations
 from inspector.torch_trace.artifacts import Artifacts
-from inspector.torch_trace.parsers.kernels import parse_kernels
+from inspector.torch_trace.wrappers import parse_kernels
 from inspector.tracing import keys
 from inspector.tracing.annotator import mark_of
 from inspector.tracing.arguments import function_name

@@ -153,7 +153,8 @@ def call_details(call: Call, index: int, segment: Segment) -> list[Element]:
         Outcome.EAGER: "ran eagerly",
         Outcome.ERROR: "raised",
     }[call.outcome]
-    facts = [wording.duration(call.seconds)] if call.seconds else []
+    label = " to launch, without waiting for the device" * call.is_launch_time
+    facts = [wording.duration(call.seconds) + label] if call.seconds else []
     if count > 1:
         mean = (
             f", {wording.duration(segment.seconds / count)} on average" if segment.seconds else ""

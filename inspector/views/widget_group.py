@@ -92,7 +92,7 @@ class WidgetGroup:
             handle = display(self._snapshot(), raw=True, display_id=self._journal.live or None)
             if handle is not None:
                 self._snapshots.append(handle)
-            display(widget_bundle(widget), raw=True)
+            _display(widget)
 
     @contextmanager
     def live(self, at_once: bool) -> Iterator[None]:
@@ -111,7 +111,7 @@ class WidgetGroup:
         def appear() -> None:
             with _contained(self._journal):
                 widget = self.widget("live")
-                shown.append((widget, display(widget_bundle(widget), raw=True, display_id=True)))
+                shown.append((widget, _display(widget, display_id=True)))
 
         # The copied context tells the kernel which cell the output belongs to.
         timer = threading.Timer(LONG_CELL, contextvars.copy_context().run, [appear])
@@ -214,6 +214,12 @@ class WidgetGroup:
 
 def widget_bundle(widget: Dashboard) -> dict[str, Any]:
     return {WIDGET_MIME: {"model_id": widget.model_id, "version_major": 2, "version_minor": 1}}
+
+
+def _display(widget: Dashboard, **options: Any) -> Any:
+    """Colab needs the widget's metadata, and adds it by itself only on the kernel's thread."""
+    _, metadata = widget._repr_mimebundle_() or ({}, {})
+    return display(widget_bundle(widget), raw=True, metadata=metadata, **options)
 
 
 def _in_kernel() -> bool:

@@ -27,7 +27,9 @@ def test_a_shape_error_has_real_sizes_and_outranks_a_recompile():
         return hidden @ weight
 
     weight = torch.ones(4, 2)
-    rec = record_calls(project, *[(torch.ones(shape), weight) for shape in [(3, 4), (5, 4), (7, 6)]])
+    rec = record_calls(
+        project, *[(torch.ones(shape), weight) for shape in [(3, 4), (5, 4), (7, 6)]]
+    )
     first = rec.findings[0]
     assert first.kind == "error"
     assert "(7, 6) and (4, 2)" in first.message

@@ -6,6 +6,7 @@ import pkgutil
 import re
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytensor
@@ -16,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import inspector
 import inspector.compat
+from inspector.compat.torch import hits
 from inspector.observe import hub
 from inspector.observe.upstream import MissingUpstream, Private
 
@@ -99,7 +101,7 @@ def test_each_private_name_is_declared_once_and_exists():
     pytest.importorskip("jax")
     names = [str(name) for name in Private.declared]
     assert sorted(names) == sorted(set(names))
-    assert [str(name) for name in Private.declared if not name.exists()] == []
+    assert [str(name) for name in Private.declared if not (name.optional or name.exists())] == []
 
 
 class Quiet(torch.overrides.TorchFunctionMode):
@@ -140,13 +142,18 @@ def record_skip_and_overlap():
     def write(a, b):
         return a.add_(1) + b.add_(1)
 
-    compiled, base = torch.compile(write, backend="aot_eager"), torch.zeros(8)
+    compiled, base = torch.compile(write, backend="aot_eager", dynamic=True), torch.zeros(20)
     with inspector.record() as rec:
-        compiled(base[:4], base[2:6])
-        compiled(base[:4], base[4:])
+        compiled(base[2:7], base[4:9])
+        compiled(base[2:7], base[10:15])
         with FlopCounterMode(display=False):
             assert torch.compile(lambda x: x + 1, backend="eager")(X).sum() == 8
     return rec
+
+
+def record_without_the_callback():
+    with mock.patch.object(hits, "has_free_callback", return_value=False):
+        return record_earlier_entry_and_limit()
 
 
 def record_inductor():
@@ -212,11 +219,12 @@ def functional_op():
 
 def compare_in_pytensor():
     left, right = pt.vector(), pt.vector()
-    return pytensor.function([left, right], pt.eq(left, right), mode=inspector.mode())
+    fn = pytensor.function([left, right], pt.eq(left, right), mode=inspector.mode())
+    return inspector.peek(fn)
 
 
 RECORDINGS = [record_torch, record_earlier_entry_and_limit, record_inductor]
-RECORDINGS += [record_skip_and_overlap, record_pytensor, record_jax]
+RECORDINGS += [record_skip_and_overlap, record_without_the_callback, record_pytensor, record_jax]
 TOOLS = [trace, jit, check, predict, functional_op, compare_in_pytensor]
 
 
@@ -237,7 +245,7 @@ def first_user():
     return users
 
 
-@pytest.mark.parametrize("name", Private.declared, ids=str)
+@pytest.mark.parametrize("name", [each for each in Private.declared if not each.optional], ids=str)
 def test_a_missing_private_name_costs_only_its_feature(name, first_user, monkeypatch):
     """The compilers need these names themselves, so they are hidden from us alone."""
     if name.module.startswith("jax"):

@@ -292,6 +292,7 @@ def test_hundreds_of_interrupts():
 
 
 @pytest.mark.portable
+@pytest.mark.notebook
 def test_an_interrupt_in_a_real_kernel():
     from jupyter_client.manager import start_new_kernel
 

@@ -356,6 +356,7 @@ def test_every_source_is_spelt_in_the_users_names():
         "index": 0,
         "idx": 0,
         "idx_key": 0,
+        "is_int": True,
         "prop": sources.TensorProperty.SIZE,
     }
     spelt = {}

@@ -8,7 +8,7 @@ import torch
 
 import inspector
 from inspector.observe import hub
-from inspector.torch_trace import artifacts
+from inspector.torch_trace import stages
 
 BLOCKS = """
 import torch
@@ -66,12 +66,12 @@ def reopened(rec, tmp_path):
 @pytest.mark.parametrize("broken", ["dynamo", "aten", "inductor", "kernels"])
 def test_a_text_that_does_not_parse_costs_its_stage_a_note(mutating, broken, tmp_path, monkeypatch):
     for name in ("parse_graph", "parse_kernels"):
-        original = getattr(artifacts, name)
+        original = getattr(stages, name)
 
         def parse(stage, text, original=original):
             return fail() if stage == broken else original(stage, text)
 
-        monkeypatch.setattr(artifacts, name, parse)
+        monkeypatch.setattr(stages, name, parse)
     (compilation,) = reopened(mutating, tmp_path).compilations
     assert list(compilation.stages) == ["dynamo", "aten", "inductor", "kernels"]
     for name, stage in compilation.stages.items():

@@ -12,7 +12,7 @@ import pytest
 
 import inspector
 from inspector import InspectorError, Recording
-from inspector.model import Hazard, Skip, Break, Call, Compilation, Finding, Journal, Limit, Outcome
+from inspector.model import Break, Call, Compilation, Finding, Hazard, Journal, Limit, Outcome, Skip
 from inspector.model.compilation import Detail
 from inspector.observe import limits
 

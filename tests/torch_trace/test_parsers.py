@@ -4,7 +4,7 @@ import pytest
 
 from inspector.model import Role, Root
 from inspector.torch_trace.events import PHASE, Event
-from inspector.torch_trace.parsers import breaks, graphs, guards, kernels, names, reasons, stacks
+from inspector.torch_trace.parsers import breaks, graphs, guards, names, reasons, stacks
 
 pytestmark = pytest.mark.portable
 
@@ -97,7 +97,7 @@ def test_a_printed_graph():
 
 
 def test_arguments_split_only_at_the_outer_commas():
-    assert kernels.split_arguments("f(a, b), [1, 2], c,") == ["f(a, b)", "[1, 2]", "c"]
+    assert graphs.split_arguments("f(a, b), [1, 2], c,") == ["f(a, b)", "[1, 2]", "c"]
 
 
 def test_a_frame_after_two_breaks_is_named_after_its_function():

@@ -14,7 +14,7 @@ from inspector.model.cache_table import CacheRow, CacheTable
 from inspector.views.panels import dispatch
 from inspector.views.widget_group import WIDGET_MIME
 
-pytestmark = pytest.mark.portable
+pytestmark = [pytest.mark.portable, pytest.mark.notebook]
 
 
 def markup(record):

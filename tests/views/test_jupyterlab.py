@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 from view_browser import SLOW, Watched, jupyterlab
 
-pytestmark = [pytest.mark.browser, pytest.mark.portable]
+pytestmark = [pytest.mark.browser, pytest.mark.portable, pytest.mark.notebook]
 
 SETUP = """%load_ext inspector
 import pathlib, time

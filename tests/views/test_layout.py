@@ -1,10 +1,14 @@
 """Grouping, pictures and the two layout engines."""
 
+import json
 import random
 import shutil
+import subprocess
+import sys
 import threading
 from base64 import b64decode
 from collections import OrderedDict
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -118,3 +122,27 @@ def test_a_name_that_a_damaged_file_uses_twice_is_drawn_once():
     outline = Outline(graph)
     assert outline.drawn_as("w") == ("", "w")
     assert [box["node"] for box in top(graph).boxes].count("w") == 1
+
+
+def test_a_child_that_never_reads_is_ended(engine, tmp_path, monkeypatch):
+    started, popen = [], subprocess.Popen
+
+    def hanging(command, **options):
+        started.append(popen([sys.executable, "-c", "import time; time.sleep(600)"], **options))
+        return started[-1]
+
+    layout._wasi.close()
+    monkeypatch.setattr(subprocess, "Popen", hanging)
+    monkeypatch.setattr(layout, "TIMEOUT", 0.5)
+    with pytest.raises(LayoutError, match="took more than"):
+        lay_out("digraph {" + "0->1;" * 100_000 + "}")
+    assert [child.poll() is None for child in started] == [False]
+
+
+def test_a_wasi_child_with_no_parent_to_end_it_ends_itself():
+    script = Path(layout.__file__).with_name("wasi_child.py")
+    line = json.dumps(endless()) + "\n"
+    done = subprocess.run(
+        [sys.executable, "-P", script, "0.5"], input=line, text=True, capture_output=True
+    )
+    assert (done.returncode, done.stdout) == (1, "")

@@ -13,7 +13,7 @@ from inspector.views.graph.listing import Listing
 from inspector.views.requests import RequestHandler
 from inspector.views.widget_group import VIEWS
 
-pytestmark = pytest.mark.portable
+pytestmark = [pytest.mark.portable, pytest.mark.notebook]
 
 
 def test_all_views_share_one_observable_selection():

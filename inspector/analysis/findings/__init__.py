@@ -3,6 +3,7 @@
 from inspector.analysis.findings import (
     breaks,
     copies,
+    cudagraphs,
     errors,
     hazards,
     limits,
@@ -27,6 +28,7 @@ def findings(journal: Journal) -> list[Finding]:
         *recompiles.findings(journal, groups),
         *breaks.findings(journal, groups, fatal),
         *skips.findings(journal),
+        *cudagraphs.findings(journal),
         *copies.findings(journal),
         *journal.reported,
         *ranks.findings(journal),

@@ -5,13 +5,17 @@ from collections.abc import Iterator
 from inspector.analysis.findings.changes import changes_text
 from inspector.analysis.findings.recompiles import remedy_of
 from inspector.analysis.findings.roots import Group
+from inspector.analysis.remedies import others
 from inspector.analysis.remedies.base import Change, NoKnownFix, Remedy, remedy_for
 from inspector.analysis.remedies.breaks import BreakRemedy
-from inspector.analysis.remedies.others import RaiseLimit, StayUnderLimit
-from inspector.model import Cause, Compilation, Finding, Journal, Limit, Outcome
+from inspector.model import Cause, Compilation, Finding, Journal, Limit, LimitKind, Outcome
 
 #: A function is near the limit when it has room for this many more graphs, or fewer.
 _NEAR = 2
+_NAMES = {
+    LimitKind.ACCUMULATED: "the accumulated recompile limit",
+    LimitKind.OWN: "its own recompile limit",
+}
 
 
 def findings(journal: Journal, groups: list[Group]) -> Iterator[Finding]:
@@ -36,7 +40,9 @@ def _reached(journal: Journal, limit: Limit, groups: list[Group]) -> Finding:
         for last in limit.causes
     ]
     changes = changes_text(journal, function, [cause for each in histories for cause in each])
-    reached = f"the recompile limit of {limit.limit}" if limit.limit else "the recompile limit"
+    reached = _NAMES.get(limit.kind, "the recompile limit") + f" of {limit.limit}" * (
+        limit.limit > 0
+    )
     message = (
         f"`{function}` stopped being compiled{_at_call(journal, function)}, at {reached}: "
         f"{changes or 'its guards kept failing'}. Calls that miss now run eagerly."
@@ -44,7 +50,18 @@ def _reached(journal: Journal, limit: Limit, groups: list[Group]) -> Finding:
     last = own[-1] if own else Compilation("", function)
     remedies = [r for r in _remedies(histories, last, groups) if not isinstance(r, NoKnownFix)]
     wanted = not remedies or any(each.accepts for each in remedies)
-    fix = " ".join(dict.fromkeys(map(str, [*remedies, *[RaiseLimit(function)] * wanted])))
+    if limit.raised_to:
+        message += f" The limit is now {limit.raised_to}, but it stays eager until a reset."
+        remedies.insert(0, others.Reset(function))
+    elif limit.on_other_thread:
+        message += (
+            f" Torch's config is per thread, so the limit of {limit.on_other_thread} that was set "
+            "on another does not hold for these calls."
+        )
+        remedies.append(others.RaiseLimitOnThread(function))
+    elif wanted:
+        remedies.append(others.RaiseLimit(function, limit.kind))
+    fix = " ".join(dict.fromkeys(map(str, remedies)))
     seconds = sum(each.seconds for each in recompiles) + journal.eager_seconds(function)
     location = limit.causes[0].location if limit.causes else None
     shown = recompiles[-1].id if recompiles else ""
@@ -78,8 +95,9 @@ def _near_limit(journal: Journal) -> Iterator[Finding]:
         is_near = each.causes and each.limit - _NEAR <= each.entries <= each.limit
         if is_near and each.function not in reached:
             message = (
-                f"`{each.function}` holds {each.entries} graphs, and the recompile limit is "
-                f"{each.limit}. Past it, calls that miss run eagerly."
+                f"`{each.function}` holds {each.entries} graphs, and "
+                f"{_NAMES.get(each.limit_kind, 'the recompile limit')} is {each.limit}. "
+                "Past it, calls that miss run eagerly."
             )
-            fix = str(StayUnderLimit(each.function))
+            fix = str(others.StayUnderLimit(each.function, each.limit_kind))
             yield Finding("near_limit", message, fix, 0.0, each.location, each.id)

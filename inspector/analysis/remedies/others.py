@@ -1,14 +1,39 @@
 """Remedies that one kind of finding asks for by name, so that they need no conditions."""
 
 from inspector.analysis.remedies.base import Remedy
+from inspector.model import LimitKind
 
-
-class RaiseLimit(Remedy):
-    wording = "If all these graphs are wanted, raise `torch._dynamo.config.recompile_limit`."
+_RAISE = {
+    LimitKind.ACCUMULATED: "raise `torch._dynamo.config.accumulated_recompile_limit`",
+    LimitKind.OWN: "raise `recompile_limit=` in its `torch.compile`",
+}
 
 
 class StayUnderLimit(Remedy):
-    wording = "Remove the causes above, or raise `torch._dynamo.config.recompile_limit`."
+    kind: LimitKind
+    wording = "Remove the causes above, or {self.raising}."
+
+    @property
+    def raising(self) -> str:
+        return _RAISE.get(self.kind, "raise `torch._dynamo.config.recompile_limit`")
+
+
+class RaiseLimit(StayUnderLimit):
+    wording = (
+        "If all these graphs are wanted, {self.raising}, and then call `torch.compiler.reset()`: "
+        "until a reset, the function stays eager."
+    )
+
+
+class Reset(Remedy):
+    wording = "Call `torch.compiler.reset()`."
+
+
+class RaiseLimitOnThread(Remedy):
+    wording = (
+        "Set `torch._dynamo.config.recompile_limit` on the thread that makes the calls, and then "
+        "call `torch.compiler.reset()`."
+    )
 
 
 class DefineInOwnCell(Remedy):

@@ -142,7 +142,10 @@ def bind(
 
 
 def backend_of(callback: object) -> object:
-    return _innermost_backend(callback)
+    backend = _innermost_backend(callback)
+    # Under DDP, a method that splits the graph stands in front of the user's backend.
+    behind = getattr(getattr(backend, "__self__", None), "backend_compile_fn", None)
+    return backend if behind is None else _innermost_backend(behind)
 
 
 def options_of(compiled: object) -> tuple[Any, bool, int]:

@@ -90,6 +90,14 @@ def frame_being_compiled() -> Frame | None:
     return Frame(code, dict(values), namespace, callables.backend_of(compiler), caller)
 
 
+def own_limit() -> int | None:
+    """The option `recompile_limit` of the compile that is running, where torch has it."""
+    converters = (each for each in frames(_compiling()) if each.f_code.co_name == "__call__")
+    return next(
+        (getattr(each.f_locals["self"], "_recompile_limit", None) for each in converters), None
+    )
+
+
 def missed_entries(frame: Frame) -> list[Entry]:
     """The entries that a frame being compiled has missed, leaving out other isolated regions."""
     missed = frame.caller.f_locals.get("cache_entries_for_reasons") if frame.caller else None

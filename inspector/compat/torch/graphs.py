@@ -7,7 +7,8 @@ import torch
 from inspector.compat.torch.private import schema_of
 from inspector.observe import sources
 from inspector.observe.upstream import Private
-from inspector.torch_trace.artifacts import Artifacts, NodeFacts
+from inspector.torch_trace.artifacts import Artifacts
+from inspector.torch_trace.graph_links import NodeFacts
 from inspector.torch_trace.parsers.stacks import frames
 
 _inductor_state = Private("torch._inductor.virtualized", "V")

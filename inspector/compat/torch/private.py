@@ -19,8 +19,6 @@ trace_log = Private("torch._logging._internal", "trace_log")
 #: The wrapper of torch.compile calls this with dynamo off, before the user's function and after it.
 around_call = Private("torch._dynamo.eval_frame", "set_skip_guard_eval_unsafe")
 skip_code = Private("torch._dynamo.eval_frame", "skip_code")
-get_code_callback = Private("torch._C._dynamo.eval_frame", "get_bytecode_debugger_callback")
-set_code_callback = Private("torch._C._dynamo.eval_frame", "set_bytecode_debugger_callback")
 trace_id = Private("torch._guards", "CompileContext.current_trace_id")
 traced_stack = Private("torch._guards", "TracingContext.extract_stack")
 
@@ -38,6 +36,7 @@ _dispatch_modes = Private("torch.utils._python_dispatch", "_get_current_dispatch
 disabled = Private("torch._dynamo.config", "disable")
 stance = Private("torch._dynamo.eval_frame", "_stance.stance")
 recompile_limit = Private("torch._dynamo.config", "recompile_limit")
+accumulated_limit = Private("torch._dynamo.config", "accumulated_recompile_limit")
 patch_dynamo = Private("torch._dynamo.config", "patch")
 patch_inductor = Private("torch._inductor.config", "patch")
 #: Which sizes dynamo has seen vary. It is keyed by file and line, so a copy of code shares it.

@@ -77,9 +77,8 @@ class CallGrouper:
             self._journal.add_break(site)
             self._splits.add(site, stack)
         if compile_.refused_at is not None:
-            if all(known.function != name for known in self._journal.limits):
-                limit = Limit(name, compile_.refused_at or len(earlier), tuple(causes))
-                self._journal.limits.append(limit)
+            limit = compile_.refused_at or len(earlier)
+            self._journal.add_limit(Limit(name, limit, tuple(causes), compilation.limit_kind))
             return
         if not compilation.error:
             earlier.append(compile_)
@@ -103,6 +102,8 @@ class CallGrouper:
         compilation.split_at = self._splits.find(
             call.function, compile_.frame, code.file, code.name
         )
+        if not (compilation.split_at or _resumes(compile_)):
+            return causes
         guards = self._first_guards.get(call.function, "")
         return [c if f"L['{c.path.name}']" in guards else c.as_local() for c in causes]
 
@@ -131,7 +132,8 @@ class CallGrouper:
         if self._ids[compile_.id] > 1:
             compilation.id += f".{self._ids[compile_.id]}"
         # A log does not name the backend, and only inductor leaves marks of its own.
-        compilation.backend = "inductor" if {"inductor", "kernels"} & artifacts.texts.keys() else ""
+        stages = {name for part in artifacts.parts for name in part.texts}
+        compilation.backend = "inductor" if {"inductor", "kernels"} & stages else ""
         compilation.location, compilation.causes = code and Location(*code[:2]), tuple(causes)
         compilation.previous = previous.compilation.id if previous in self._kept else None
         compilation._guard_tree = artifacts.guard_tree

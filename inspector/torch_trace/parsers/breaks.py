@@ -4,16 +4,20 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
+from pathlib import PureWindowsPath
 
 from inspector.model import Break, BreakKind, Location
 from inspector.observe.privacy import redact
-from inspector.observe.sources import editable_frame, in_package, library_of, users_frame
+from inspector.observe.sources import editable_frame, in_package, is_users, library_of, users_frame
 from inspector.observe.values import shorten
 from inspector.torch_trace.parsers.stacks import frames, function_names, marked_code, quoted_code
 
 Stack = Sequence[tuple[str, int]]
 
 _LONGEST = 2000
+_DDP = "DistributedDataParallel"
+_DDP_HELPERS = re.compile(r"torch[/\\](nn[/\\]parallel|distributed|autograd)[/\\]")
 # Tried in order on torch's title, explanation and debug context.
 _KINDS = [
     (BreakKind(kind), re.compile(pattern, re.IGNORECASE))
@@ -75,11 +79,13 @@ def parse_break(payload: str, callers: Stack = ()) -> tuple[Break, list[tuple[st
     internal = kind == BreakKind.EXPLICIT and bool(stack) and in_package(stack[-1][0], "torch")
     # A scheduler wraps its optimizer's step in code that torch has chosen not to trace.
     internal = internal or bool(re.search(r"torch[/\\]optim[/\\].* should not be traced", head))
+    is_ddps = _is_ddps_own(stack, reason)
     site = replace(
         site,
         kind=kind,
+        culprit=_DDP * is_ddps,
         skipped=(names[-1] if names else "the function") if _SKIPS.search(head) else "",
-        internal=internal,
+        internal=internal or is_ddps,
         skips_rest="skipping the rest" in payload,
         id=_first(r"/gb/(gb\d{4})\.html", head).upper(),
         operand=_operand(context),
@@ -88,6 +94,19 @@ def parse_break(payload: str, callers: Stack = ()) -> tuple[Break, list[tuple[st
         raised=_first(r"^raised exception (?:ExceptionVariable\(<class ')?([\w.]+)", context),
     )
     return site, stack
+
+
+def _is_ddps_own(stack: Stack, reason: str) -> bool:
+    """Whether the break is in the code that DDP runs around the model."""
+    files = [file for file, _ in stack if is_users(file) or in_package(file, "torch")]
+    if f"`{_DDP}." in reason:
+        return True
+    after_user = list(takewhile(lambda file: not is_users(file), reversed(files)))
+    return bool(after_user and _DDP_HELPERS.search(after_user[0]) and any(map(_in_ddp, after_user)))
+
+
+def _in_ddp(file: str) -> bool:
+    return PureWindowsPath(file).match("nn/parallel/distributed.py")
 
 
 def _first(pattern: str, text: str) -> str:

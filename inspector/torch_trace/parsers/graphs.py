@@ -209,3 +209,15 @@ def _flatten(graph: _Graph, prefix: str) -> list[Node]:
             node.inputs = tuple(each.name for each in body[-1:])
         nodes.append(node)
     return nodes
+
+
+def split_arguments(text: str) -> list[str]:
+    """Splits at the commas that no bracket encloses."""
+    arguments, depth, start = [], 0, 0
+    for mark in re.finditer(r"[()\[\]{},]", text):
+        if mark[0] != ",":
+            depth += 1 if mark[0] in "([{" else -1
+        elif depth == 0:
+            arguments.append(text[start : mark.start()].strip())
+            start = mark.end()
+    return [argument for argument in (*arguments, text[start:].strip()) if argument]

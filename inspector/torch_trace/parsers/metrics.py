@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
+from inspector.model import LimitKind
+
 # A longer time comes from a damaged log.
 _LONGEST_SECONDS = 1e7
 
@@ -19,15 +21,18 @@ def seconds(metrics: Mapping[str, Any]) -> float:
     return whole if whole < _LONGEST_SECONDS else 0.0
 
 
-def recompile_limit(metrics: Mapping[str, Any]) -> int:
-    """The limit that was in force, or 0 if the metrics do not say."""
-    text = f"{metrics.get('fail_reason') or ''} {metrics.get('dynamo_config') or ''}"
-    found = re.search(
-        r'(?:recompile limit.{0,300}currently set to|"recompile_limit":) (\d{1,9})',
-        text,
-        re.S | re.I,
-    )
+def setting(metrics: Mapping[str, Any], name: str) -> int:
+    """A number of dynamo's config as it was in force, or 0 if the metrics do not say."""
+    found = re.search(rf'"{name}": (\d{{1,9}})', str(metrics.get("dynamo_config") or ""))
     return int(found[1]) if found else 0
+
+
+def refusal(reason: str) -> tuple[LimitKind, int]:
+    """The limit that torch refused a compile at. Its value is 0 if the reason does not give it."""
+    found = re.search(r"currently set to (\d{1,9})", reason)
+    is_accumulated = re.search(r"accumulated_(recompile|cache_size)_limit", reason[:600])
+    kind = LimitKind.ACCUMULATED if is_accumulated else LimitKind.CONFIG
+    return kind, int(found[1]) if found else 0
 
 
 def timings(metrics: Mapping[str, Any]) -> dict[str, float]:
@@ -57,3 +62,12 @@ def dynamic(metrics: Mapping[str, Any]) -> bool | None:
     if '"assume_static_by_default": false' in config:
         return True
     return False if '"automatic_dynamic_shapes": false' in config else None
+
+
+def runtime_timings(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """Work that is put off until a graph first runs."""
+    phases = {
+        "autotuning at run time": _number(metrics.get("runtime_triton_autotune_time_us")) / 1e6,
+        "recording CUDA graphs": _number(metrics.get("runtime_cudagraphify_time_us")) / 1e6,
+    }
+    return {name: spent for name, spent in phases.items() if spent < _LONGEST_SECONDS}

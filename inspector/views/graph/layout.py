@@ -5,6 +5,7 @@ Both run in a child process, because neither can be interrupted in the middle of
 
 import atexit
 import json
+import math
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
+from tempfile import TemporaryFile
 from typing import IO, TypedDict
 
 from inspector.errors import InspectorError
@@ -73,22 +75,34 @@ def lay_out(dot: str, stop: threading.Event | None = None) -> Layout:
 
 def _run_dot(program: str, dot: str, check: Callable[[], None]) -> str:
     pipe = subprocess.PIPE
-    with subprocess.Popen([program, "-Tplain"], stdin=pipe, stdout=pipe, stderr=pipe) as child:
+    # Writing to a pipe would wait for a child that does not read.
+    with TemporaryFile(buffering=0) as graph:
+        graph.write(dot.encode())
+        graph.seek(0)
+        child = subprocess.Popen([program, "-Tplain"], stdin=graph, stdout=pipe, stderr=pipe)
+    with child:
         try:
-            unsent: bytes | None = dot.encode()
+            _limit_cpu_time(child.pid)
             while True:
                 check()
-                try:
-                    plain, complaint = child.communicate(unsent, timeout=_POLL)
+                with suppress(subprocess.TimeoutExpired):
+                    plain, complaint = child.communicate(timeout=_POLL)
                     break
-                except subprocess.TimeoutExpired:
-                    unsent = None
         finally:
             child.kill()
     if child.returncode:
         reason = complaint.decode(errors="replace").strip() or f"exit status {child.returncode}"
         raise LayoutError(f"Graphviz failed: {reason.splitlines()[0]}")
     return plain.decode()
+
+
+def _limit_cpu_time(pid: int) -> None:
+    """Ends the child even if the kernel is killed first. Only Linux can do this from outside."""
+    if sys.platform == "linux":
+        import resource
+
+        with suppress(OSError):
+            resource.prlimit(pid, resource.RLIMIT_CPU, (math.ceil(TIMEOUT) + 1,) * 2)
 
 
 class _Wasi:
@@ -115,8 +129,7 @@ class _Wasi:
         if self._child is None or self._child.poll() is not None:
             self.close()
             self._child = self._start()
-        assert self._child.stdin is not None
-        print(json.dumps(dot), file=self._child.stdin, flush=True)
+        threading.Thread(target=_send, args=(self._child.stdin, dot), daemon=True).start()
         while True:
             check()
             with suppress(Empty):
@@ -128,7 +141,12 @@ class _Wasi:
 
     def _start(self) -> "subprocess.Popen[str]":
         child = subprocess.Popen(
-            [sys.executable, "-P", str(Path(__file__).with_name("wasi_child.py"))],
+            [
+                sys.executable,
+                "-P",
+                str(Path(__file__).with_name("wasi_child.py")),
+                str(TIMEOUT + 1),
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -145,6 +163,12 @@ class _Wasi:
             child.wait()
             with suppress(OSError):
                 child.stdin.close()
+
+
+def _send(pipe: IO[str], dot: str) -> None:
+    """In a thread, because a child that hangs does not read, and must still be timed out."""
+    with suppress(OSError, ValueError):
+        print(json.dumps(dot), file=pipe, flush=True)
 
 
 def _relay(lines: IO[str], answers: SimpleQueue[str]) -> None:

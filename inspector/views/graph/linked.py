@@ -5,10 +5,19 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from pathlib import PurePath
+from pathlib import PureWindowsPath
 from typing import Any
 
-from inspector.model import Compilation, Journal, Location, Node, NodeKind, Stage
+from inspector.model import (
+    Compilation,
+    Journal,
+    Kernel,
+    KernelKind,
+    Location,
+    Node,
+    NodeKind,
+    Stage,
+)
 from inspector.observe.privacy import shorten
 from inspector.observe.sources import is_installed
 from inspector.views import wording
@@ -122,7 +131,7 @@ class Linked:
         counts = [f"{len(nodes):,} in {stage}" for stage, nodes in found.items() if nodes] or [
             "no node of this compilation comes from it"
         ]
-        where = self.files.get(file, PurePath(file).name)
+        where = self.files.get(file, PureWindowsPath(file).name)
         return {
             "details": el(
                 ".details",
@@ -160,7 +169,7 @@ class Linked:
                 labels[location.file] = location.label
         for file, _ in self.by_line:
             if file not in labels and file in self._compilation.sources:
-                labels[file] = PurePath(file).name
+                labels[file] = PureWindowsPath(file).name
         return labels
 
     def _locations(self, file: str) -> list[Location]:
@@ -258,6 +267,7 @@ class Linked:
                 if node.fused
                 else None
             ),
+            **_kernel_facts(node.kernel),
             "module": node.module and el("code", node.module),
             "source": quoted(location),
             "note": node.note,
@@ -276,6 +286,25 @@ class Linked:
             ),
             el("dl.facts", *(el("div", el("dt", k), el("dd", v)) for k, v in facts.items() if v)),
         )
+
+
+def _kernel_facts(kernel: Kernel | None) -> dict[str, Child]:
+    if kernel is None:
+        return {}
+    kinds = {KernelKind.LIBRARY: "library call", KernelKind.USER: "your Triton kernel"}
+    hints = (f"{axis}=" * (not axis.isdigit()) + f"{n:,}" for axis, n in kernel.size_hints.items())
+    tuning = [
+        kernel.choice,
+        f"{wording.duration(kernel.seconds)} a run" * bool(kernel.seconds),
+        f"tuned in {wording.duration(kernel.tuning_seconds)}" * bool(kernel.tuning_seconds),
+    ]
+    return {
+        "kind": kinds.get(kernel.kind, str(kernel.kind)),
+        "size hints": ", ".join(hints),
+        "variants": ", ".join(kernel.variants),
+        "runs in": kernel.within and el("code", kernel.within),
+        "autotuner": " · ".join(filter(None, tuning)),
+    }
 
 
 def _stage_listing(stage: Stage) -> Listing:

@@ -1,0 +1,79 @@
+"""Each of dynamo's limits is told as itself, with advice that works."""
+
+import inspect
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import inspector
+
+config = torch._dynamo.config
+
+
+def make(**options):
+    return torch.compile(lambda x, word: x + len(word), backend="eager", **options)
+
+
+def call(compiled, words):
+    with inspector.record() as rec:
+        for word in words:
+            compiled(torch.ones(2), word)
+    return rec
+
+
+def limit_finding(rec):
+    (finding,) = [each for each in rec.findings if each.kind == "recompile_limit"]
+    return finding
+
+
+def test_the_accumulated_limit():
+    with config.patch(accumulated_recompile_limit=3):
+        rec = call(make(), "abcde")
+    finding = limit_finding(rec)
+    assert "at the accumulated recompile limit of 3" in finding.message
+    assert "raise `torch._dynamo.config.accumulated_recompile_limit`" in finding.fix
+    assert all(each.causes for each in rec.calls[3:])
+
+
+def test_near_the_accumulated_limit():
+    with config.patch(accumulated_recompile_limit=4):
+        findings = {each.kind: each for each in call(make(), "abc").findings}
+    assert "the accumulated recompile limit is 4" in findings["near_limit"].message
+
+
+@pytest.mark.skipif(
+    "recompile_limit" not in inspect.signature(torch.compile).parameters, reason="no such option"
+)
+def test_a_functions_own_limit():
+    rec = call(make(recompile_limit=2), "abcd")
+    finding = limit_finding(rec)
+    assert "at its own recompile limit of 2" in finding.message
+    assert "`recompile_limit=` in its `torch.compile`" in finding.fix
+    assert all(each.causes for each in rec.calls[2:])
+
+
+def test_raising_the_limit_needs_a_reset():
+    compiled = make()
+    with config.patch(recompile_limit=2):
+        assert "torch.compiler.reset()" in limit_finding(call(compiled, "abc")).fix
+    with config.patch(recompile_limit=20):
+        finding = limit_finding(call(compiled, "d"))
+        assert "limit of 2" in finding.message
+        assert "now 20, but it stays eager until a reset" in finding.message
+        torch.compiler.reset()
+        rec = call(compiled, "abcd")
+    assert "eager" not in [each.outcome for each in rec.calls]
+    assert "recompile_limit" not in [each.kind for each in rec.findings]
+
+
+def test_a_limit_that_was_set_on_another_thread():
+    compiled = make()
+    with config.patch(recompile_limit=20), ThreadPoolExecutor(1) as pool:
+        if pool.submit(lambda: config.recompile_limit).result() == 20:
+            pytest.skip("this torch has one config for all threads")
+        with inspector.record() as rec:
+            list(pool.map(compiled, [torch.ones(2)] * 10, "abcdefghij"))
+    finding = limit_finding(rec)
+    assert "limit of 8" in finding.message
+    assert "per thread, so the limit of 20" in finding.message
