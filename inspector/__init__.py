@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from inspector.ops.functional_op import register_functional_op
     from inspector.ops.schemas import schema
     from inspector.pytensor.modes import mode
-    from inspector.recording import Recording, load, record
+    from inspector.recording import Recording, last, load, record
     from inspector.tracing.specialize import jit
     from inspector.tracing.tracer import trace
 
@@ -44,7 +44,7 @@ _PUBLIC = {
     "ops.functional_op": ("register_functional_op",),
     "ops.schemas": ("schema",),
     "pytensor.modes": ("mode",),
-    "recording": ("Recording", "load", "record"),
+    "recording": ("Recording", "last", "load", "record"),
     "tracing.specialize": ("jit",),
     "tracing.tracer": ("trace",),
 }

@@ -16,7 +16,7 @@ def peek(compiled: Any, /) -> Recording:
 
 def would_recompile(compiled: Any, /, *args: object, **kwargs: object) -> list[Cause]:
     """Why this call would miss the cache. Empty only if a hit is certain. Compiles nothing."""
-    return adapter_for(compiled).would_recompile(args, kwargs)
+    return adapter_for(compiled).forecast(args, kwargs).causes
 
 
 def check(fn: Any, /, *args: object, kwargs: Mapping[str, object] | None = None) -> Check:

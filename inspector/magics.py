@@ -1,10 +1,10 @@
 """`%%inspect`, `%inspect` and `%config Inspector`."""
 
 import ast
-import io
 import keyword
-import tokenize
-from contextlib import ExitStack
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -22,12 +22,12 @@ from traitlets import Int, Unicode, observe
 from traitlets.config import Configurable
 
 from inspector.api import viewable
+from inspector.cell import Cell
 from inspector.errors import InspectorError
-from inspector.observe import cells
 from inspector.recording import Recording, record
 from inspector.settings import Settings, settings
 
-_CELL_USAGE = "%%inspect takes only -o NAME, where NAME is a Python name"
+_CELL_MAGIC = "get_ipython().run_cell_magic('inspect', "
 
 
 class Inspector(Configurable):
@@ -54,7 +54,8 @@ class InspectorMagics(Magics):
     def __init__(self, shell: InteractiveShell) -> None:
         super().__init__(shell)
         self._last: Recording | None = None
-        self._across_cells: ExitStack | None = None
+        self._open: Recording | None = None
+        self._across_cells = ExitStack()
 
     @no_var_expand
     @needs_local_scope
@@ -67,14 +68,15 @@ class InspectorMagics(Magics):
         `%%inspect` runs the cell, recorded, and shows the dashboard.
         `%inspect EXPR` shows a compiled thing, a PyTensor variable, an op or a recording.
         `%inspect` shows the last recording.
-        `%inspect on` records across cells until `%inspect off`.
+        `%inspect on [-o NAME]` records across cells until `%inspect off`.
         """
         __tracebackhide__ = True  # Keeps our frames out of the traceback of the user's cell.
         if cell is not None:
             return self._record_cell(line, cell)
         line = line.strip()
-        if (word := line.partition("#")[0].strip()) == "on":
-            self._start()
+        word = line.partition("#")[0].strip()
+        if word == "on" or word.startswith("on -"):
+            self._start(self._options("%inspect on", word.removeprefix("on")))
         elif word == "off":
             if not self.stop():
                 raise UsageError("nothing is being recorded; %inspect on starts a recording")
@@ -87,18 +89,33 @@ class InspectorMagics(Magics):
         return None
 
     def stop(self) -> bool:
-        recording, self._across_cells = self._across_cells, None
-        if recording is not None:
-            recording.close()
+        recording, self._open = self._open, None
+        self._across_cells.close()
         return recording is not None
 
-    def _start(self) -> None:
-        if self._across_cells is not None:
-            raise UsageError("already recording; %inspect off stops, and %inspect shows it")
-        with ExitStack() as stack:
-            self._last = stack.enter_context(record())
-            stack.enter_context(self._last._shown().live(at_once=True))
-            self._across_cells = stack.pop_all()
+    def _options(self, magic: str, line: str) -> Namespace:
+        usage = f"{magic} takes only -o NAME, where NAME is a Python name"
+        try:
+            options: Namespace = parse_argstring(self.inspect, line.partition("#")[0])
+        except (UsageError, ValueError):
+            raise UsageError(f"{usage}; got {line.strip()!r}") from None
+        name = options.name
+        if name is not None and (not name.isidentifier() or keyword.iskeyword(name)):
+            raise UsageError(f"{usage}; got {name!r}")
+        return options
+
+    def _start(self, options: Namespace) -> None:
+        if self._open is None:
+            with ExitStack() as stack:
+                self._open = stack.enter_context(record())
+                stack.enter_context(self._open._shown().live(at_once=True))
+                self._across_cells = stack.pop_all()
+        else:
+            # Running the cell again has cleared its output.
+            display(self._open)
+        self._last = self._open
+        if options.name:
+            self.shell.user_ns[options.name] = self._open
 
     def _show(self, expression: str, local_ns: Any) -> None:
         try:
@@ -109,67 +126,49 @@ class InspectorMagics(Magics):
         except InspectorError as error:
             raise UsageError(str(error)) from None
 
-    def _record_cell(self, line: str, cell: str) -> Any:
+    @contextmanager
+    def _recorded(self, options: Namespace) -> Iterator[None]:
         __tracebackhide__ = True
-        try:
-            name = parse_argstring(self.inspect, line.partition("#")[0]).name
-        except (UsageError, ValueError):
-            raise UsageError(f"{_CELL_USAGE}; got {line.strip()!r}") from None
-        if name is not None and (not name.isidentifier() or keyword.iskeyword(name)):
-            raise UsageError(f"{_CELL_USAGE}; got {name!r}")
         recording = None
         try:
             with record() as recording, recording._shown().live(at_once=False):
-                return self._run(f"%%inspect {line}".rstrip(), cell)
+                yield
         finally:
             if recording is not None:
                 self._last = recording
-                if name:
-                    self.shell.user_ns[name] = recording
+                if options.name:
+                    self.shell.user_ns[options.name] = recording
                 display(recording)
 
-    def _run(self, header: str, cell: str) -> Any:
-        """Runs the cell in the user's namespace, and returns its last value unless `;` hides it."""
+    def _record_cell(self, line: str, text: str) -> Any:
         __tracebackhide__ = True
-        shell: Any = self.shell
-        # Lines keep the numbers that the editor shows: IPython drops leading blank ones.
-        blank = "\n" * cell[: len(cell) - len(cell.lstrip())].count("\n")
-        source = f"# {header}\n{blank}{shell.transform_cell(cell)}"
-        number = shell.execution_count - _counts_ahead(shell)
-        file = shell.compile.cache(source, number, raw_code=f"{header}\n{cell}")
-        cells.remember(file, number)
-        tree = shell.transform_ast(shell.compile.ast_parse(source, filename=file))
-        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-        try:
-            body = shell.compile(tree, file, "exec")
-            value = last and shell.compile(ast.Expression(last.value), file, "eval")
-        except SyntaxError as error:
-            if "await" not in error.msg and "async" not in error.msg:
-                raise
-            raise UsageError("%%inspect cannot await; use %inspect on and %inspect off") from None
-        with shell.builtin_trap:
-            exec(body, shell.user_global_ns, shell.user_ns)
-            result = eval(value, shell.user_global_ns, shell.user_ns) if value else None
-        return None if _ends_in_semicolon(source) else result
+        options, cell = self._options("%%inspect", line), Cell(self.shell, line, text)
+        if cell.awaits:
+            raise UsageError("%%inspect can await only as the first line of its cell")
+        with self._recorded(options):
+            return cell.run()
 
+    async def record_awaiting(self, line: str, text: str) -> Any:
+        __tracebackhide__ = True
+        options, cell = self._options("%%inspect", line), Cell(self.shell, line, text)
+        with self._recorded(options):
+            return await cell.run_awaiting()
 
-def _ends_in_semicolon(source: str) -> bool:
-    tokens = tokenize.generate_tokens(io.StringIO(source).readline)
-    words = [
-        each.string for each in tokens if each.string.strip() and each.type != tokenize.COMMENT
-    ]
-    return words[-1:] == [";"]
-
-
-def _counts_ahead(shell: InteractiveShell) -> int:
-    """Newer IPython moves the count on before it runs a cell, and older IPython after."""
-    result = shell.displayhook.exec_result
-    running = result.execution_count if result is not None else None
-    return shell.execution_count - running if running else 0
+    def allow_await(self, lines: list[str]) -> list[str]:
+        """A magic cannot await, so IPython is given a cell that awaits a method of ours."""
+        if len(lines) == 1 and lines[0].startswith(_CELL_MAGIC):
+            line, text = ast.literal_eval(f"({lines[0].removeprefix(_CELL_MAGIC)}")
+            translated = self.shell.transform_cell(text)
+            if self.shell.should_run_async(text, transformed_cell=translated):
+                magics = f"get_ipython().magics_manager.registry[{type(self).__name__!r}]"
+                return [f"await {magics}.record_awaiting({line!r}, {text!r})\n"]
+        return lines
 
 
 def register(shell: Any) -> None:
-    shell.register_magics(InspectorMagics(shell))
+    magics = InspectorMagics(shell)
+    shell.register_magics(magics)
+    shell.input_transformers_post.append(magics.allow_await)
     shell.configurables.append(Inspector(config=shell.config))
 
 
@@ -178,6 +177,7 @@ def unregister(shell: Any) -> None:
     magics = manager.registry.pop(InspectorMagics.__name__, None)
     if magics is not None:
         magics.stop()
+        shell.input_transformers_post.remove(magics.allow_await)
     for kind in ("line", "cell"):
         manager.magics[kind].pop("inspect", None)
     shell.configurables[:] = [

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from inspector.analysis.findings import findings
+from inspector.errors import InspectorError
 from inspector.model import Break, Call, Compilation, Dispatch, Finding, Journal, Mutation
 from inspector.observe import hub
 from inspector.observe.patches import Patches
@@ -19,6 +20,7 @@ _OBSERVERS = {
     "torch._dynamo": "inspector.dynamo.observer",
     "pytensor": "inspector.pytensor.observer",
 }
+_newest: "Recording | None" = None
 
 
 class Recording:
@@ -79,8 +81,13 @@ class Recording:
         from inspector.views.widget_group import WidgetGroup
 
         if self._widgets is None:
-            self._widgets = WidgetGroup(self._journal)
+            self._widgets = WidgetGroup(self._journal, self._reference)
         return self._widgets
+
+    def _reference(self) -> str:
+        from inspector.views.references import reference
+
+        return reference(self, "recording", is_last=self is _newest)
 
     def _ipython_display_(self) -> None:
         self._shown().show()
@@ -97,12 +104,31 @@ class Recording:
 @contextmanager
 def record() -> Iterator[Recording]:
     """Observes every compiled torch, PyTensor and `jit` function that is called in the block."""
+    global _newest
+    with observed() as journal:
+        _newest = Recording(journal)
+        yield _newest
+
+
+@contextmanager
+def observed() -> Iterator[Journal]:
+    """The same for our own tools, whose runs are no recording of the user's."""
     journal = Journal()
     try:
         hub.start(journal, _install)
-        yield Recording(journal)
+        yield journal
+    except BaseException as error:
+        journal.raised = type(error).__name__
+        raise
     finally:
         hub.stop(journal)
+
+
+def last() -> Recording:
+    """The newest recording, open or closed."""
+    if _newest is None:
+        raise InspectorError("nothing is recorded yet; use %%inspect or inspector.record()")
+    return _newest
 
 
 def _install(patches: Patches) -> None:

@@ -90,7 +90,8 @@ def test_inspecting_an_expression(shell, expression, shown):
     [
         ("--output x", "1", "only -o NAME"),
         ("-o 3x", "1", "only -o NAME"),
-        ("", "await f()", "%inspect on"),
+        ("", "await f()", "only as the first line"),
+        ("on -x", None, "only -o NAME"),
         ("3", None, "takes a compiled function.*got int"),
         ("nowhere", None, "on, off or an expression"),
         ("off", None, "nothing is being recorded"),

@@ -8,7 +8,7 @@ from pkgutil import iter_modules
 from typing import Any, ClassVar
 
 from inspector.errors import InspectorError
-from inspector.model import Cause, Check, Journal
+from inspector.model import Check, Forecast, Journal
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
@@ -35,7 +35,7 @@ class Adapter:
     def peek(self) -> Journal:
         raise self._refusal("peek", _COMPILED)
 
-    def would_recompile(self, args: Args, kwargs: Kwargs) -> list[Cause]:
+    def forecast(self, args: Args, kwargs: Kwargs) -> Forecast:
         raise self._refusal("would_recompile", _COMPILED)
 
     def check(self, args: Args, kwargs: Kwargs) -> Check:

@@ -8,7 +8,7 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import graph_inputs, io_toposort
 
 from inspector.adapters.base import Adapter, Args, Kwargs
-from inspector.model import Cause, CauseKind, Check, Journal, Stage
+from inspector.model import Cause, CauseKind, Check, Forecast, Journal, Stage
 from inspector.observe import sources
 from inspector.pytensor import check, functions, reporting
 from inspector.pytensor.graph_to_stage import GraphStage
@@ -43,7 +43,9 @@ class Function(Adapter):
         name, source_map = functions.name(fn), functions.source_map(fn)
         failure = getattr(fn.vm.jit_fn, "failure", {})
         marks = {**functions.fallbacks(fn), **failure}
-        if not journal.compilations or failure:
+        for compilation in journal.compilations if failure else ():
+            source_map.mark(compilation, failure)
+        if not journal.compilations:
             journal.compilations.append(reporting.graphs_only(name, source_map, marks))
         for finding in reporting.findings(name, source_map, marks, journal.compilations[-1].id):
             journal.report(finding)
@@ -53,9 +55,11 @@ class Function(Adapter):
 
     view = peek
 
-    def would_recompile(self, args: Args, kwargs: Kwargs) -> list[Cause]:
-        predict = _predict_torch if functions.target(self.thing) == "torch" else _predict_jax
-        return predict(self.thing, functions.bind(self.thing, args, kwargs))
+    def forecast(self, args: Args, kwargs: Kwargs) -> Forecast:
+        fn = self.thing
+        if functions.target(fn) == "torch":
+            return _predict_torch(fn, functions.bind(fn, args, kwargs))
+        return Forecast.of(_predict_jax(fn, functions.bind(fn, args, kwargs)))
 
     def check(self, args: Args, kwargs: Kwargs) -> Check:
         linker = import_module(f"inspector.pytensor.{functions.target(self.thing)}.check")
@@ -87,16 +91,16 @@ def _peek_jax(fn: Any) -> Journal:
     return journal
 
 
-def _predict_torch(fn: Any, inputs: list[Any]) -> list[Cause]:
+def _predict_torch(fn: Any, inputs: list[Any]) -> Forecast:
     from inspector.dynamo import probe
     from inspector.pytensor.torch import stock
 
     runner, ours = fn.vm.jit_fn, functions.is_ours(fn)
     tensors = runner.tensors(inputs) if ours else stock.tensors(inputs)
     with nullcontext() if ours else stock.functors_in_place(runner):
-        causes = probe.would_recompile(runner.fn, tensors, {}, functions.name(fn))
+        outcome, causes = probe.forecast(runner.fn, tensors, {}, functions.name(fn))
     translate = Translator(fn).translate_cause
-    return [each if each.kind == CauseKind.UNKNOWN else translate(each) for each in causes]
+    return Forecast(outcome, [c if c.kind == CauseKind.UNKNOWN else translate(c) for c in causes])
 
 
 def _predict_jax(fn: Any, inputs: list[Any]) -> list[Cause]:

@@ -3,7 +3,7 @@
 from inspector.adapters.base import Adapter, Args, Kwargs
 from inspector.compat.torch.callables import is_compiled
 from inspector.dynamo import probe
-from inspector.model import Cause, Journal
+from inspector.model import Forecast, Journal
 from inspector.ops import schemas
 from inspector.tracing.specialize import Specialized
 
@@ -16,8 +16,8 @@ class Compiled(Adapter):
 
     view = peek
 
-    def would_recompile(self, args: Args, kwargs: Kwargs) -> list[Cause]:
-        return probe.would_recompile(self.thing, args, kwargs)
+    def forecast(self, args: Args, kwargs: Kwargs) -> Forecast:
+        return probe.forecast(self.thing, args, kwargs)
 
 
 class Jitted(Adapter):
@@ -31,12 +31,12 @@ class Jitted(Adapter):
     def view(self) -> object:
         return Specialized._cache_table(self.thing)
 
-    def would_recompile(self, args: Args, kwargs: Kwargs) -> list[Cause]:
-        return Specialized._would_recompile(self.thing, args, kwargs)
+    def forecast(self, args: Args, kwargs: Kwargs) -> Forecast:
+        return Forecast.of(Specialized._would_recompile(self.thing, args, kwargs))
 
 
 class Operator(Adapter):
-    accepts = staticmethod(schemas.is_op)
+    accepts = staticmethod(schemas.has_schema)
 
     def view(self) -> object:
         return schemas.schema(self.thing)

@@ -6,7 +6,7 @@ from types import CodeType
 
 from inspector.compat.torch.entries import Entry
 from inspector.dynamo.global_state import GlobalState
-from inspector.model import Break, Hazard, Location
+from inspector.model import Break, Dispatch, Hazard, Location
 from inspector.torch_trace.artifacts import Artifacts
 
 
@@ -23,6 +23,7 @@ class Captured(Artifacts):
     #: By source: the attributes that a guard compares without printing them.
     states: dict[str, dict[str, str]] = field(default_factory=dict)
     breaks: list[Break] = field(default_factory=list)
+    dispatches: list[Dispatch] = field(default_factory=list)
     hazards: list[Hazard] = field(default_factory=list)
     #: The object whose method this is.
     instance: "weakref.ref[object] | None" = None

@@ -243,7 +243,7 @@ class Compiles:
     def _finish(self, running: Running) -> None:
         compile_, captured = running.compile, running.captured
         compilation, call = compile_.compilation, hub.current() or hub.OpenCall()
-        compilation.dispatches = [
+        compilation.dispatches = captured.dispatches = [
             d for attempt, d in running.dispatches if attempt == running.attempt
         ]
         with hub.contained("Noticing the recompile limit"):
@@ -298,7 +298,7 @@ class Compiles:
         if call.frontend:
             with hub.contained("Telling a break in PyTensor's names"):
                 site = call.frontend.translate_break(site, stack)
-        captured.breaks[-1] = site
+        captured.breaks[-1], running.compile.compilation.ends_at = site, site.origin
         self._splits.add(site, stack)
         hub.add_break(site)
 

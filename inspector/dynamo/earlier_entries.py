@@ -67,6 +67,8 @@ def read_entry(
     compile_ = assembler.open(entry.id, Compilation(entry.id, ""), captured)
     compile_.finished, compilation = True, compile_.compilation
     describe_frame(compile_, captured, code, entry.backend, function)
+    compilation.dispatches, compilation.dispatches_unseen = captured.dispatches, not captured.state
+    compilation.ends_at = captured.breaks[-1].origin if captured.breaks else None
     compilation.symbols = captured.named_symbols()
     compilation.device = ", ".join(devices("".join(captured.texts.values())))
     find_mutations(compile_, graph_module)

@@ -16,16 +16,16 @@ from inspector.dynamo.captured import recall
 from inspector.dynamo.guards.evaluate import Scope
 from inspector.model import Compilation, Finding
 from inspector.observe import hub, sources
-from inspector.observe.functions import instructions
+from inspector.observe.functions import instructions, is_copy
 from inspector.torch_trace.parsers.names import user_name
 
 
 def report_redefinition(code: CodeType, compilation: Compilation) -> None:
     """Running a `def` again makes new code, and dynamo's cache hangs on the old."""
-    if is_resume(code) or is_torchs_shim(code) or code.co_name == "<lambda>":
+    if is_resume(code) or is_torchs_shim(code) or is_copy(code) or code.co_name == "<lambda>":
         return
     for other in compiled_codes():
-        if other is code or other.co_qualname != code.co_qualname:
+        if other is code or is_copy(other) or other.co_qualname != code.co_qualname:
             continue
         if instructions(other) == instructions(code) and count_entries(other):
             name = compilation.function

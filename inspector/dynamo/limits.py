@@ -3,10 +3,12 @@
 import threading
 import weakref
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from types import CodeType, FrameType
 
 from inspector.compat.torch import callables, entries, frames, private
+from inspector.compat.torch.entries import Entry
 from inspector.dynamo.guards import comparison
 from inspector.model import Cause, Limit, LimitKind
 from inspector.observe import hub
@@ -28,7 +30,7 @@ class LimitWatch:
 
     def look_for_full_caches(self) -> None:
         self._limit = in_force(LimitKind.CONFIG)
-        self.reached = any(map(_is_full, entries.compiled_codes()))
+        self.reached = any(map(is_full, entries.compiled_codes()))
 
     def refuse(self, code: CodeType, limit: Limit) -> None:
         is_elsewhere = threading.get_ident() != self._thread and limit.kind == LimitKind.CONFIG
@@ -51,7 +53,7 @@ class LimitWatch:
 
     def update(self, callee: object) -> None:
         first = callables.first_frame(callee)
-        self.reached = self.reached or (first is not None and _is_full(first[0].__code__))
+        self.reached = self.reached or (first is not None and is_full(first[0].__code__))
 
     def foresee(self, wrapper: FrameType) -> list[Cause] | None:
         """A call may change the values that make it miss, so they are read before it runs."""
@@ -60,7 +62,7 @@ class LimitWatch:
             first = callables.first_frame(callee)
             if first is None or self._explained[key := id(first[0].__code__)] >= EXPLAINED_CALLS:
                 return None
-            if _is_full(first[0].__code__) and (frame := frames.starting_frame(wrapper)):
+            if is_full(first[0].__code__) and (frame := frames.starting_frame(wrapper)):
                 self._explained[key] += 1
                 if self._explained[key] == EXPLAINED_CALLS:
                     hub.note(
@@ -87,6 +89,8 @@ def _refusal(code: CodeType) -> Limit | None:
     return limit if any(each() is code for each in held for code in now if code) else None
 
 
-def _is_full(code: CodeType) -> bool:
+def is_full(code: CodeType, held: Sequence[Entry] | None = None) -> bool:
+    """`held` are the entries that count, if not all do."""
     lowest = max(min(map(in_force, (LimitKind.CONFIG, LimitKind.ACCUMULATED))), 1)
-    return entries.count_entries(code) >= lowest or _refusal(code) is not None
+    count = entries.count_entries(code) if held is None else len(held)
+    return count >= lowest or _refusal(code) is not None

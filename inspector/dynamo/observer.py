@@ -2,7 +2,7 @@
 
 import torch
 
-from inspector.compat.torch import dispatch, private, traced_calls
+from inspector.compat.torch import dispatch, node_stacks, private, traced_calls
 from inspector.dynamo.calls import Calls
 from inspector.dynamo.capture import listen
 from inspector.dynamo.compiles import Compiles
@@ -22,5 +22,7 @@ def install(patches: Patches) -> None:
             Calls(compiles).install(patches)
     with hub.contained("Recording __torch_function__ dispatch"):
         dispatch.install(patches, compiles.add_dispatch)
+    with hub.contained(node_stacks.FEATURE):
+        node_stacks.install(patches)
     with hub.contained(traced_calls.FEATURE):
         traced_calls.install(patches, compiles.add_traced_call)

@@ -1,7 +1,6 @@
 """Looking at a compiled callable's cache without calling it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from types import CodeType, FunctionType
 
 import torch
@@ -9,11 +8,12 @@ import torch
 from inspector.compat.torch import callables, entries, private
 from inspector.compat.torch.entries import Entry
 from inspector.compat.torch.frames import Frame
+from inspector.dynamo import limits
 from inspector.dynamo.captured import Captured
 from inspector.dynamo.earlier_entries import UNSEEN, read_entry
 from inspector.dynamo.guards.comparison import nearest_entry
 from inspector.errors import InspectorError
-from inspector.model import Break, BreakKind, Cause, Journal
+from inspector.model import Break, BreakKind, Cause, Forecast, Journal, Outcome
 from inspector.observe import hub, sources
 from inspector.observe.functions import closure_of
 from inspector.torch_trace.assembler import Assembler
@@ -39,7 +39,7 @@ def peek(
             if frontend:
                 frontend.adopt(compilation)
             journal.compilations.append(compilation)
-        for site in captured.breaks if captured.state else _unseen_breaks(entry, name):
+        for site in captured.breaks if captured.state else _unseen_breaks(entry, name, frontend):
             journal.add_break(site)
         if captured.state is None:
             journal.note(UNSEEN)
@@ -53,39 +53,54 @@ def peek(
     return journal
 
 
-def would_recompile(
+def forecast(
     compiled: object, args: Sequence[object], kwargs: Mapping[str, object], name: str | None = None
-) -> list[Cause]:
+) -> Forecast:
     callee = callables.wrapped(compiled)
     name = name or callables.display_name(callee)
-    unknown = partial(Cause.unknown, name)
+
+    def unknown(why: str, outcome: Outcome | None = None) -> Forecast:
+        return Forecast(outcome, [Cause.unknown(name, why)])
+
     if (first := callables.first_frame(callee)) is None:
-        return [unknown("the function that it starts in cannot be told")]
+        return unknown("the function that it starts in cannot be told")
     function, bound = first
     try:
         values = callables.bind(function, (*bound, *args), kwargs)
     except TypeError as error:
         raise InspectorError(f"{name} cannot take these arguments: {error}") from None
-    if not (earlier := _usable(function.__code__, compiled)):
-        return [unknown("nothing is compiled for it yet")]
     if private.stance.get() == "force_eager":
-        return [unknown("the compiler's stance is force_eager")]
+        return unknown("the compiler's stance is force_eager", Outcome.EAGER)
     module = callables.module_behind(callee)
+    earlier = _usable(function.__code__, compiled)
+    if not any(entries.has_graph(each.code) or each.resumes() for each in earlier):
+        if any(map(_has_refused_layer, (module, *bound))):
+            return unknown("dynamo does not trace recurrent layers, unless `allow_rnn` is set")
+        return unknown("nothing is compiled for it yet", None if earlier else Outcome.COMPILE)
     if bound and module is not None and private.has_forward_hooks(module):
-        return [unknown("its hooks run outside the graph, and are compiled apart from it")]
+        return unknown("its hooks run outside the graph, and are compiled apart from it")
     frame = Frame(
         function.__code__, values, function.__globals__, callables.options_of(compiled)[0]
     )
     miss = nearest_entry(frame, earlier, may_hit=True)
+    missed = Outcome.EAGER if limits.is_full(function.__code__, earlier) else Outcome.RECOMPILE
     if miss.causes:
-        return miss.causes
+        # A frame that only leads to a break has no graph, and its callees may have theirs.
+        return Forecast(missed if entries.has_graph(miss.entry.code) else None, miss.causes)
     if miss.uncertain:
-        return [unknown("judging one of its guards would run your code")]
+        return unknown("judging one of its guards would run your code")
     if (failure := miss.entry.first_failure(values)) is not None:
-        return [parse_reason(failure)]
+        return Forecast(missed, [parse_reason(failure)])
     if miss.entry.resumes() or not entries.has_graph(miss.entry.code):
-        return [unknown("the code after its graph break sees values that only a run can give")]
-    return []
+        return unknown("the code after its graph break sees values that only a run can give")
+    return Forecast(Outcome.HIT, [])
+
+
+def _has_refused_layer(thing: object) -> bool:
+    layers = thing.modules() if isinstance(thing, torch.nn.Module) else ()
+    return (
+        any(isinstance(each, torch.nn.RNNBase) for each in layers) and not private.allow_rnn.get()
+    )
 
 
 def _usable(code: CodeType, compiled: object) -> list[Entry]:
@@ -112,8 +127,9 @@ def _is_for_another(function: FunctionType, entry: Entry) -> bool:
     return any(cause.path.name == "self" for cause in nearest_entry(frame, [entry]).causes)
 
 
-def _unseen_breaks(entry: Entry, function: str) -> Iterator[Break]:
+def _unseen_breaks(entry: Entry, function: str, frontend: hub.Frontend | None) -> Iterator[Break]:
     for code in entry.resumes():
         location = sources.locate(code.co_filename, int(code.co_name.rpartition("_")[2]))
         reason = "The reason was not observed, because this was compiled before recording."
-        yield Break(BreakKind.OTHER, reason, location, function)
+        site = Break(BreakKind.OTHER, reason, location, function)
+        yield frontend.translate_break(site, [(location.file, location.line)]) if frontend else site

@@ -1,6 +1,5 @@
 """The explorer's controls, and what its buttons do."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -10,21 +9,28 @@ import ipywidgets as widgets
 import torch
 import traitlets
 
-from inspector.api import would_recompile
-from inspector.compat.torch import private
+from inspector.adapters.base import adapter_for
 from inspector.errors import InspectorError
 from inspector.explorer.inputs import Example, Form
 from inspector.explorer.subjects import Options, Subject
-from inspector.model import CauseKind, Compilation, Journal
+from inspector.model import Call, CauseKind, Compilation, Forecast, Journal, Outcome
 from inspector.observe.privacy import shorten
 from inspector.observe.values import dtype_name, error_text
-from inspector.recording import Recording, record
+from inspector.recording import Recording, observed
 from inspector.settings import settings
 from inspector.tracing import devices
 from inspector.views.markup import Child, chip, el, html, prose
+from inspector.views.references import after_each_cell
 
 _BACKENDS = ("inductor", "aot_eager", "eager")
 _DYNAMIC = {"automatic": None, "True": True, "False": False}
+_FORECASTS: dict[Outcome | None, str] = {
+    Outcome.HIT: "will hit",
+    Outcome.COMPILE: "will compile",
+    Outcome.RECOMPILE: "will recompile",
+    Outcome.EAGER: "will run eagerly",
+    Outcome.ERROR: "will fail",
+}
 _GRAD_MODES: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "enable_grad": torch.enable_grad,
     "no_grad": torch.no_grad,
@@ -43,8 +49,8 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         self.recording = Recording(self._journal)
         #: The entries of the present cache, by torch's id.
         self._entries: dict[str, Compilation] = {}
-        #: How many calls have compiled into each of the subject's caches.
-        self._builds: Counter[object] = Counter()
+        #: The runs that raised or ran no graph, of which a cache keeps no trace.
+        self._uncached: dict[object, Outcome] = {}
 
         self._device = _dropdown("device", devices.present(), str(_first_device(subject)))
         self._backend = _dropdown("backend", _BACKENDS)
@@ -60,7 +66,7 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         choices = [self._device, self._backend, self._dynamic, self._grad_mode]
         for control in [*choices, *(each for row in self._inputs for each in row.controls)]:
             control.observe(lambda _: self._predict(), "value")
-        dashboard = self.recording._shown().widget()
+        dashboard = self._dashboard = self.recording._shown().widget()
         rows = [
             _row(*choices),
             widgets.VBox([row.box for row in self._inputs], layout={"max_height": "220px"}),
@@ -69,6 +75,11 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         super().__init__([*rows, self._result, dashboard])
         traitlets.link((dashboard, "selection"), (self, "selection"))
         self._predict()
+        # A cell may change what the guards read, as `model.eval()` does.
+        after_each_cell(self._predict)
+
+    def _ipython_display_(self, **_: object) -> None:
+        self.recording._shown().show(self._dashboard, within=self)
 
     def __repr__(self) -> str:
         return f"<Explorer of {self._subject.name}>"
@@ -80,24 +91,52 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         self._result.value = ""
         before = len(self._journal.calls)
         try:
-            with self._prepared() as (compiled, args, kwargs), self._recorded(compiled):
-                output = compiled(*args, **kwargs)
-            self._result.value = _said(el("span.dim", "returned "), el("code", _described(output)))
+            self._result.value = _said(*self._run())
         except Exception as error:
             self._result.value = _said(el("pre.pre.failure", error_text(error)))
         finally:
             self.recording._shown().refresh()
             if len(self._journal.calls) > before:
                 self.selection = {"call": len(self._journal.calls) - 1}
+            self.recording._shown().refresh_copies()
             for button in self._buttons:
                 button.disabled = False
             self._predict()
+
+    def _run(self) -> list[Child]:
+        with self._prepared() as (compiled, args, kwargs), self._observed() as seen:
+            try:
+                output = compiled(*args, **kwargs)
+            except Exception as error:
+                self._uncached[self._situation] = Outcome.ERROR
+                if (own := self._eager_error()) is None:
+                    self._merge(seen)
+                    return [el("span", "It raised. See the finding below.")]
+                # The inputs are at fault, so the compiler's account of it would only repeat this.
+                self._journal.calls.add(Call(self._subject.name, Outcome.ERROR))
+                raise own from error
+        self._merge(seen)
+        if all(call.outcome == Outcome.EAGER for call in seen.calls):
+            self._uncached[self._situation] = Outcome.EAGER
+        else:
+            self._uncached.pop(self._situation, None)
+        return [el("span.dim", "returned "), el("code", _described(output))]
+
+    def _eager_error(self) -> Exception | None:
+        with self._prepared() as (compiled, args, kwargs):
+            return self._subject.eager_error(compiled, args, kwargs)
+
+    @property
+    def _situation(self) -> object:
+        controls = self._device, self._backend, self._dynamic, self._grad_mode
+        forms = tuple(row.form for row in self._inputs)
+        return *(each.value for each in controls), forms, self._subject.modes()
 
     def reset(self) -> None:
         """Empties this widget's cache, and no other. The calls so far stay in the lanes."""
         self._subject.reset()
         self._entries.clear()
-        self._builds.clear()
+        self._uncached.clear()
         self._result.value = ""
         self._predict()
 
@@ -112,18 +151,15 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
             yield compiled, args, kwargs
 
     @contextmanager
-    def _recorded(self, compiled: Any) -> Iterator[None]:
+    def _observed(self) -> Iterator[Journal]:
         """Hooks are in place only during a run, so the user's other calls are left alone."""
-        with record() as recording:
-            seen = recording._journal
+        with observed() as seen:
             self._journal.compiling, self._journal.live = seen.compiling, True
             self.recording._shown().watch()
             try:
-                yield
+                yield seen
             finally:
                 self._journal.live = False
-                self._merge(seen)
-                self._builds[_cache_of(compiled)] += any(c.outcome.builds for c in seen.calls)
 
     def _merge(self, seen: Journal) -> None:
         journal = self._journal
@@ -133,14 +169,15 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
                 each.previous = missed.id
         for call in seen.calls:
             journal.calls.add(replace(call, compilations=[own[each] for each in call.compilations]))
-        journal.limits += seen.limits
+        for limit in seen.limits:
+            journal.add_limit(limit)
+        for hazard in seen.hazards:
+            journal.add_hazard(hazard)
         journal.environment |= seen.environment
         for site in seen.breaks:
             journal.add_break(site)
         for finding in seen.reported:
-            # To the observer, our fresh copy of the code looks like a cell that was run again.
-            if finding.kind != "redefined":
-                journal.report(finding)
+            journal.report(finding)
         for note in seen.notes:
             journal.note(note)
         for oldest in journal.compilations[: -settings.max_compilations]:
@@ -160,27 +197,24 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
     def _predict(self) -> None:
         try:
             with self._prepared() as (compiled, args, kwargs):
-                causes = would_recompile(compiled, *args, **kwargs)
+                forecast = adapter_for(compiled).forecast(args, kwargs)
         except Exception as error:
             reason = str(error) if isinstance(error, InspectorError) else error_text(error, lines=1)
             self._forecast.value = _said(chip("will fail", "error"), prose(reason))
-            return
-        why = prose("; ".join(cause.sentence for cause in causes))
-        builds = self._builds[_cache_of(compiled)]
-        if not causes:
-            parts = [chip("will hit", "hit"), el("span", "a cached graph fits this call")]
-        elif not builds:
-            parts = [
-                chip("will compile", "compile"),
-                el("span", "nothing is cached for these options"),
-            ]
-        elif causes[0].kind == CauseKind.UNKNOWN:
-            parts = [chip("may hit"), why]
-        elif builds >= private.recompile_limit.get():
-            parts = [chip("will run eagerly", "eager"), why]
         else:
-            parts = [chip("will recompile", "recompile"), why]
-        self._forecast.value = _said(*parts)
+            self._forecast.value = _said(*_told(forecast, self._uncached.get(self._situation)))
+
+
+def _told(forecast: Forecast, last_time: Outcome | None) -> list[Child]:
+    outcome, causes = forecast
+    is_known = bool(causes) and causes[0].kind != CauseKind.UNKNOWN
+    why = "; ".join(cause.sentence if is_known else cause.after for cause in causes)
+    if last_time == Outcome.ERROR:
+        outcome, why = last_time, "the last run with these settings raised"
+    elif last_time and not is_known:
+        outcome, why = last_time, "dynamo compiled nothing in the last run with these settings"
+    words = _FORECASTS.get(outcome, "may recompile" if is_known else "may hit or not")
+    return [chip(words, outcome or "plain"), prose(why or "a cached graph fits this call")]
 
 
 class _InputRow:
@@ -193,6 +227,7 @@ class _InputRow:
                 tooltip=f"Size {dim} of {example.name}",
                 style={"description_width": "initial"},
                 layout={"width": "120px"},
+                continuous_update=True,
             )
             for dim, size in enumerate(sizes)
         ]
@@ -204,11 +239,6 @@ class _InputRow:
     @property
     def form(self) -> Form:
         return tuple(size.value for size in self._sizes), self._dtype.value
-
-
-def _cache_of(compiled: Any) -> object:
-    """A module's copies on several devices are bound to one compiled function."""
-    return getattr(compiled, "__func__", compiled)
 
 
 def _first_device(subject: Subject) -> torch.device:

@@ -17,9 +17,10 @@ import torch
 from inspector.compat.torch import callables, private
 from inspector.errors import InspectorError
 from inspector.explorer.inputs import Examples
-from inspector.observe import sources
+from inspector.observe import hub, sources
 from inspector.observe.functions import copy_function
 from inspector.rerun.isolation import SizeHistory
+from inspector.rerun.sandbox import Sandbox
 from inspector.tracing.arguments import Arguments, Signature
 from inspector.tracing.specialize import Specialized
 
@@ -54,6 +55,14 @@ class Subject:
     def _compile(self, options: Options) -> Any:
         raise NotImplementedError
 
+    def modes(self) -> tuple[bool, ...]:
+        """The training flag of each module."""
+        return ()
+
+    def eager_error(self, compiled: Any, args: Any, kwargs: Any) -> Exception | None:
+        """What the call raises without a compiler. The run leaves no trace."""
+        return None
+
     def apart(self) -> AbstractContextManager[None]:
         """Sizes that vary in here make nothing dynamic outside, nor the other way round."""
         return self._sizes.in_use() if private.size_history.exists() else nullcontext()
@@ -74,13 +83,14 @@ class TorchSubject(Subject):
 
     def reset(self) -> None:
         super().reset()
-        # Dynamo keeps a cache on each code object, so new code has an empty one.
-        self._entry = self._fresh_entry()
         self._moved: dict[torch.device, Any] = {}
         self._wrappers: dict[object, Any] = {}
 
     def _fresh_entry(self) -> FunctionType:
-        """A function to compile. Unless `fn` is a plain function, it takes `_owner` first."""
+        """Dynamo keeps a cache on each code object, so new code has an empty one.
+
+        Unless `fn` is a plain function, it takes `_owner` first.
+        """
         fn = self._fn
         if isinstance(fn, torch.nn.Module):
             is_plain = (
@@ -96,6 +106,27 @@ class TorchSubject(Subject):
         if self._calls_owner:
             return _caller(self.name, self._names, self._keywords)
         return _copy_of(function, self.name)
+
+    def compiled(self, options: Options) -> Any:
+        compiled = super().compiled(options)
+        for moved in self._moved.values():
+            for module, training in zip(moved.modules(), self.modes(), strict=False):
+                module.training = training
+        return compiled
+
+    def modes(self) -> tuple[bool, ...]:
+        owner = getattr(self._fn, "__self__", self._fn)
+        modules = owner.modules() if isinstance(owner, torch.nn.Module) else ()
+        return tuple(each.training for each in modules)
+
+    def eager_error(self, compiled: Any, args: Any, kwargs: Any) -> Exception | None:
+        fn = callables.wrapped(compiled)
+        try:
+            with hub.muted():
+                Sandbox(fn, args, kwargs).eager(fn)
+        except Exception as error:
+            return error
+        return None
 
     def _owner(self, device: torch.device) -> Any:
         fn = self._fn
@@ -115,7 +146,10 @@ class TorchSubject(Subject):
             # Functions that are called across a graph break are compiled on their own code,
             # which the user's cache shares. From 2.13 on, torch can keep our entries apart.
             self._wrappers[key] = torch.compile(
-                self._entry, backend=options.backend, dynamic=options.dynamic, **private.isolation()
+                self._fresh_entry(),
+                backend=options.backend,
+                dynamic=options.dynamic,
+                **private.isolation(),
             )
         if isinstance(self._fn, FunctionType) and not self._calls_owner:
             return self._wrappers[key]

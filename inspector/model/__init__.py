@@ -1,6 +1,6 @@
 """Plain facts about what a compiler did. Nothing here imports a compiler."""
 
-from inspector.model.calls import Call, CallLog, Outcome
+from inspector.model.calls import Call, CallLog, Forecast, Outcome
 from inspector.model.causes import Cause, CauseKind, Dimension, Part, Use
 from inspector.model.compilation import Compilation, Detail, Span
 from inspector.model.graph import Kernel, KernelKind, Node, NodeKind, Stage

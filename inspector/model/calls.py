@@ -5,9 +5,9 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import overload
+from typing import NamedTuple, overload
 
-from inspector.model.causes import Cause
+from inspector.model.causes import Cause, CauseKind
 from inspector.model.compilation import Compilation
 from inspector.model.source import Location
 
@@ -46,6 +46,20 @@ class Call:
         """Whether `seconds` ends when the kernels are queued, as on a GPU, and not when done."""
         devices = {name for each in self.compilations for name in each.device.split(", ")}
         return bool(devices - {"cpu", "meta", ""})
+
+
+class Forecast(NamedTuple):
+    """What a call would do, told without making it."""
+
+    #: None if that cannot be told.
+    outcome: Outcome | None
+    causes: list[Cause]
+
+    @classmethod
+    def of(cls, causes: list[Cause]) -> "Forecast":
+        if causes and causes[0].kind == CauseKind.UNKNOWN:
+            return cls(None, causes)
+        return cls(Outcome.RECOMPILE if causes else Outcome.HIT, causes)
 
 
 @dataclass(slots=True)

@@ -101,6 +101,10 @@ class Compilation:
     other_instance: bool = False
     #: Another compiled callable that has entries in the same cache.
     shares_with: str = ""
+    #: True if `dispatches` is empty only because nothing watched the compile.
+    dispatches_unseen: bool = False
+    #: The line of the graph break that ends this graph.
+    ends_at: Location | None = None
     cudagraph_skips: list[CudagraphSkip] = field(default_factory=list)
 
     def __post_init__(self) -> None:

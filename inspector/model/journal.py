@@ -30,6 +30,8 @@ class Journal:
     compiling: dict[str, float] = field(default_factory=dict)
     #: True while observers still write to it.
     live: bool = False
+    #: The type of the exception that ended the recording. It is not saved.
+    raised: str = ""
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -79,6 +81,14 @@ class Journal:
 
     def compilation(self, compilation_id: str | None) -> Compilation | None:
         return next((each for each in self.compilations if each.id == compilation_id), None)
+
+    def compilation_at(self, site: Break) -> Compilation | None:
+        """The graph that a break ends; failing that, the one that follows it, or its function's."""
+        known = list(self.compilations)
+        ending = [each for each in known if site.origin and each.ends_at == site.origin]
+        following = [each for each in known if site.origin and each.split_at == site.origin]
+        own = [each for each in known if each.function == site.function]
+        return next(iter(ending or following or own), None)
 
     def is_generated(self, function: str) -> bool:
         return any(each.function == function and each.generated for each in self.compilations)

@@ -168,6 +168,8 @@ class Dispatch:
     depth: int = 0
     #: The nodes of the `dynamo` stage that came of it.
     nodes: tuple[str, ...] = ()
+    #: What the handler ran in its place, if that was not just the same operation.
+    became: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,10 +1,14 @@
 """Which notebook cell a file name stands for."""
 
+import ast
 import linecache
+import re
 import sys
+from contextlib import suppress
 from typing import Any
 
 _numbers: dict[str, int] = {}
+_MAGIC = re.compile(r"get_ipython\(\)\.(run_line_magic|run_cell_magic|system|getoutput)(\(.*\))")
 
 
 def remember(file: str, number: int) -> None:
@@ -34,3 +38,16 @@ def _from_history(shell: Any, file: str) -> int | None:
     text = "".join(entry[2]).rstrip() if len(entry) == 4 else ""
     history = list(enumerate(shell.history_manager.input_hist_parsed)) if text else []
     return next((number for number, cell in reversed(history) if cell.rstrip() == text), None)
+
+
+def as_typed(line: str) -> str:
+    """Undoes IPython's translation of a magic or a shell command. A cell's body is left out."""
+    if line.startswith("# %%inspect"):
+        return line.removeprefix("# ")
+    with suppress(ValueError, SyntaxError, TypeError):
+        if found := _MAGIC.search(line):
+            given = ast.literal_eval(found[2])
+            sign = {"run_line_magic": "%", "run_cell_magic": "%%"}.get(found[1], "!")
+            typed = given if isinstance(given, str) else " ".join(given[:2]).rstrip()
+            return line[: found.start()] + sign + typed + line[found.end() :]
+    return line

@@ -1,9 +1,17 @@
 """Reading and copying Python functions."""
 
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from types import CellType, CodeType, FunctionType
 from typing import Any
+
+# By `id`, since a copy of code equals the original.
+_copies: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
+
+
+def is_copy(code: CodeType) -> bool:
+    return _copies.get(id(code)) is code
 
 
 def closure_of(function: Any) -> dict[str, Any]:
@@ -40,6 +48,7 @@ def copy_function(
         # An untouched variable stays shared, so that `nonlocal` still works.
         cells.append(cell if value is values.get(name) else CellType(value))
     code = code.replace(co_name=code.co_name + suffix)
+    _copies[id(code)] = code
     namespace = function.__globals__ if namespace is None else namespace
     copy = FunctionType(code, namespace, function.__name__, function.__defaults__, tuple(cells))
     copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__

@@ -4,9 +4,11 @@ Everything is derived from the dispatcher's own schema object. torchgen's parser
 annotations that `custom_op` writes, optional lists, and names that break its conventions.
 """
 
+import inspect
 import re
 from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import torch
@@ -36,6 +38,24 @@ def is_op(thing: object) -> bool:
     )
 
 
+def has_schema(thing: object) -> bool:
+    return is_op(thing) or (not isinstance(thing, str) and _operator_named(thing) is not None)
+
+
+def _operator_named(thing: object) -> Any:
+    """For `aten::add_`, `aten.add.Tensor`, `torch.add` and `torch.Tensor.add_`."""
+    name = thing if isinstance(thing, str) else ""
+    if inspect.isroutine(thing) and (home := getattr(thing, "__objclass__", thing).__module__):
+        name = f"aten.{thing.__name__}" if home.partition(".")[0] == "torch" else ""
+    steps = re.split(r"::|\.", name.removeprefix("torch.ops."))
+    if len(steps) not in (2, 3) or not all(map(str.isidentifier, steps)):
+        return None
+    with suppress(AttributeError):
+        found = reduce(getattr, steps, torch.ops)
+        return found if is_op(found) else None
+    return None
+
+
 def overloads(op: Any) -> list[Any]:
     """The overloads that an operator stands for, with the default one first."""
     if isinstance(op, torch.library.CustomOpDef):
@@ -49,7 +69,8 @@ def overloads(op: Any) -> list[Any]:
 
 
 def schema(op: Any, /) -> OpSchema:
-    """Describes an overload, a packet, a `custom_op`, or a schema written as a string."""
+    """Describes an operator, its name, a function of torch, or a schema written as a string."""
+    op = _operator_named(op) or op
     if isinstance(op, str):
         return _describe(_parse(op))
     if isinstance(op, private.function_schema.get()):
@@ -68,6 +89,8 @@ def schema(op: Any, /) -> OpSchema:
 
 
 def _parse(text: str) -> Any:
+    if re.fullmatch(r"\w+(::|\.)[\w.]+", text):
+        raise InspectorError(f"There is no operator {shorten(text, 200)!r}.")
     try:
         return private.parse_schema(text)
     except (RuntimeError, ValueError, IndexError) as error:

@@ -36,6 +36,7 @@ class GraphError(InspectorError):
         from IPython.display import display
 
         if self.graph is not None and not self.recorded:
+            self.recorded = True
             display(self.graph)
         frames = traceback.extract_tb(self.__traceback__)
         packages = ("inspector", "pytensor", "IPython")

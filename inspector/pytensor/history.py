@@ -109,6 +109,8 @@ class History(Feature):  # type: ignore[misc]
         written = (each.node.location for each in self._sources.get(old.owner, ()))
         location = next(filter(None, written), None)
         before, after = (graphs.expression(each, self.numbers) for each in (old, new))
+        if before == after:
+            return
         rewrite = Rewrite(name, before, after, location)
         self._logged[old, new] = rewrite
         self.rewrites.append(rewrite)

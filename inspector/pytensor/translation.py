@@ -118,6 +118,8 @@ class Translator:
         source_map = functions.source_map(self._fn)
         nodes = source_map.at([*_live_stack(source_map), *stack])
         skipped = site.skipped and functions.name(self._fn)
+        # The line of a conversion is nothing that the user can look up or change.
+        site = replace(site, library="", layer="", inner=None)
         if not nodes:
             # Dynamo's line would be one of PyTensor's, or of generated code.
             return replace(site, location=None, skipped=skipped)

@@ -208,7 +208,9 @@ class Assembler:
         compilation.symbols = compile_.artifacts.named_symbols()
         compilation.dynamic = parsed.dynamic(metrics)
         _note_cudagraph_skip(compile_, metrics)
-        if metrics.get("co_name") and not (compile_.code and compile_.code.file):
+        # Before torch 2.5, a stack ends in dynamo itself, and not in the frame being compiled.
+        told = compile_.code and compile_.code.file and compile_.code.name == metrics.get("co_name")
+        if metrics.get("co_name") and not told:
             file, name = sys.intern(metrics["co_filename"]), sys.intern(metrics["co_name"])
             compile_.code = Frame(file, count(metrics["co_firstlineno"]), name)
         if version := metrics.get("pytorch_version"):

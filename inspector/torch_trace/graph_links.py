@@ -87,8 +87,10 @@ def align_forward(aten: Stage, dynamo: Stage, input_origins: Mapping[str, str]) 
         previous = op
     origins = {}
     at = next(iter(beam))
+    # A graph that is all torch's own modules cites no line.
+    cites_lines = any(op.location for op in ops)
     for op, came_from in zip(reversed(ops), reversed(trail), strict=False):
-        if op.location:
+        if op.location or not cites_lines:
             origins[op.name] = calls[at].name
         at = came_from[at]
     return origins
@@ -116,6 +118,21 @@ def _step(previous: Node | None, op: Node, calls: list[Node], at: int, to: int) 
     ends_well = previous.type == calls[at].type
     chained = (previous.name in op.inputs) == (calls[at].name in calls[to].inputs)
     return (1.5 if ends_well else -1) + 0.5 * chained - 0.2 * (to - at - 1)
+
+
+def replacements(aten: Stage, dynamo: Stage, origins: Mapping[str, str]) -> dict[str, str]:
+    """A pattern, such as attention's, leaves a node with no line in the place of several calls."""
+    found, kept = dict(origins), set(origins.values())
+    vanished: dict[str, str] = {}
+    for call in reversed(operations(dynamo)):
+        vanished.update(dict.fromkeys(call.inputs if call.name not in kept else (), call.name))
+    for op in (each for each in operations(aten) if each.name not in origins):
+        made_from = [found[name] for name in op.inputs if name in found]
+        replaced = [name for name in made_from if name not in kept]
+        replaced += [vanished[name] for name in made_from if name in vanished]
+        if replaced and not op.type.startswith("Sym"):
+            found[op.name] = replaced[0]
+    return found
 
 
 def align_backward(

@@ -92,7 +92,7 @@ class _Builder:
                 closes = node.op == "aten.copy_.default" and len(node.inputs) == 2
                 if closes and node.inputs[1] in origins:
                     origins[node.name] = origins[node.inputs[1]]
-            links[first.name] = "dynamo", origins | paired
+            links[first.name] = "dynamo", graph_links.replacements(first, dynamo, origins | paired)
         if {"aten", "backward"} <= stages.keys():
             aten, backward = stages["aten"], stages["backward"]
             cited = {node.name: node.location for node in aten.nodes}
@@ -120,7 +120,7 @@ class _Builder:
             known = {name: of for name, of in known.items() if cited.get(name) == cited[of]}
         if not facts:
             stage.note = _MATCHED
-        if all(op.name in known for op in graph_links.operations(stage) if op.location):
+        if known and all(op.name in known for op in graph_links.operations(stage) if op.location):
             return known
         return match() | known
 

@@ -267,7 +267,24 @@ def _text(part: Any) -> str:
     return show_setting(part.value)
 
 
-def columns(key: Key) -> dict[str, str]:
+def table(keys: list[Key]) -> list[dict[str, str]]:
+    """A row for each key. Values that differ but read alike, as objects do, get numbers."""
+    rows = list(map(_columns, keys))
+    alike: dict[tuple[str, str], list[Any]] = {}
+    values = [
+        (row, name, part, alike.setdefault((name, row[name]), []))
+        for key, row in zip(keys, rows, strict=True)
+        for name, part in key.items()
+        if isinstance(part, ValueField) and name in row
+    ]
+    for _, _, part, others in values:
+        others += [part] * (part not in others)
+    for row, name, part, others in values:
+        row[name] += f" #{others.index(part) + 1}" * (len(others) > 1)
+    return rows
+
+
+def _columns(key: Key) -> dict[str, str]:
     """A key as the cells of its row in the cache table."""
     cells = {}
     for name, part in key.items():

@@ -323,7 +323,9 @@ class Specialized:
         return Journal(compilations=compilations, origin="peek")
 
     def _cache_table(self) -> CacheTable:
-        rows = [CacheRow(keys.columns(e.key), e.hits, e.code()) for e in self._oldest_first()]
+        held = self._oldest_first()
+        cells = keys.table([each.key for each in held])
+        rows = [CacheRow(row, e.hits, e.code()) for row, e in zip(cells, held, strict=True)]
         return CacheTable(self._name, rows)
 
     def _cached_only(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -14,13 +14,23 @@ def read(*names: str) -> str:
     return "\n".join((_STATIC / name).read_text(encoding="utf-8") for name in names)
 
 
-def script(entry: str) -> str:
-    """One module that holds all the others, and runs `widget.js` or `standalone.js`."""
+def _loading(entry: str) -> str:
     sources = {
         each.name: read(each.name) for each in _STATIC.iterdir() if each.name.endswith(".js")
     }
     arguments = json.dumps([sources, entry]).replace("<", "\\u003c")
-    return f"{read('loader.js')}\nexport default (await load(...{arguments})).default;"
+    return f"await load(...{arguments})"
+
+
+def page_script() -> str:
+    """One module that holds all the others."""
+    return f"{read('loader.js')}\n{_loading('standalone.js')};"
+
+
+def widget_script() -> str:
+    """The others load only when it is drawn, since anywidget gives a module 2 s to load."""
+    render = f"async (view) => ({_loading('widget.js')}).render(view)"
+    return f"{read('loader.js')}\nexport default {{ render: {render} }};"
 
 
 def styles() -> str:

@@ -24,7 +24,6 @@ from inspector.views.markup import (
     table,
 )
 from inspector.views.panels.schemas import schema_pair
-from inspector.views.requests import RequestHandler
 
 _MOST_LINES = 400
 
@@ -103,14 +102,19 @@ def _became(before: Stage, after: Stage) -> Element:
 
 def _browser(stage: Stage) -> dict[str, Any]:
     """The linked panes, for a graph whose groups must be opened."""
+    from inspector.views.references import reference
     from inspector.views.widget_group import WidgetGroup, widget_bundle
 
     sides = {name: replace(side, name=name) for name, side in _sides(stage).items()}
     compilation = Compilation(stage.name, stage.name, sources=stage.sources)
     compilation._add_step(lambda detail: detail.stages.update(sides))
     journal = Journal(compilations=[compilation])
-    handler = RequestHandler(journal, lambda _, name: "stage" + ".before" * (name != stage.name))
-    return widget_bundle(WidgetGroup(journal, handler).widget("graph"))
+    group = WidgetGroup(
+        journal,
+        lambda: reference(stage, "stage"),
+        lambda _, name: ".before" * (name != stage.name),
+    )
+    return widget_bundle(group.widget("graph"))
 
 
 def _code(text: str, language: str) -> Element:

@@ -58,7 +58,7 @@ def page(journal: Journal) -> str:
             html(el("main", el("noscript", el("pre", report(journal))))),
             html(el("script", _packed(table), type="application/octet-stream", id="common")),
             *map(html, data),
-            f'<script type="module">{assets.script("standalone.js")}</script>\n</body>\n</html>\n',
+            f'<script type="module">{assets.page_script()}</script>\n</body>\n</html>\n',
         ]
     )
 

@@ -11,6 +11,7 @@ from html import escape
 from typing import Any
 
 from inspector.model import Location
+from inspector.observe.cells import as_typed
 
 Element = list[Any]
 Child = Element | str | None
@@ -66,7 +67,7 @@ def quoted(location: Location | None) -> Child:
     """A location, followed by the text of its line."""
     if location is None:
         return None
-    return el("span", place(location), " ", location.code and el("code", location.code))
+    return el("span", place(location), " ", location.code and el("code", as_typed(location.code)))
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[Child]], most: int = 500) -> Element:
@@ -97,7 +98,9 @@ def html(child: Child) -> str:
     tag, attributes, *children = child
     if tag == "button":
         # Nothing answers a click on a static page.
-        tag, attributes = "span", {k: attributes[k] for k in ("class", "style") if k in attributes}
+        attributes = {k: attributes[k] for k in ("class", "style") if k in attributes}
+        # With its styles dropped, a finding needs a block of its own to begin a line.
+        tag = "div" if attributes.get("class") == "ci-finding" else "span"
     opening = tag + "".join(f' {name}="{html(value)}"' for name, value in attributes.items())
     if tag == "img":
         return f"<{opening}>"

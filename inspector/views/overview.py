@@ -19,17 +19,18 @@ _TONES = dict.fromkeys(["error", "failed_node", "differs_from_eager"], "error")
 _TONES |= dict.fromkeys(["recompile_limit", "near_limit", "uncompiled", "ignored_hook"], "eager")
 
 
-def summary(journal: Journal) -> list[Element]:
+def summary(journal: Journal, static: bool = False) -> list[Element]:
+    """A `static` one may be read long after, and so never says that it is live."""
     if wording.is_empty(journal):
-        waiting = journal.live and journal.origin == "live"
         head, rest = wording.empty_text(journal)
         example = "@torch.compile\ndef wave(signal):\n    return signal.sin() + 1\n\n"
         example += "wave(torch.ones(4))"
+        is_stuck = rest == wording.HOW_TO_START
         top = el(
             ".empty",
-            el("b", "Waiting for a compiled call." if waiting else head),
+            el("b", head),
             prose(rest, "p.dim"),
-            el("pre.pre", example) if journal.origin == "live" and not waiting else None,
+            el("pre.pre", example) if is_stuck else None,
         )
     else:
         outcomes = wording.tally(list(journal.calls.runs))
@@ -37,13 +38,13 @@ def summary(journal: Journal) -> list[Element]:
             ".totals",
             el("b", wording.headline(journal)),
             *(chip(text, outcome) for outcome, text in outcomes.items()),
-            chip("● live") if journal.live else None,
+            chip("so far" if static else "● live") if journal.live else None,
             el("span.dim.end", wording.setting(journal)),
         )
     now = time.monotonic()
     compiling = [
         el(".compiling", el("span.spinner"), "Compiling ", el("code", name), f" for {seconds} s")
-        for name, began in dict(journal.compiling).items()
+        for name, began in ({} if static else dict(journal.compiling)).items()
         for seconds in [int(now - began)]
     ]
     notes = [prose(note, "p.note") for note in journal.notes]
@@ -62,9 +63,20 @@ def findings_list(findings: Sequence[Finding], journal: Journal) -> list[Element
             el("span.says", prose(finding.message), " ", prose(finding.fix, "span.dim")),
             el("span.dim.cost", wording.duration(finding.seconds) if finding.seconds else ""),
         )
+        site = next(
+            (s for s in journal.breaks if s.location and s.location == finding.location), None
+        )
+        is_break = site is not None and finding.kind in ("graph_break", "uncompiled")
         if finding.compilation in known:
-            at = {"call": first_calls.get(finding.compilation), "compilation": finding.compilation}
-            rows.append(button("finding", at, *parts))
+            at: dict[str, object] = {
+                "call": first_calls.get(finding.compilation),
+                "compilation": finding.compilation,
+            }
+            if is_break and finding.location:
+                at |= {"file": finding.location.file, "line": finding.location.line}
+            rows.append(button("finding", at, *parts, data_tab="graph" * is_break))
+        elif is_break:
+            rows.append(button("finding", {}, *parts, data_tab="breaks"))
         else:
             rows.append(el(".finding", *parts))
     if len(rows) > _FINDINGS_OPEN + 1:

@@ -7,6 +7,7 @@ the HTML file holds the answers to all of them.
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +25,9 @@ from inspector.views.panels.base import DROPPED, TABS, tabs
 Request = list[Any]
 
 _MOST_OPEN = 6
+_MOST_SEARCHED = 12
+# Every graph of a PyTensor function has these stages whole.
+_BEFORE_SPLITTING = ("pytensor", "rewritten", "funcified")
 
 
 class RequestHandler:
@@ -32,11 +36,12 @@ class RequestHandler:
     ) -> None:
         """`expression` gives the code that fetches a stage, from a compilation's index."""
         self.journal = journal
-        self._expression = expression or stage_expression
+        self._expression = expression or (lambda index, stage: "")
         self._linked: OrderedDict[str, Linked] = OrderedDict()
         self._lock = threading.RLock()
         self._state: object = None
         self._revision = 0
+        self._default: str | None = None
 
     def overview(self) -> dict[str, Any]:
         """All that is shown before any question is asked. Its size does not grow with calls."""
@@ -47,7 +52,7 @@ class RequestHandler:
         ids = [each.id for each in compilations if not each.dropped]
         worst = [each.compilation for each in found if each.compilation in ids]
         newest = [each.id for each in compilations if each.causes and not each.dropped][-1:]
-        shown = next(iter(worst or newest or ids), None)
+        shown = self._default = next(iter(worst or newest or ids), None)
         all_lanes = lanes(journal)
         first_call = first_calls.get(shown) if shown else 0 if all_lanes else None
         return {
@@ -68,6 +73,13 @@ class RequestHandler:
             "counts": {tab.name: tab.count(journal) for tab in tabs("recording")},
             "default": {"call": first_call, "compilation": shown},
         }
+
+    def selected(self, selection: dict[str, Any]) -> str | None:
+        """The id of the compilation that a selection shows."""
+        name, index = selection.get("compilation"), selection.get("call")
+        if name is not None or index is None:
+            return self._default if name is None else name
+        return overview.featured(self.journal.calls[index], index, overview.built_by(self.journal))
 
     def _revise(self, compilations: list[Compilation]) -> int:
         """A number that changes when earlier answers may no longer hold."""
@@ -106,15 +118,37 @@ class RequestHandler:
                 return lay_out(linked.dots[known], stop)
             case ["text", name, stage, file, int(page)]:
                 return self.linked(name).listing(stage, file).page(page)
+            case ["node", name, stage, node] if stage in _BEFORE_SPLITTING:
+                return self._across_graphs(name, lambda linked: linked.node(stage, node))
             case ["node", name, stage, node]:
                 return self.linked(name).node(stage, node)
             case ["line", name, file, int(line)]:
-                return self.linked(name).line(file, line)
+                return self._across_graphs(name, lambda linked: linked.line(file, line))
             case ["search", name, stage, query]:
                 return self.linked(name).search(stage, query)
             case ["index", name, stage]:
                 return self.linked(name).index(stage)
         raise InspectorError(f"the dashboard has no answer to {request!r}")
+
+    def _across_graphs(self, name: str, find: Callable[[Linked], dict[str, Any]]) -> dict[str, Any]:
+        """Names another graph of the same call, if that is the one that computes what was found."""
+        found, own = find(self.linked(name)), self.compilation(name)
+        is_break = own.ends_at and (own.ends_at.file, own.ends_at.line) in found["lines"]
+        if "dynamo" in found["marks"] or (is_break and not own.generated):
+            return found
+        calls = (run.call for run in list(self.journal.calls.runs))
+        together = next((c.compilations for c in calls if own in c.compilations), None)
+        peeked = self.journal.compilations if self.journal.origin == "peek" else []
+        for other in (together or peeked)[:_MOST_SEARCHED]:
+            if other is not own and other.generated == own.generated:
+                with suppress(KeyError):
+                    if "dynamo" in find(self.linked(other.id))["marks"]:
+                        return found | {"elsewhere": other.id}
+        return found
+
+    def revise(self) -> None:
+        """Has the browser forget its answers."""
+        self._revision += 1
 
     def compilation(self, name: str) -> Compilation:
         found = self.journal.compilation(name)
@@ -186,7 +220,3 @@ class RequestHandler:
             else:
                 yield ["graph", name, pane, ""]
                 yield ["layout", linked.graph(pane, "")["layout"], name, pane, ""]
-
-
-def stage_expression(index: int, stage: str, recording: str = "rec") -> str:
-    return f"{recording}.compilations[{index}].stages[{stage!r}]"

@@ -2,13 +2,13 @@
 
 import json
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import anywidget
 import traitlets
 
 from inspector.errors import InspectorError
-from inspector.model import Journal
 from inspector.views import assets
 from inspector.views.markup import to_json
 from inspector.views.requests import Request, RequestHandler
@@ -26,7 +26,7 @@ _SELECTION_KEYS = {
 class Dashboard(anywidget.AnyWidget):
     """`selection` may hold `call`, `compilation`, and `stage` with `node` or `file` with `line`."""
 
-    _esm = assets.script("widget.js")
+    _esm = assets.widget_script()
     _css = assets.styles()
 
     selection = traitlets.Dict().tag(sync=True)
@@ -36,21 +36,27 @@ class Dashboard(anywidget.AnyWidget):
     _opening = traitlets.Dict().tag(sync=True)
     #: The class of the static copy that this widget hides while it is shown.
     _replaces = traitlets.Unicode().tag(sync=True)
+    #: That copy, once it has changed. A page that was reloaded no longer hears of updated outputs.
+    _copy = traitlets.Dict().tag(sync=True)
 
-    def __init__(self, handler: RequestHandler, **traits: object) -> None:
-        self._handler = handler
+    def __init__(
+        self, handler: RequestHandler, show: Callable[["Dashboard"], None], **traits: object
+    ) -> None:
+        self._handler, self._show = handler, show
         self._layouts: dict[str, threading.Event] = {}
         super().__init__(**traits)
         self.on_msg(self._receive)
 
     @traitlets.validate("selection")
     def _checked(self, proposal: Any) -> dict[str, Any]:
-        check_selection(proposal["value"], self._handler.journal)
+        check_selection(proposal["value"], self._handler)
         return dict(proposal["value"])
 
     def _receive(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
         if stop := self._layouts.get(message.get("stop", "")):
             stop.set()
+        if message.get("resend"):
+            self.send_state(["_overview", "_copy"])
         if "request" not in message:
             return
         ticket, request = message["ticket"], message["request"]
@@ -72,6 +78,9 @@ class Dashboard(anywidget.AnyWidget):
             self._layouts.pop(ticket, None)
         self.send(sendable(reply | {"ticket": ticket}))
 
+    def _ipython_display_(self, **_: object) -> None:
+        self._show(self)
+
     def __repr__(self) -> str:
         return f"<{self._panel} view of a recording>"
 
@@ -80,7 +89,8 @@ def sendable(data: dict[str, Any]) -> dict[str, Any]:
     return dict(json.loads(to_json(data)))
 
 
-def check_selection(selection: dict[str, Any], journal: Journal) -> None:
+def check_selection(selection: dict[str, Any], handler: RequestHandler) -> None:
+    journal = handler.journal
     for key, value in selection.items():
         if key not in _SELECTION_KEYS:
             raise InspectorError(
@@ -96,12 +106,13 @@ def check_selection(selection: dict[str, Any], journal: Journal) -> None:
         )
     if ("node" in given and "stage" not in given) or ("line" in given) != ("file" in given):
         raise InspectorError("in a selection, 'node' goes with 'stage', and 'file' with 'line'")
-    if "compilation" not in given:
+    if not given & {"compilation", "stage"}:
         return
-    compilation = journal.compilation(selection["compilation"])
+    name = handler.selected(selection)
+    compilation = journal.compilation(name)
     if compilation is None:
         known = ", ".join(each.id for each in journal.compilations[:20]) or "none"
-        raise InspectorError(f"there is no compilation {selection['compilation']!r}; ids: {known}")
+        raise InspectorError(f"there is no compilation {name!r}; ids: {known}")
     if "stage" in given and selection["stage"] not in compilation.stages:
         known = ", ".join(compilation.stages) or "none"
         raise InspectorError(f"there is no stage {selection['stage']!r}; stages: {known}")

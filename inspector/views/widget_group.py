@@ -5,7 +5,7 @@ import threading
 import time
 import uuid
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -15,13 +15,12 @@ from IPython.display import DisplayHandle, display
 from inspector.errors import InspectorError
 from inspector.model import Journal
 from inspector.observe import hub
-from inspector.views import assets, wording
+from inspector.views import static_copy, wording
 from inspector.views.graph.layout import LayoutError
-from inspector.views.graph.static_image import static_image
-from inspector.views.markup import Child, el, encodable
 from inspector.views.panels.base import tabs
+from inspector.views.references import after_each_cell
 from inspector.views.report import report
-from inspector.views.requests import RequestHandler, stage_expression
+from inspector.views.requests import RequestHandler
 from inspector.views.widget import Dashboard, check_selection, sendable
 
 VIEWS = ("summary", "findings", "calls", "stages", *(t.name for t in tabs() if not t.with_stages))
@@ -36,16 +35,24 @@ _MOST_LOAD = 0.05
 
 
 class WidgetGroup:
-    def __init__(self, journal: Journal, handler: RequestHandler | None = None) -> None:
+    def __init__(
+        self,
+        journal: Journal,
+        reference: Callable[[], str] = str,
+        steps: Callable[[int, str], str] = ".compilations[{}].stages[{!r}]".format,
+    ) -> None:
+        """`reference` gives the code for what is shown, and `steps` the way on to a stage."""
         self._journal = journal
-        self._handler = handler or RequestHandler(journal, self._expression)
+        self._handler = RequestHandler(journal, self._expression)
+        self._reference, self._steps = reference, steps
+        #: The reference that the browser was last given.
+        self._given: str | None = None
         self._widgets: list[Dashboard] = []
         self._selection: dict[str, Any] = {}
         self._overview: dict[str, Any] = {}
-        self._name = f"snapshot-{uuid.uuid4().hex[:12]}"
-        #: The static copies that were shown while the recording was open.
-        self._snapshots: list[DisplayHandle] = []
-        self._snapshot_of: dict[str, Any] = {}
+        #: The outputs that hold each widget's static copy, and what those copies were made from.
+        self._copies: dict[Dashboard, list[DisplayHandle]] = {}
+        self._copied: object = None
         self._lock = threading.RLock()
         self._ticking = False
 
@@ -58,16 +65,17 @@ class WidgetGroup:
         with self._lock:
             self.refresh()
             try:
-                check_selection(self._selection, self._journal)
+                check_selection(self._selection, self._handler)
             except InspectorError:
                 self._share({"new": {}})  # Its compilation has been let go since.
             widget = Dashboard(
                 self._handler,
+                self.show,
                 selection=self._selection,
                 _panel=panel,
                 _overview=self._overview,
                 _opening=self._opening() if panel in ("dashboard", "stages") else {},
-                _replaces=self._name if panel == "dashboard" else "",
+                _replaces=f"snapshot-{uuid.uuid4().hex[:12]}",
             )
             widget.observe(self._share, "selection")
             self._widgets.append(widget)
@@ -81,18 +89,21 @@ class WidgetGroup:
                 self._ticking = True
                 threading.Thread(target=self._tick, daemon=True).start()
 
-    def show(self) -> None:
-        """Two outputs: a static copy that outlives the kernel, and the widget that hides it."""
+    def show(self, widget: Dashboard | None = None, within: Any = None) -> None:
+        """Two outputs: a static copy that outlives the kernel, and the widget that hides it.
+
+        `within` is a box that holds the widget, and is displayed in its place.
+        """
         formatter = getattr(get_ipython(), "display_formatter", None)
         if formatter is None or "text/html" not in formatter.active_types:
-            print(report(self._journal))
+            print(report(self._journal) if widget is None else repr(within or widget))
             return
         with _contained(self._journal):
-            widget = self.widget()
-            handle = display(self._snapshot(), raw=True, display_id=self._journal.live or None)
-            if handle is not None:
-                self._snapshots.append(handle)
-            _display(widget)
+            widget = widget or self.widget()
+            handle = display(self._copy(widget), raw=True, display_id=True)
+            self._copies.setdefault(widget, []).append(handle)
+            self._copied = self._copy_source() if len(self._copies) == 1 else self._copied
+            _display(widget, within)
 
     @contextmanager
     def live(self, at_once: bool) -> Iterator[None]:
@@ -104,7 +115,7 @@ class WidgetGroup:
             finally:
                 with _contained(self._journal):
                     self.refresh()
-                    self._refresh_snapshots()
+                    self.refresh_copies()
             return
         shown: list[tuple[Dashboard, DisplayHandle]] = []
 
@@ -140,6 +151,8 @@ class WidgetGroup:
             self._selection = change["new"]
             for widget in list(self._widgets):
                 widget.selection = self._selection
+            with _contained(self._journal):
+                self.refresh_copies()
 
     def _tick(self) -> None:
         snapshot_at = time.monotonic()
@@ -157,7 +170,7 @@ class WidgetGroup:
                     pause = max(TICK, min((time.thread_time() - began) / _MOST_LOAD, 10))
                 is_due = time.monotonic() - snapshot_at > _SNAPSHOT_EVERY
                 if is_last or (is_due and not self._journal.compiling):
-                    self._refresh_snapshots()
+                    self.refresh_copies()
                     snapshot_at = time.monotonic()
                 if is_last:
                     return
@@ -168,11 +181,22 @@ class WidgetGroup:
         lists = (journal.calls, journal.breaks, journal.notes, journal.reported, journal.compiling)
         return journal.live, *map(len, lists), [each.seconds for each in journal.compilations]
 
-    def _refresh_snapshots(self) -> None:
-        if self._snapshots and self._snapshot_of != self._overview:
-            bundle = self._snapshot()
-            for handle in self._snapshots:
-                handle.update(bundle, raw=True)
+    def _copy_source(self) -> object:
+        selected = self._handler.selected(self._selection)
+        return self._overview, selected, self._selection.get("stage")
+
+    def refresh_copies(self) -> None:
+        if self._copies and self._copied != (source := self._copy_source()):
+            self._copied = source
+            for widget, handles in list(self._copies.items()):
+                widget._copy = bundle = self._copy(widget)
+                for handle in filter(None, handles):
+                    handle.update(bundle, raw=True)
+
+    def _copy(self, widget: Dashboard) -> dict[str, str]:
+        selection = self._selection | {"compilation": self._handler.selected(self._selection)}
+        panel, name = widget._panel, widget._replaces
+        return static_copy.bundle(self._handler, self._overview, panel, selection, name)
 
     def _opening(self) -> dict[str, Any]:
         answers = []
@@ -181,45 +205,28 @@ class WidgetGroup:
                 answers.append([request, self._handler.answer(request)])
         return sendable({"revision": self._overview["revision"], "answers": answers})
 
-    def _snapshot(self) -> dict[str, str]:
-        self._snapshot_of = overview = self._overview
-        parts: list[Child] = [
-            el(".section.summary", *overview["summary"]),
-            el(".section.findings", *overview["findings"]),
-            el(".section.lanes", *overview["lanes"]),
-        ]
-        compilation = self._journal.compilation(overview["default"]["compilation"])
-        drawable = [s for s in compilation.stages.values() if s.nodes] if compilation else []
-        if compilation and drawable:
-            stage = next((s for s in drawable if s.name in ("rewritten", "aten")), drawable[0])
-            caption = f"{compilation.function}, compilation {compilation.id}, stage {stage.name}"
-            parts.append(el(".section", el("p.dim", caption), el(".figure", static_image(stage))))
-            parts.append(el(".section.dim", "A static copy. Run the cell to explore it."))
-        return {
-            "text/html": assets.static_html(*parts, name=f"snapshot.{self._name}"),
-            "text/plain": encodable(wording.totals(self._journal)),
-        }
-
     def _expression(self, index: int, stage: str) -> str:
-        shell = get_ipython()
-        names = [
-            name
-            for name, value in list(shell.user_ns.items() if shell else ())
-            if type(value).__module__ == "inspector.recording"
-            and getattr(value, "_journal", None) is self._journal
-            and not name.startswith("_")
-        ]
-        return stage_expression(index, stage, *names[:1])
+        if self._given is None:
+            after_each_cell(self._check_reference)
+        self._given = self._reference()
+        return self._given and self._given + self._steps(index, stage)
+
+    def _check_reference(self) -> None:
+        """A cell may have bound the name to something else, or made a newer recording."""
+        if self._given != (now := self._reference()):
+            self._given = now
+            self._handler.revise()
+            self.refresh()
 
 
-def widget_bundle(widget: Dashboard) -> dict[str, Any]:
+def widget_bundle(widget: Any) -> dict[str, Any]:
     return {WIDGET_MIME: {"model_id": widget.model_id, "version_major": 2, "version_minor": 1}}
 
 
-def _display(widget: Dashboard, **options: Any) -> Any:
+def _display(widget: Dashboard, within: Any = None, **options: Any) -> Any:
     """Colab needs the widget's metadata, and adds it by itself only on the kernel's thread."""
     _, metadata = widget._repr_mimebundle_() or ({}, {})
-    return display(widget_bundle(widget), raw=True, metadata=metadata, **options)
+    return display(widget_bundle(within or widget), raw=True, metadata=metadata, **options)
 
 
 def _in_kernel() -> bool:

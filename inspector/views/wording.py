@@ -45,6 +45,12 @@ def is_empty(journal: Journal) -> bool:
 
 def empty_text(journal: Journal) -> tuple[str, str]:
     """That there is nothing to show, and what to do about it."""
+    if journal.origin == "live" and journal.compiling:
+        return "The first call is under way.", ""
+    if journal.origin == "live" and journal.live:
+        return "Waiting for a compiled call.", "Each one shows here until the recording ends."
+    if journal.raised:
+        return EMPTY, f"The recorded code ended early, with `{journal.raised}`."
     return {
         "peek": ("Nothing is compiled yet.", "Call it once, then look again."),
         "explore": ("Nothing has run yet.", "Each press of Run adds a call here."),

@@ -205,7 +205,8 @@ def check():
 def predict():
     compiled = torch.compile(lambda x: x + 1, backend="eager")
     compiled(X)
-    return inspector.would_recompile(compiled, X)
+    recurrent = torch.compile(torch.nn.GRU(4, 4), backend="eager")
+    return inspector.would_recompile(compiled, X), inspector.would_recompile(recurrent, X)
 
 
 def functional_op():

@@ -146,7 +146,10 @@ def test_errors_appear_in_the_widget():
     driver = Driver(Net(), torch.ones(2, 3))
     driver.set("dim 1", 4)
     assert driver.run("will compile").outcome == "error"
-    assert "Error" in driver.text
+    assert driver.text.count("mat1 and mat2 shapes cannot be multiplied (2x4 and 3x3)") == 1
+    assert "will fail" in driver.text
+    assert "FakeTensor" not in driver.text + str(driver.widget.recording)
+    assert not driver.widget.recording.findings
     driver.set("dim 1", -1)
     assert "will fail" in driver.text and "negative size" in driver.text
     driver.set("dim 1", 10**12)

@@ -303,3 +303,12 @@ def test_long_work_draws_a_progress_bar_in_a_terminal_only(data, monkeypatch, ca
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     inspector.load(data / "torch-2.13.log.gz")
     assert "Reading" in capsys.readouterr().err
+
+
+@portable
+def test_a_log_that_gives_no_reasons(data):
+    rec = inspector.load(data / "torch-2.4.log.gz")
+    gate = [call for call in rec.calls if call.function == "gate"]
+    assert [call.outcome for call in gate] == ["compile", "recompile"]
+    assert {"dtype", "shape"} <= {cause.kind for cause in gate[1].causes}
+    assert (rec.breaks[0].function, rec.breaks[0].location.line) == ("gate", 22)

@@ -49,7 +49,7 @@ def findings(journal: Journal, groups: list[Group], told: list[Break]) -> Iterat
 
 def _finding(journal: Journal, site: Break, caused: Group | None) -> Finding:
     remedy = BreakRemedy.of(site, journal.is_generated(site.function))
-    fix, seconds, shown = str(remedy), 0.0, ""
+    fix, seconds, shown = str(remedy), 0.0, journal.compilation_at(site)
     if site.skipped:
         kind, seconds = "uncompiled", journal.eager_seconds(site.function)
         message = (
@@ -65,10 +65,10 @@ def _finding(journal: Journal, site: Break, caused: Group | None) -> Finding:
             f" The code that it splits off recompiled{f' {count} times' * (count > 1)}: "
             f"{changes_text(journal, site.function, caused.history)}."
         )
-        seconds, shown = seconds + caused.seconds, first.id
+        seconds, shown = seconds + caused.seconds, first
         vary = any((c.kind, c.use) == (CauseKind.SHAPE, Use.OTHER) for c in caused.history)
         if vary and not first.dynamic and isinstance(remedy, NoKnownFix):
             fix += (
                 f" {compile_dynamic(first.caller or Caller())}, to spare the recompiles for sizes."
             )
-    return Finding(kind, message, fix, seconds, site.location, shown)
+    return Finding(kind, message, fix, seconds, site.location, shown.id if shown else "")

@@ -8,7 +8,7 @@ from inspector.analysis.findings.changes import changes_text
 from inspector.analysis.findings.roots import Group
 from inspector.analysis.remedies.base import Change, NoKnownFix, Remedy, listed, remedy_for
 from inspector.analysis.remedies.others import AcceptEachModule, AcceptSharedCache
-from inspector.model import Cause, CauseKind, Finding, Journal, Part, Role, Use
+from inspector.model import Cause, CauseKind, Compilation, Finding, Journal, Part, Role, Use
 
 _STRUCTURE = (CauseKind.TYPE, CauseKind.CONTAINER, CauseKind.IDENTITY)
 # One piece of advice can list several of these.
@@ -64,7 +64,7 @@ def _finding(journal: Journal, alike: list[Group]) -> Finding:
     first, sentences = alike[0], []
     for function in dict.fromkeys(group.function for group in alike):
         groups = [group for group in alike if group.function == function]
-        count = len({each for group in groups for each in group.compilations})
+        count = _times(journal, {each for group in groups for each in group.compilations})
         history = [cause for group in groups for cause in _leading_first(group)]
         why = " for other modules of its class" * first.instances
         sentences.append(
@@ -74,6 +74,19 @@ def _finding(journal: Journal, alike: list[Group]) -> Finding:
     seconds, shown, leading = sum(g.seconds for g in alike), first.compilations[0], _leading(first)
     message = " ".join(sentences)
     return Finding(_kind(leading), message, _advice(alike), seconds, leading[0].location, shown.id)
+
+
+def _times(journal: Journal, compilations: set[Compilation]) -> int:
+    """PyTensor's function is one to its user, however many graphs a call of it rebuilds."""
+    if not all(each.generated for each in compilations):
+        return len(compilations)
+    built = (run.call for run in journal.calls.runs if run.call.outcome.builds)
+    seen: set[Compilation] = set()
+    calls = 0
+    for call in built:
+        calls += not compilations.isdisjoint(set(call.compilations) - seen)
+        seen.update(call.compilations)
+    return calls
 
 
 def _advice(alike: list[Group]) -> str:

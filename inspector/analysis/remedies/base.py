@@ -46,6 +46,11 @@ class Change:
         return self.compilation.generated
 
     @property
+    def on_jax(self) -> bool:
+        """Advice is for torch, unless it has this among its conditions."""
+        return self.compilation.backend == "jax"
+
+    @property
     def dynamic(self) -> bool | None:
         return self.compilation.dynamic
 
@@ -141,7 +146,7 @@ class CauseRemedy(Remedy):
 
     @classmethod
     def of(cls, change: Change) -> Self | None:
-        for fact, wanted in cls._conditions.items():
+        for fact, wanted in ({"on_jax": False} | cls._conditions).items():
             if getattr(change, fact) not in (wanted if isinstance(wanted, tuple) else [wanted]):
                 return None
         facts = {each.name: getattr(change, each.name) for each in fields(cls)}

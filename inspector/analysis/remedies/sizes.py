@@ -49,7 +49,7 @@ class _Marks:
 
 
 class PadPyTensorInput(CauseRemedy, kind=SHAPE, generated=True):
-    wording = "Pad `{target}` to one shape, or on torch build with `inspector.mode(dynamic=True)`."
+    wording = "Pad `{target}` to one shape, or build with `inspector.mode(dynamic=True)`."
 
 
 class PadForJit(CauseRemedy, kind=SHAPE, use=Use.SPECIALIZED):

@@ -1,5 +1,6 @@
 """Which `__torch_function__` handlers dynamo offered each operation to, and what came of it."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial, wraps
@@ -35,6 +36,8 @@ _END_GRAPH = Private("torch._dynamo.output_graph", "OutputGraph.compile_subgraph
 
 # The log hangs on dynamo's graph, so that it goes when an abandoned attempt does.
 _LOG = "_inspector_offers"
+# These nodes only give a result its class back, or take a part of it.
+_WRAPPING = ("as_subclass", "getitem")
 
 
 @dataclass
@@ -48,6 +51,26 @@ class _Offer:
     start: Any
     declined: bool = False
     nodes: list[Any] = field(default_factory=list)
+    #: The offers that its handler made in turn.
+    inner: list["_Offer"] = field(default_factory=list)
+
+    def became(self) -> tuple[str, ...]:
+        handled = [each for each in self.inner if each.nodes and not each.declined]
+        first = {each.nodes[0]: each.op for each in handled}
+        theirs = {node for each in handled for node in each.nodes}
+        own = (node for node in self.nodes if node in first or node not in theirs)
+        ops = [first.get(node) or getattr(node.target, "__name__", node.target) for node in own]
+        ops = [str(op) for op in ops if op not in _WRAPPING]
+        return () if list(map(_stem, ops)) in ([], [_stem(self.op)]) else tuple(ops)
+
+
+def _stem(op: str) -> str:
+    """Equal for an operator's spellings, such as `__radd__`, `add_` and `aten.add.Tensor`."""
+    name = op.split(".")[1 if op.count(".") == 2 else 0].strip("_")
+    plain = re.fullmatch(
+        r"[ri]?(?:true)?(add|sub|mul|div|pow|matmul|mod|floordiv|and|or|xor)", name
+    )
+    return plain[1] if plain else name
 
 
 @dataclass
@@ -117,6 +140,8 @@ def _begin(tx: Any, op: str, handler: type, kind: str) -> _Offer:
     start = next(iter(reversed(tx.output.root_tracer.graph.nodes)), None)
     offer = _Offer(op, handler, kind, location, len(log.running), start)
     log.offers.append(offer)
+    if log.running:
+        log.running[-1].inner.append(offer)
     return offer
 
 
@@ -199,5 +224,6 @@ def _deliver(sink: Sink, output: Any) -> None:
                 offer.kind,
                 offer.depth,
                 tuple(node.name for node in offer.nodes if node in kept),
+                offer.became(),
             )
             sink(attempt, dispatch)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from inspector.compat.torch import node_stacks
 from inspector.compat.torch.private import schema_of
 from inspector.observe import sources
 from inspector.observe.upstream import Private
@@ -38,7 +39,8 @@ def snapshot(artifacts: Artifacts, stage: str, graph_module: Any) -> None:
             facts[f"{prefix}.{node.name}".lstrip(".")] = known
     if stage == "dynamo":
         traces = {each.stack_trace for each in facts.values()}
-        chosen = (sources.users_frame(frames(trace)) for trace in traces)
+        stacks = list(map(frames, traces))
+        chosen = [*map(sources.users_frame, stacks), *(stack[0] for stack in stacks if stack)]
         artifacts.keep_sources({frame[0] for frame in chosen if frame})
 
 
@@ -51,7 +53,7 @@ def _dynamo_facts(node: Any) -> NodeFacts:
         return NodeFacts(source=source, is_parameter=is_parameter)
     modules = meta.get("nn_module_stack")
     innermost = next(reversed(modules.values()))[0] if modules else ""
-    return NodeFacts(meta.get("stack_trace") or "", innermost)
+    return NodeFacts(meta.get("stack_trace") or node_stacks.printed(node), innermost)
 
 
 def scheduler_origins() -> dict[str, tuple[str, ...]]:

@@ -37,6 +37,7 @@ disabled = Private("torch._dynamo.config", "disable")
 stance = Private("torch._dynamo.eval_frame", "_stance.stance")
 recompile_limit = Private("torch._dynamo.config", "recompile_limit")
 accumulated_limit = Private("torch._dynamo.config", "accumulated_recompile_limit")
+allow_rnn = Private("torch._dynamo.config", "allow_rnn")
 patch_dynamo = Private("torch._dynamo.config", "patch")
 patch_inductor = Private("torch._inductor.config", "patch")
 #: Which sizes dynamo has seen vary. It is keyed by file and line, so a copy of code shares it.

@@ -4,13 +4,15 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from inspector.model import Cause, Journal, Limit, Location, Outcome
+from inspector.model import Break, BreakKind, Cause, Journal, Limit, Location, Outcome
 from inspector.observe.hub import OpenCall
 from inspector.observe.sources import caller_of, in_package, library_of
 from inspector.torch_trace.assembler import Compile, Frame
 from inspector.torch_trace.log.causes import explain
 from inspector.torch_trace.parsers.stacks import plain_function, resumed_name
 from inspector.torch_trace.splits import Splits
+
+_UNTOLD = "This version of torch does not log the reason."
 
 
 @dataclass(slots=True)
@@ -56,7 +58,7 @@ class CallGrouper:
         if compile_.id.endswith("/0"):
             self._entries.pop(compile_.frame, None)
         earlier, compilation = self._entries.setdefault(compile_.frame, []), compile_.compilation
-        previous, causes = explain(compile_, earlier) if compile_.reasons else (None, [])
+        previous, causes = explain(compile_, earlier)
         if compile_.code is None and earlier:
             compile_.code, compile_.callers = earlier[-1].code, earlier[-1].callers
         # A compile that was refused has no guards to tell its class by.
@@ -70,12 +72,15 @@ class CallGrouper:
         causes = self._place(compile_, call, causes)
         # What a resumed frame is handed changes only because the call's inputs did.
         call.blame([each for each in causes if not (_resumes(compile_) and _echoes(each, call))])
+        if _resumes(compile_) and not call.broke_at:
+            self._add_untold_break(compile_, call)
         for site, stack in compile_.breaks:
             call.broke_at.update(stack)
             skipped = name if site.skipped else ""
             site = replace(site, function=call.function, skipped=skipped)
             self._journal.add_break(site)
             self._splits.add(site, stack)
+            compilation.ends_at = site.origin
         if compile_.refused_at is not None:
             limit = compile_.refused_at or len(earlier)
             self._journal.add_limit(Limit(name, limit, tuple(causes), compilation.limit_kind))
@@ -89,6 +94,15 @@ class CallGrouper:
         if compile_.artifacts.texts or call.error:
             self._keep(compile_, causes, previous)
             call.add(compilation, Outcome.RECOMPILE if causes else Outcome.COMPILE)
+
+    def _add_untold_break(self, compile_: Compile, call: _InferredCall) -> None:
+        """In an old log, a break may show only in the name of the frame that resumes after it."""
+        assert compile_.code is not None
+        at = compile_.code.file, int(compile_.code.name.rpartition("_")[2][:9])
+        if all(site.function != call.function for site in self._journal.breaks):
+            site = Break(BreakKind.OTHER, _UNTOLD, Location(*at), call.function)
+            self._journal.add_break(site)
+            self._splits.add(site, [at])
 
     def _place(self, compile_: Compile, call: _InferredCall, causes: list[Cause]) -> list[Cause]:
         """Notes who called, and tells the caller's arguments from the locals of inner frames."""
@@ -136,6 +150,7 @@ class CallGrouper:
         compilation.backend = "inductor" if {"inductor", "kernels"} & stages else ""
         compilation.location, compilation.causes = code and Location(*code[:2]), tuple(causes)
         compilation.previous = previous.compilation.id if previous in self._kept else None
+        compilation.dispatches_unseen = True
         compilation._guard_tree = artifacts.guard_tree
         self._kept.add(compile_)
         self._journal.compilations.append(compilation)

@@ -27,6 +27,8 @@ _SIZE = re.compile(r"([\w.\[\]']+?)\.size\(\)\[(\d{1,3})\]")
 
 def explain(new: Compile, earlier: Sequence[Compile]) -> tuple[Compile | None, list[Cause]]:
     """The nearest of the frame's earlier entries, and the causes against it."""
+    if not new.reasons:
+        return _without_reasons(new, earlier)
     by_id, lines = {each.id: each for each in earlier}, _lines(new)
     # Settings are checked first. With no new guards to compare, their failure hides the rest.
     vague = (CauseKind.OTHER,) if new.artifacts.guard_tree else (CauseKind.OTHER, *_SETTINGS)
@@ -41,6 +43,25 @@ def explain(new: Compile, earlier: Sequence[Compile]) -> tuple[Compile | None, l
     return found.entry, [replace(c, location=locate("", c.location)) for c in found.causes]
 
 
+def _without_reasons(
+    new: Compile, earlier: Sequence[Compile]
+) -> tuple[Compile | None, list[Cause]]:
+    """Older versions of torch log none, so only the guards can tell."""
+    built = [each for each in earlier if each.artifacts.texts][::-1][:_CANDIDATES]
+    lines = _lines(new)
+    misses = (Miss(old, causes := _changed(old, new, lines), not causes) for old in built)
+    if (found := nearest(misses)) is None:
+        return None, []
+    return found.entry, found.causes or [Cause.other("a guard that the log does not name")]
+
+
+def _changed(old: Compile | None, new: Compile, lines: dict[str, None]) -> list[Cause]:
+    if old is None or not new.artifacts.guard_tree:
+        return []
+    before, seen = _lines(old), (old.examples, new.examples)
+    return guard_changes(_only_in(before, lines), _only_in(lines, before), seen)
+
+
 def _lines(compile_: Compile) -> dict[str, None]:
     return dict.fromkeys(compile_.artifacts.guard_tree.split("\n"))
 
@@ -51,12 +72,7 @@ def _only_in(these: dict[str, None], others: dict[str, None]) -> list[RawGuard]:
 
 
 def _against(old: Compile | None, new: Compile, lines: dict[str, None], told: Cause) -> list[Cause]:
-    causes = []
-    if old is not None and new.artifacts.guard_tree:
-        before = _lines(old)
-        seen = old.examples, new.examples
-        causes = guard_changes(_only_in(before, lines), _only_in(lines, before), seen)
-    told = _sharpened(told, old, new)
+    causes, told = _changed(old, new, lines), _sharpened(told, old, new)
     return causes if any(_covers(cause, told) for cause in causes) else [told, *causes]
 
 

@@ -30,7 +30,8 @@ def parse_failure(
     where = Location(*at, quoted_code(own_part[-1], *at)) if at else None
     if found := _OPERATION.search(reason):
         sizes = re.findall(r"FakeTensor\(\.\.\.,[^()]*?size=\(((?:[^()]|\([^()]*\))*)\)", found[2])
-        shapes = tuple(f"({', '.join(map(_number, s.rstrip(',').split(', ')))})" for s in sizes)
+        numbers = (", ".join(map(_number, each.rstrip(",").split(", "))) for each in sizes)
+        shapes = tuple(f"({n}{',' * s.endswith(',')})" for n, s in zip(numbers, sizes, strict=True))
         return Failure(FailureKind.OPERATION, _words(found[3]), where, _operation(found[1]), shapes)
     if kind == "ConstraintViolationError":
         marks = dict.fromkeys(_MARKED.findall(reason.partition("\n")[0]))

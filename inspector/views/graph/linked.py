@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property
+from itertools import islice
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -18,8 +19,9 @@ from inspector.model import (
     NodeKind,
     Stage,
 )
+from inspector.observe.cells import as_typed
 from inspector.observe.privacy import shorten
-from inspector.observe.sources import is_installed
+from inspector.observe.sources import in_package, is_installed
 from inspector.views import wording
 from inspector.views.graph.listing import PAGE, Listing
 from inspector.views.graph.outline import Outline, short_op, title
@@ -164,6 +166,11 @@ class Linked:
         if home and (not places or home.file in reached):
             places.insert(0, home)
         labels = {}
+        if home and in_package(home.file, "torch") and places:
+            # A module of torch's own opens on its `forward`, and not on its innermost layer's.
+            stacks = (n.stack for stage in self.stages.values() for n in stage.nodes if n.stack)
+            places[:0] = (Location(*stack[0]) for stack in islice(stacks, 1) if home not in places)
+            home = None
         for location in [*places, *filter(None, [home])]:
             if location.file not in labels and self._lines(location.file):
                 labels[location.file] = location.label
@@ -192,7 +199,7 @@ class Linked:
             for site in self.breaks
             if site.location and site.location.file == file
         }
-        return Listing(self._lines(file), "source", targets, badges)
+        return Listing(list(map(as_typed, self._lines(file))), "source", targets, badges)
 
     def _describe(self, stage: Stage) -> dict[str, Any]:
         ops = [node for node in stage.nodes if node.kind == NodeKind.OP]
@@ -272,9 +279,10 @@ class Linked:
             "source": quoted(location),
             "note": node.note,
         }
-        fetch = f"{self._expression(stage)}.node({node.name!r})"
-        copy = el("button.tool", "copy", type="button", data_copy=fetch)
-        facts["python"] = el("span", el("code", fetch), " ", copy)
+        if holder := self._expression(stage):
+            fetch = f"{holder}.node({node.name!r})"
+            copy = el("button.tool", "copy", type="button", data_copy=fetch)
+            facts["python"] = el("span", el("code", fetch), " ", copy)
         tone = {"failed": "error", "fallback": "recompile"}.get(node.mark, "plain")
         return el(
             ".details",

@@ -33,18 +33,15 @@ def breaks(journal: Journal) -> list[Element]:
 
 def _break(site: Break, journal: Journal) -> Element:
     location = site.location
-    showing = [
-        each.id
-        for each in journal.compilations
-        if location and location.file in each.sources and each.function == site.function
-    ]
+    showing = journal.compilation_at(site)
+    is_linked = showing and location and location.file in showing.sources
     reason, _, more = site.reason.strip().partition("\n")
     return el(
         ".card",
         el(
             ".heading",
             chip(_BREAK_NAMES[site.kind], "plain" if site.internal else "eager"),
-            place(location, showing[0] if showing else None),
+            place(location, showing.id if showing and is_linked else None),
             prose(f"in `{site.function}`", "span.dim") if site.function else None,
             prose(f"caused by `{site.culprit}`") if site.culprit else None,
             el("span.dim", site.id) if site.id else None,

@@ -24,6 +24,9 @@ def dispatch(compilation: Compilation) -> list[Element]:
         stack.append(el("span.dim", "outermost first; the last is offered an op first"))
     if not compilation.dispatches:
         nothing = "No op was seen to be offered to a `__torch_function__` handler."
+        if compilation.dispatches_unseen:
+            nothing = "Dispatch was not observed: it shows only for a compile inside a recording."
+            stack = el("div")
         return [stack, message(DROPPED if compilation.dropped else nothing)]
     head = ["op", "offered to", "answer", "graph nodes", "at"]
     return [stack, table(head, _offers(compilation.dispatches, compilation.id))]
@@ -45,10 +48,19 @@ def _offers(dispatches: Sequence[Dispatch], compilation: str) -> list[list[Child
                     el("span.dim", f" {offer.handler_kind}"),
                     style=f"padding-left:{max(offer.depth - 1, 0)}em",
                 ),
-                chip("NotImplemented", "recompile") if offer.declined else chip("handled", "hit"),
+                _answer(offer),
                 el("span.chips", *(node_link(compilation, n, n) for n in offer.nodes[:12])),
                 None if is_same else place(offer.location, compilation),
             ]
         )
         last = offer
     return rows
+
+
+def _answer(offer: Dispatch) -> Element:
+    if offer.declined:
+        return chip("NotImplemented", "recompile")
+    if not offer.became:
+        return chip("handled", "hit")
+    ops = (el("code", short_op(op)) for op in offer.became[:8])
+    return el("span.chips", chip("changed it to", "compile"), *ops)

@@ -1,6 +1,6 @@
 """The Guards tab."""
 
-from inspector.model import Compilation, Guard
+from inspector.model import Compilation, Guard, Root
 from inspector.observe.privacy import shorten
 from inspector.views import wording
 from inspector.views.markup import (
@@ -25,6 +25,8 @@ def guards(compilation: Compilation) -> list[Element]:
     own = [guard for guard in compilation.guards if not guard.boilerplate]
     rest = [guard for guard in compilation.guards if guard.boilerplate]
     blamed = {name for cause in compilation.causes for name in (cause.name, *cause.also)}
+    if any(cause.path.root == Root.SETTING for cause in compilation.causes):
+        blamed.add("settings")
     if own:
         parts += [el("h4", "A call hits this entry only if"), _guard_table(own, blamed)]
     if rest:

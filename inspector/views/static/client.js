@@ -1,6 +1,15 @@
 // Asking the request handler, over the widget's messages.
 
+import { isConnected } from "./host.js";
+
 const MOST_REMEMBERED = 400;
+// A layout may take 20 s by itself.
+const PATIENCE_SECONDS = 25;
+export const GONE = "The kernel that made this has stopped. Run the cell again to explore it.";
+const SILENT = `The kernel has not answered for ${PATIENCE_SECONDS} s. It may be busy: this will fill in when it does.`;
+
+/** The request was sound, but the kernel did not take it up. */
+export class Unanswered extends Error {}
 
 export class Client {
   #model;
@@ -12,14 +21,48 @@ export class Client {
   #name = Math.random().toString(36).slice(2);
   #sent = 0;
 
-  constructor(model) {
+  #trouble = "";
+
+  /** `ontrouble(text)` hears why requests go unanswered, and "" once they no longer do. */
+  constructor(model, ontrouble) {
     this.#model = model;
+    this.ontrouble = ontrouble;
     this.receive = ({ ticket, answer, error }) => {
       const waiter = this.#waiting.get(ticket);
       this.#waiting.delete(ticket);
+      clearTimeout(waiter?.timer);
+      this.#report("");
       if (error) waiter?.reject(new Error(error));
       else waiter?.resolve(answer);
     };
+  }
+
+  get revision() {
+    return this.#revision;
+  }
+
+  #report(trouble) {
+    if (trouble === this.#trouble) return;
+    this.#trouble = trouble;
+    this.ontrouble(trouble);
+  }
+
+  #giveUp(trouble) {
+    for (const { reject, timer } of this.#waiting.values()) {
+      clearTimeout(timer);
+      reject(new Unanswered(trouble));
+    }
+    this.#waiting.clear();
+    this.#report(trouble);
+  }
+
+  checkConnection() {
+    if (!isConnected(this.#model)) this.#giveUp(GONE);
+  }
+
+  /** For requests whose answers were dropped on the way. */
+  askAgain() {
+    for (const [ticket, { request }] of this.#waiting) this.#model.send({ ticket, request });
   }
 
   /** Forgets the answers of another revision. Says whether it was another. */
@@ -72,8 +115,14 @@ export class Client {
 
   #send(request) {
     const ticket = `${this.#name}-${++this.#sent}`;
-    const answer = new Promise((resolve, reject) => this.#waiting.set(ticket, { resolve, reject }));
-    this.#model.send({ ticket, request });
+    const timer = setTimeout(() => this.#giveUp(SILENT), PATIENCE_SECONDS * 1000);
+    const answer = new Promise((resolve, reject) => this.#waiting.set(ticket, { resolve, reject, timer, request }));
+    try {
+      this.#model.send({ ticket, request });
+      this.checkConnection();
+    } catch {
+      this.#giveUp(GONE);
+    }
     return { ticket, answer };
   }
 }

@@ -1,7 +1,8 @@
 // The whole dashboard, or the part of it that the model's `_panel` names.
 
-import { Client } from "./client.js";
+import { Client, Unanswered } from "./client.js";
 import { fill, h, patch, same, say, STEPS, Turns } from "./dom.js";
+import { claimKeys } from "./host.js";
 import { Tabs } from "./tabs.js";
 
 const PANELS = {
@@ -21,7 +22,11 @@ export class Dashboard {
 
   constructor(model) {
     this.model = model;
-    this.client = new Client(model);
+    this.trouble = h(".section.trouble", { role: "alert" });
+    this.client = new Client(model, (text) => {
+      this.trouble.textContent = text;
+      if (!text) this.refresh(true);
+    });
     this.panel = model.get("_panel");
     this.isFile = Boolean(model.isFile);
     const { parts = [], shows } = PANELS[this.panel] ?? { shows: (tab) => tab.name === this.panel };
@@ -32,12 +37,11 @@ export class Dashboard {
     this.element = h(
       ".root.dashboard",
       {
-        // Keys are ours while the focus is here; JupyterLab would move between cells.
-        "data-lm-suppress-shortcuts": "true",
         "data-panel": this.panel,
         onclick: (event) => this.#click(event),
         onkeydown: (event) => this.#key(event),
       },
+      this.trouble,
       ...this.parts.values(),
       this.called,
       this.tabs && fill(this.tabs.element, { onpointerdown: pin, onfocusin: pin }, []),
@@ -46,20 +50,32 @@ export class Dashboard {
       "msg:custom": this.client.receive,
       "change:_overview": () => this.#showOverview(true),
       "change:selection": () => this.refresh(),
+      comm_live_update: () => this.client.checkConnection(),
     };
+    this.releaseKeys = claimKeys(this.element);
     for (const [name, listener] of Object.entries(this.listeners)) model.on(name, listener);
     this.#showOverview(false);
   }
 
   close() {
     for (const [name, listener] of Object.entries(this.listeners)) this.model.off(name, listener);
+    this.releaseKeys();
     this.tabs?.close();
   }
 
   select(selection) {
     const given = Object.fromEntries(Object.entries(selection).filter(([, value]) => value != null));
+    if (same(given, this.model.get("selection"))) {
+      // The user may have scrolled or walked away from it since.
+      this.refresh(true);
+      return;
+    }
     this.model.set("selection", given);
-    this.model.save_changes();
+    try {
+      this.model.save_changes();
+    } catch {
+      // With the kernel gone, what was fetched can still be shown.
+    }
   }
 
   #showOverview(isUpdate) {
@@ -78,14 +94,15 @@ export class Dashboard {
     else this.#press();
   }
 
-  async refresh() {
+  /** `anew` reveals the selection even if it has not changed. */
+  async refresh(anew = false) {
     if (!this.tabs && !this.called) return;
     const overtaken = this.#turns.take();
     const selection = this.model.get("selection") ?? {};
     const isBlank = selection.call == null && selection.compilation == null;
     let { call, compilation } = isBlank ? (this.#pinned ?? this.overview.default) : selection;
     call ??= this.overview.entries.find(({ id }) => id === compilation)?.call;
-    const state = { selection };
+    const state = { selection, anew };
     let called = null;
     this.element.classList.add("ci-busy");
     try {
@@ -93,10 +110,15 @@ export class Dashboard {
       compilation ??= called?.compilation;
       if (compilation != null) state.contents = await this.client.ask("compilation", compilation);
     } catch (error) {
-      state.failure = error.message;
+      state.failure = error;
     }
     if (overtaken()) return;
     this.element.classList.remove("ci-busy");
+    if (state.failure instanceof Unanswered && this.drawn) {
+      this.tabs?.update(this.drawn);
+      return;
+    }
+    this.drawn = { ...state, anew: false, compilation };
     Object.assign(this, { call, compilation, segment: called?.segment });
     if (this.called) patch(this.called, called?.body ?? state.contents?.causes ?? []);
     this.#press();
@@ -115,7 +137,7 @@ export class Dashboard {
     if (copy) this.#copy(target, copy);
     if (!select || this.panel === "live") return;
     if (tab) this.tabs?.open(tab);
-    this.select(JSON.parse(select));
+    if (select !== "{}") this.select(JSON.parse(select));
   }
 
   async #copy(button, text) {

@@ -1,6 +1,8 @@
 // One group of a stage, drawn where Graphviz placed it.
 
+import { Unanswered } from "./client.js";
 import { h, STEPS, svg, tool, Turns } from "./dom.js";
+import { isShortcut } from "./host.js";
 
 const MARGIN = 14;
 // Below this scale the labels cannot be read, so a wide graph starts out scrolling instead.
@@ -68,6 +70,7 @@ export class GraphView {
   async open(group) {
     const overtaken = this.#turns.take();
     const { client, compilation, stage } = this.host;
+    const drawn = this.#layout && this.#group;
     this.#stop();
     this.#group = group;
     this.wait.hidden = false;
@@ -81,7 +84,12 @@ export class GraphView {
       this.wait.hidden = true;
       this.#draw(picture, layout);
     } catch (error) {
-      if (!overtaken()) this.host.onfail(error.message);
+      if (overtaken()) return;
+      if (error instanceof Unanswered) {
+        this.#group = drawn;
+        this.wait.hidden = true;
+        if (!this.#layout) this.canvas.replaceChildren(h("p.message.section", {}, error.message));
+      } else this.host.onfail(error.message);
     }
   }
 
@@ -248,7 +256,15 @@ export class GraphView {
     window.addEventListener("pointerup", up, { signal: ended.signal });
   }
 
+  /** Goes up one group, and says whether there was one. */
+  leave() {
+    const isInside = Boolean(this.#group);
+    if (isInside) this.open(this.#group.replace(/\d+\.$/, ""));
+    return isInside;
+  }
+
   #key(event) {
+    if (isShortcut(event)) return;
     const index = this.#drawn.findIndex(({ element }) => element === event.target);
     const next = this.#drawn[index + STEPS[event.key]];
     if (event.key in STEPS && index >= 0) {
@@ -259,10 +275,8 @@ export class GraphView {
         this.#reveal(next.element);
       }
     } else if (["Enter", " "].includes(event.key) && index >= 0) this.#activate(this.#drawn[index].box);
-    else if (event.key === "Backspace" && this.#group) this.open(this.#group.replace(/\d+\.$/, ""));
-    else if (["+", "=", "-"].includes(event.key) && !event.ctrlKey && !event.metaKey) {
-      this.#zoom(event.key === "-" ? 0.8 : 1.25);
-    } else return;
+    else if (["+", "=", "-"].includes(event.key)) this.#zoom(event.key === "-" ? 0.8 : 1.25);
+    else return;
     event.preventDefault();
     event.stopPropagation();
   }

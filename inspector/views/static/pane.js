@@ -4,6 +4,9 @@ import { h, patch, picker, same, say, STEPS, tool, Turns } from "./dom.js";
 import { GraphView } from "./graph.js";
 import { TextView } from "./text.js";
 
+// A narrower pane has no room for its stage's name beside its tools.
+const NARROWEST = 280;
+
 class Pane {
   #view = null;
   #searches = new Turns();
@@ -26,11 +29,15 @@ class Pane {
       oninput: () => this.#search(),
     });
     this.finder = h(".finder", { hidden: "", onkeydown: (e) => this.#finderKey(e) }, this.query, this.matches);
-    this.element = h("section.pane", {}, this.head, this.finder, this.notice, this.body, this.caption);
+    this.element = h("section.pane", { onkeydown: (e) => this.#key(e) }, this.head, this.finder, this.notice, this.body, this.caption);
   }
 
   close() {
     this.#view?.close();
+  }
+
+  #key(event) {
+    if (event.key === "Backspace" && event.target !== this.query && this.#view.leave?.()) event.preventDefault();
   }
 
   show(shows, notice = "") {
@@ -112,6 +119,7 @@ class Pane {
   #apply(stay) {
     const focus = this.#focus;
     const marks = focus?.marks[this.shows];
+    this.#view.retry?.();
     this.caption.textContent = marks?.caption ?? "";
     if (this.shows === "source") {
       const lines = (focus?.lines ?? []).filter(([file]) => file === this.file);
@@ -177,6 +185,8 @@ export class Panes {
   #focus = null;
   #shown = null;
   #target = null;
+  /** How many panes fit. */
+  #room = 3;
 
   constructor(dashboard) {
     this.dashboard = dashboard;
@@ -185,9 +195,36 @@ export class Panes {
     this.row = h(".panes");
     this.details = h(".section.focus", { "aria-live": "polite" });
     this.element = h("div", {}, this.notices, this.row, this.details);
+    this.resizes = new ResizeObserver(() => this.#fitPanes());
+    this.resizes.observe(this.row);
+  }
+
+  #fitPanes() {
+    const room = Math.min(3, Math.max(1, Math.floor(this.row.offsetWidth / NARROWEST)));
+    if (!this.row.offsetWidth || room === this.#room) return;
+    const wasDefault = this.#isDefault();
+    this.#room = room;
+    if (!this.contents) return;
+    this.#arrange(wasDefault ? this.contents.panes : this.#panes.map(({ shows }) => shows));
+  }
+
+  /** With room for one, the graph stays; with room for two, the source too. */
+  #fitting(names) {
+    return this.#room === 1 && names.length > 1 ? [names[1]] : names.slice(0, this.#room);
+  }
+
+  #isDefault() {
+    return this.contents && same(this.#panes.map(({ shows }) => shows), this.#fitting(this.contents.panes));
+  }
+
+  #arrange(names) {
+    for (const pane of this.#panes) pane.close();
+    this.#panes = this.#fitting(names).map((shows, index) => Object.assign(this.#panes[index] ?? new Pane(this), { shows }));
+    this.#lay();
   }
 
   close() {
+    this.resizes.disconnect();
     for (const pane of this.#panes) pane.close();
   }
 
@@ -214,7 +251,7 @@ export class Panes {
         rearrange(this.#panes.filter((other) => other !== pane));
       });
     }
-    if (pane !== this.#panes.at(-1)) return null;
+    if (pane !== this.#panes.at(-1) || count >= this.#room) return null;
     return tool("+", "Add a pane", () => rearrange([...this.#panes, new Pane(this, unused ?? pane.shows)]));
   }
 
@@ -229,21 +266,19 @@ export class Panes {
   /** The panes keep their stages from one compilation to the next, where they can. */
   #adopt(compilation, contents) {
     const before = this.contents && this.#panes.map(({ shows }) => shows);
-    const wasDefault = before && same(before, this.contents.panes);
+    const wasDefault = this.#isDefault();
     Object.assign(this, { compilation, contents });
     const names = this.names();
     const keeps = before?.length && !wasDefault && before.every((name) => names.includes(name));
     const wanted = keeps ? before : contents.panes;
-    this.close();
     this.#focus = this.#target = null;
-    this.#panes = wanted.map((shows, index) => Object.assign(this.#panes[index] ?? new Pane(this), { shows }));
     for (const pane of this.#panes) pane.forget();
     patch(this.notices, contents.notices);
     this.row.hidden = this.details.hidden = !wanted.length;
-    this.#lay();
+    this.#arrange(wanted);
   }
 
-  async update({ compilation, contents, selection }) {
+  async update({ compilation, contents, selection, anew }) {
     const overtaken = this.#turns.take();
     const shown = [compilation, contents.stages, contents.files, contents.notices];
     if (!same(shown, this.#shown)) this.#adopt(compilation, contents);
@@ -252,7 +287,9 @@ export class Panes {
     const origin = this.#origin;
     this.#origin = null;
     const target = [stage, node, file, line];
-    if (same(target, this.#target)) return;
+    const isSame = !anew && same(target, this.#target);
+    if (isSame && this.revision === this.client.revision) return;
+    this.revision = this.client.revision;
     let focus = null;
     let hint = "Click a line, a node or a kernel to follow it through every stage.";
     try {
@@ -262,12 +299,16 @@ export class Panes {
       hint = error.message;
     }
     if (overtaken()) return;
+    if (focus?.elsewhere && !isSame) {
+      this.dashboard.select({ ...selection, compilation: focus.elsewhere });
+      return;
+    }
     this.#target = target;
     this.#focus = focus;
-    if (this.names().includes(stage) && !this.#panes.some(({ shows }) => shows === stage)) {
+    if (!isSame && this.names().includes(stage) && !this.#panes.some(({ shows }) => shows === stage)) {
       (this.#panes[1] ?? this.#panes[0]).show(stage);
     }
-    for (const pane of this.#panes) pane.mark(focus, pane === origin);
+    for (const pane of isSame ? [] : this.#panes) pane.mark(focus, pane === origin);
     const notes = new Set(contents.stages.map(({ note }) => note).filter(Boolean));
     patch(this.details, focus ? [focus.details] : [hint, ...notes].map(say));
   }

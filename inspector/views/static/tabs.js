@@ -44,12 +44,21 @@ class Diff {
     return chosen ?? known(own?.previous) ?? sibling?.id;
   }
 
+  /** The earlier entry comes first, unless the user has chosen. */
+  pair(compilation) {
+    const partner = this.partner(compilation);
+    const position = (wanted) => this.dashboard.overview.entries.findIndex(({ id }) => id === wanted);
+    const isChosen = this.after === compilation && partner === this.#before;
+    return !isChosen && position(partner) > position(compilation) ? [compilation, partner] : [partner, compilation];
+  }
+
   async update({ compilation }) {
     const overtaken = this.#turns.take();
     const before = this.partner(compilation);
     if (this.after !== compilation) this.#before = null;
     this.after = compilation;
-    const ask = (stage) => this.dashboard.client.ask("diff", compilation, before, stage);
+    const [from, to] = this.pair(compilation);
+    const ask = (stage) => this.dashboard.client.ask("diff", to, from, stage);
     let answer = { stages: [], body: [say(this.#nothingToCompare())] };
     if (before != null) {
       answer = await ask(this.#stage)
@@ -57,7 +66,7 @@ class Diff {
         .catch((error) => ({ stages: [], body: [say(error.message)] }));
     }
     if (overtaken()) return;
-    this.#showControls(before, answer);
+    this.#showControls(from, to, answer);
     patch(this.body, answer.body);
   }
 
@@ -68,14 +77,15 @@ class Diff {
       : "There is only one compilation, so there is nothing to compare.";
   }
 
-  #showControls(before, { stages, stage }) {
+  #showControls(before, after, { stages, stage }) {
     const { overview, isFile } = this.dashboard;
     const options = (entries) => entries.map((entry) => [entry.id, `${entry.id} ${entry.function}`]);
     const olds = options(overview.entries.filter(({ id }) => !isFile || id === before));
-    const news = options(overview.entries.filter(({ id, previous }) => !isFile || previous || id === this.after));
+    const news = options(overview.entries.filter(({ id, previous }) => !isFile || previous || id === after));
     const pickBefore = (id) => {
       this.#before = id;
-      this.dashboard.refresh();
+      this.after = after;
+      this.dashboard.select({ compilation: after });
     };
     const pickStage = (name) => {
       this.#stage = name;
@@ -86,7 +96,7 @@ class Diff {
     this.controls.replaceChildren(
       picker("Compare from", before == null ? [["", "choose…"], ...olds] : olds, before ?? "", pickBefore),
       h("span.dim", {}, "→"),
-      picker("Compare to", news, this.after, (id) => this.dashboard.select({ compilation: id })),
+      picker("Compare to", news, after, (id) => this.dashboard.select({ compilation: id })),
       ...(stages.length
         ? [h("span.dim", {}, "at"), picker("Stage to compare", stages.map((name) => [name, name]), stage, pickStage)]
         : []),
@@ -141,8 +151,8 @@ export class Tabs {
     const canShow = Boolean(contents) || this.tabs.get(this.current).scope === "recording";
     for (const [name, { button, view }] of this.tabs) {
       const isCurrent = name === this.current;
-      const before = name === "diff" && compilation != null ? view.partner(compilation) : null;
-      const suffix = before != null ? `${before} → ${compilation}` : counts[name]?.toLocaleString("en");
+      const [before, after] = name === "diff" && compilation != null ? view.pair(compilation) : [];
+      const suffix = before != null ? `${before} → ${after}` : counts[name]?.toLocaleString("en");
       const label = name[0].toUpperCase() + name.slice(1);
       patch(button, suffix && suffix !== "0" ? [`${label} `, ["span", { class: "ci-count" }, suffix]] : [label]);
       button.hidden = isHidden(name);
@@ -151,7 +161,7 @@ export class Tabs {
       view.element.hidden = !(isCurrent && canShow);
     }
     const idle = this.dashboard.call == null ? "Nothing is compiled yet." : "No compiled graph ran in this call.";
-    patch(this.nothing, canShow ? [] : [say(failure ?? idle)]);
+    patch(this.nothing, canShow ? [] : [say(failure?.message ?? idle)]);
     this.#showEntries(compilation);
     if (canShow) this.tabs.get(this.current).view.update(state);
   }

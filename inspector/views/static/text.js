@@ -74,6 +74,15 @@ export class TextView {
     this.#align();
   }
 
+  /** Asks again for the pages that never came. */
+  retry() {
+    for (const [number, element] of this.#pages) {
+      if (!("failed" in element.dataset)) continue;
+      element.remove();
+      this.#fetch(number);
+    }
+  }
+
   async #fetch(number) {
     const { client, compilation, stage, file, page } = this.host;
     const element = h(".page", { style: `top:${number * page * ROW}px` }, h(".waiting"));
@@ -86,6 +95,7 @@ export class TextView {
       );
     } catch (error) {
       element.replaceChildren(build(say(error.message)));
+      element.dataset.failed = "";
     }
     this.sheet.style.width = `${Math.max(element.scrollWidth, this.sheet.offsetWidth)}px`;
     this.#light();

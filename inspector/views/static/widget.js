@@ -2,16 +2,17 @@
 
 import { Dashboard } from "./dashboard.js";
 import { h } from "./dom.js";
+import { keepCopy, recoverFromSlowStart } from "./host.js";
 
-export default {
-  render({ model, el }) {
-    const dashboard = new Dashboard(model);
-    const snapshot = model.get("_replaces");
-    if (snapshot) {
-      const copy = `.ci-${snapshot}`;
-      el.append(h("style", {}, `${copy}, .jp-OutputArea-child:has(${copy}) { display: none !important }`));
-    }
-    el.append(dashboard.element);
-    return () => dashboard.close();
-  },
-};
+export function render({ model, el }) {
+  const dashboard = new Dashboard(model);
+  const copy = `.ci-${model.get("_replaces")}`;
+  const hiding = h("style", {}, `${copy}, .jp-OutputArea-child:has(${copy}) { display: none !important }`);
+  el.append(hiding, dashboard.element);
+  const stopKeeping = keepCopy(model);
+  recoverFromSlowStart(model).then((hasRecovered) => hasRecovered && dashboard.client.askAgain());
+  return () => {
+    stopKeeping();
+    dashboard.close();
+  };
+}

@@ -48,7 +48,7 @@ gated(torch.ones(3))
 gated(torch.ones(5, dtype=torch.float64))
 
 labelled = torch.compile(label, backend="eager")
-with torch._dynamo.config.patch(recompile_limit=3):
+with torch._dynamo.config.patch(cache_size_limit=3):
     labelled(torch.ones(2), "a")
     SHIFT = 2
     labelled(torch.ones(2), "ä")

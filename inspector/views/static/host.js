@@ -1,0 +1,59 @@
+// What we need of Jupyter's front end beyond anywidget's interface. Each part does nothing without it.
+
+/** The widget's real model. anywidget hands out a stand-in, whose `set` returns it. */
+function realModel(model) {
+  return model.isFile ? undefined : model.set({});
+}
+
+export function isConnected(model) {
+  return realModel(model)?.comm_live !== false;
+}
+
+/**
+ * anywidget drops every message to a model that took over 2 s to start, as on a busy machine.
+ * This hands them to the class behind it instead, and says whether that was needed.
+ */
+export async function recoverFromSlowStart(model) {
+  const real = realModel(model);
+  try {
+    await real?._handle_comm_msg?.({ content: { data: {} } });
+    return false;
+  } catch (error) {
+    if (!String(error).includes("Failed to initialize")) return false;
+    const plain = Object.getPrototypeOf(Object.getPrototypeOf(real));
+    real.comm.on_msg(plain._handle_comm_msg.bind(real));
+    model.send({ resend: true });
+    return true;
+  }
+}
+
+/** After a reload JupyterLab ignores updates of older outputs, so the widget writes its copy itself. */
+export function keepCopy(model) {
+  function write() {
+    const data = model.get("_copy");
+    if (!data?.["text/html"]) return;
+    for (const { outputs } of model.widget_manager?.context?.model?.cells ?? []) {
+      for (let index = 0; index < (outputs?.length ?? 0); index++) {
+        const held = String(outputs.get(index).data["text/html"] ?? "");
+        if (held.includes(model.get("_replaces")) && held !== data["text/html"]) {
+          outputs.set(index, { output_type: "display_data", data, metadata: {} });
+        }
+      }
+    }
+  }
+  model.on("change:_copy", write);
+  write();
+  return () => model.off("change:_copy", write);
+}
+
+/** Plain keys are ours while the focus is in `root`. Shortcuts such as Ctrl+S stay JupyterLab's. */
+export function claimKeys(root) {
+  // JupyterLab reads the attribute as the event passes the document, just after the window.
+  const decide = (event) => root.toggleAttribute("data-lm-suppress-shortcuts", !isShortcut(event));
+  window.addEventListener("keydown", decide, true);
+  return () => window.removeEventListener("keydown", decide, true);
+}
+
+export function isShortcut({ ctrlKey, metaKey, altKey, shiftKey, key }) {
+  return ctrlKey || metaKey || altKey || (shiftKey && key === "Enter");
+}
