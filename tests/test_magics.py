@@ -1,3 +1,5 @@
+import json
+import re
 import subprocess
 import sys
 
@@ -11,6 +13,7 @@ from traitlets.config import Config
 import inspector
 from inspector.observe import hub
 from inspector.settings import settings
+from inspector.views.requests import RequestHandler
 
 pytestmark = [pytest.mark.portable, pytest.mark.notebook]
 
@@ -109,7 +112,8 @@ def test_config_and_unloading(shell):
     assert settings.max_compilations == 7
     shell.run_line_magic("inspect", "on")
     shell.run_line_magic("reload_ext", "inspector")
-    assert not hub.journals and shell.configurables.count(settings) == 1
+    assert not hub.journals
+    assert [type(each).__name__ for each in shell.configurables].count("Inspector") == 1
     shell.run_line_magic("unload_ext", "inspector")
     assert shell.find_line_magic("inspect") is shell.find_cell_magic("inspect") is None
     assert "inspector." not in repr(shell.configurables) + repr(shell.magics_manager.registry)
@@ -128,3 +132,63 @@ def test_an_empty_recording_says_how_to_start():
     with inspector.record() as rec:
         pass
     assert "torch.compile" in str(rec)
+
+
+def printed(shell, cell):
+    with capture_output() as captured:
+        result = shell.run_cell(cell, store_history=True)
+    return result, captured.stdout + captured.stderr
+
+
+def test_inspect_on_binds_a_name_and_can_be_run_again(shell):
+    shell.run_cell("f = torch.compile(lambda x: x + 1, backend='eager')")
+    shell.run_cell("%inspect on -o run")
+    shell.run_cell("f(torch.ones(2))")
+    result, text = printed(shell, "%inspect on -o same")
+    assert result.success and "1 call" in text
+    assert shell.user_ns["run"] is shell.user_ns["same"] is inspector.last()
+    shell.run_cell("%inspect off")
+    assert not hub.journals
+
+
+def test_a_cell_can_await(shell):
+    cell = CELL + "import asyncio\nawait asyncio.sleep(0)\nwave(torch.ones(4))\n"
+    result = shell.run_cell(cell + "await asyncio.sleep(0, 7)")
+    assert result.result == 7
+    assert [call.outcome for call in shell.user_ns["rec"].calls] == ["compile", "hit"]
+
+
+@pytest.mark.parametrize("body", ["1 +", "1 / 0"])
+def test_a_cell_that_fails_is_not_told_how_to_start(shell, body):
+    result, text = printed(shell, f"%%inspect\n{body}")
+    assert not result.success and "Call something" not in text
+
+
+def test_cells_keep_their_numbers_and_their_magics(shell):
+    shell.run_cell("1", store_history=True)
+    shell.run_cell("%precision 3\ndef shift(x):\n    return x + 1", store_history=True)
+    cell = "%%inspect -o rec\n%precision 3\nout = !echo\n"
+    shell.run_cell(
+        cell + "torch.compile(lambda x: shift(x) * 2)(torch.ones(2))", store_history=True
+    )
+    linked = RequestHandler(shell.user_ns["rec"]._journal).linked("0/0")
+    assert sorted(linked.files.values()) == ["In[2]", "In[3]"]
+    shown = [line.strip() for line in linked.listing("source", next(iter(linked.files))).lines]
+    assert shown[:3] == ["%%inspect -o rec", "%precision 3", "out = !echo"]
+
+
+def test_a_nodes_expression_always_fetches_that_node(shell):
+    def expression(recording):
+        details = recording._shown()._handler.answer(["node", "0/0", "dynamo", "sin"])["details"]
+        return re.search(r'"data-copy": "(.*?)"', json.dumps(details))[1]
+
+    shell.run_cell("import inspector")
+    shell.run_cell(CELL.replace(" -o rec", ""))
+    first = inspector.last()
+    node = first.compilations[0].stages["dynamo"].node("sin")
+    assert expression(first).startswith("inspector.last().")
+    assert shell.ev(expression(first)) is node
+    revision = first._shown()._handler.overview()["revision"]
+    shell.run_cell(CELL)
+    assert first._shown()._handler.overview()["revision"] > revision
+    assert shell.ev(expression(first)) is node

@@ -223,6 +223,9 @@ class Compiles:
             # Torch ran the guards that we could not, and names the first that failed.
             for told in map(parse_reason, split_reasons(running.compile.reasons)[position:][:1]):
                 is_new = all(c.name != told.name and c.guard != told.guard for c in found)
+                # Torch knows a decorated function's argument only by its position.
+                change = told.kind, told.before, told.after
+                is_new = is_new and all((c.kind, c.before, c.after) != change for c in found)
                 found += [told] if is_new and not (found and told.kind == CauseKind.OTHER) else []
         found = found or [Cause.other("a guard that torch did not name")]
         with hub.contained("Telling arguments from locals"):

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from inspector.analysis.remedies.others import DefineInOwnCell, GuardHooks
+from inspector.compat.torch import entries
 from inspector.compat.torch.callables import is_torchs_shim
-from inspector.compat.torch.entries import compiled_codes, count_entries, find_entry, is_resume
+from inspector.compat.torch.entries import find_entry, is_resume
 from inspector.compat.torch.private import HOOKS
 from inspector.dynamo.captured import recall
 from inspector.dynamo.guards.evaluate import Scope
@@ -19,25 +20,30 @@ from inspector.observe import hub, sources
 from inspector.observe.functions import instructions, is_copy
 from inspector.torch_trace.parsers.names import user_name
 
+# The old code may be freed as soon as its name is bound again, so its text is remembered.
+_definitions: dict[int, Any] = {}
+
 
 def report_redefinition(code: CodeType, compilation: Compilation) -> None:
     """Running a `def` again makes new code, and dynamo's cache hangs on the old."""
     if is_resume(code) or is_torchs_shim(code) or is_copy(code) or code.co_name == "<lambda>":
         return
-    for other in compiled_codes():
-        if other is code or is_copy(other) or other.co_qualname != code.co_qualname:
-            continue
-        if instructions(other) == instructions(code) and count_entries(other):
-            name = compilation.function
-            message = (
-                f"`{name}` was defined again, unchanged, as when its cell is re-run. "
-                "The new function cannot use the old one's cache, so it compiled from the start."
-            )
-            fix, where = str(DefineInOwnCell(name)), compilation.location
-            hub.report(
-                Finding("redefined", message, fix, compilation.seconds, where, compilation.id)
-            )
-            return
+    key = hash((code.co_qualname, instructions(code)))
+    earlier, _definitions[key] = _definitions.get(key), entries.sighting_of(code)
+    twins = (
+        other
+        for other in entries.compiled_codes()
+        if other is not code and other.co_qualname == code.co_qualname and not is_copy(other)
+    )
+    is_held = any(instructions(e) == instructions(code) and entries.count_entries(e) for e in twins)
+    if is_held or (earlier and earlier() is None and entries.is_since_reset(earlier)):
+        name = compilation.function
+        message = (
+            f"`{name}` was defined again, unchanged, as when its cell is re-run. "
+            "The new function cannot use the old one's cache, so it compiled from the start."
+        )
+        fix, where = str(DefineInOwnCell(name)), compilation.location
+        hub.report(Finding("redefined", message, fix, compilation.seconds, where, compilation.id))
 
 
 def report_ignored_hooks(

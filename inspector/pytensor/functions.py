@@ -1,5 +1,6 @@
 """A built PyTensor function: which linker it has, what it is called, and what it is given."""
 
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -58,12 +59,18 @@ def labels(fn: Function) -> list[str]:
 
 def name(fn: Function) -> str:
     """Its `name=`; else the global variable that holds it; else a name made of its inputs."""
-    if fn.name:
-        return str(fn.name)
+    if given := given_name(fn):
+        return given
     if fn.vm not in _names:
         explicit = [spec.variable for spec in fn.maker.inputs if not spec.implicit]
         _names[fn.vm] = _variable_holding(fn) or nameless(explicit)
     return _names[fn.vm]
+
+
+def given_name(function_or_maker: Any) -> str:
+    """PyTensor 2 names a nameless function after the file and the line that built it."""
+    name = str(function_or_maker.name or "")
+    return "" if re.fullmatch(r".*[/\\>].*:\d+|.*\.py:\d+", name) else name
 
 
 def nameless(inputs: Sequence[Any]) -> str:

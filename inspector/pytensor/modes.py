@@ -88,4 +88,5 @@ def relink(fn: Any, *, device: Any, backend: Any, dynamic: bool | None) -> Any:
     maker.name = functions.name(fn)
     maker.mode = mode(device=device, backend=backend, dynamic=dynamic, **kept)
     maker.linker = copy(maker.mode.linker).accept(maker.fgraph)
-    return maker.create()
+    # PyTensor 2 shares the storage of a shared variable only if it is handed over.
+    return maker.create([each.value for each in maker.inputs])

@@ -77,7 +77,7 @@ def _recording_builds(original: Callable[..., Any]) -> Callable[..., Any]:
 def _failed_build(maker: Any, error: Exception) -> None:
     fgraph = maker.fgraph
     explicit = [each for each in fgraph.inputs if not isinstance(each, SharedVariable)]
-    name = maker.name or functions.nameless(explicit)
+    name = functions.given_name(maker) or functions.nameless(explicit)
     on_torch = functions.target_of(maker.linker) == "torch"
     if isinstance(error, failures.GraphError):
         marks, error.recorded = error.marks, True

@@ -78,8 +78,10 @@ def annotate(stages: Mapping[str, Stage], tunings: Sequence[Tuning]) -> None:
 def _computes(launch: Node, tuning: Tuning, graph: Mapping[str, Node]) -> bool:
     for node in (graph[name] for _, name in launch.origins if tuning.op and name in graph):
         types = (graph[name].type for name in node.inputs if name in graph)
-        shapes = tuple(each.partition("[")[2].rstrip("]").replace(", ", "x") for each in types)
+        shapes = (each.partition("[")[2].rstrip("]").replace(", ", "x") for each in types)
+        # `packed_linear` is tuned for `_mkl_linear`, and so on.
+        is_named = op_name(node.op).rpartition("_")[2] == tuning.op.rpartition("_")[2]
         # The bias of `addmm` comes first, and is logged as it is broadcast.
-        if op_name(node.op) == tuning.op and shapes[-2:] == tuning.shapes[-2:]:
+        if is_named and all(each in shapes for each in tuning.shapes[-2:]):
             return True
     return False

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import inspector
+from inspector.compat.torch import private
 
 X = torch.ones(4)
 
@@ -99,6 +100,7 @@ def test_near_limit_counts_no_failed_compile():
     assert rec.compilations[-1].id == "0/5" and not near_limit(rec)
 
 
+@pytest.mark.skipif(not private.isolation(), reason="this torch has no isolated regions")
 def test_near_limit_counts_the_entries_that_torch_counts_against_the_limit_in_force():
     def fn(x):
         return x + 1

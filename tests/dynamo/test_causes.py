@@ -155,11 +155,12 @@ def test_closures_defaults_numpy_and_optimizers():
 
     apply = compile_(lambda fn, array: fn(torch.from_numpy(array)))
     causes = last_causes(apply, (scaler(2), np.ones(2)), (scaler(3, 5), np.ones(2, "float32")))
-    assert told(causes) == {
-        ("value", "factor", "2", "3"),
-        ("value", "offset", "1", "5"),
-        ("dtype", "array", "float64", "float32"),
-    }
+    expected = {("value", "factor", "2", "3"), ("dtype", "array", "float64", "float32")}
+    # Torch 2.11 sets no guard on a default value.
+    guards = inspector.peek(apply).compilations[0].guards
+    if any("__defaults__" in each.raw for each in guards):
+        expected.add(("value", "offset", "1", "5"))
+    assert told(causes) == expected
 
     weight = torch.nn.Parameter(torch.ones(2))
     weight.grad = torch.ones(2)

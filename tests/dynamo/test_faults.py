@@ -241,14 +241,17 @@ def interrupt(*_):
         raise KeyboardInterrupt
 signal.signal(signal.SIGALRM, interrupt)
 
+def repeat(action):
+    # Torch swallows an interrupt that lands in a guard, so do not wait for the exception.
+    while armed:
+        action()
+
 def under_fire(action, longest):
     global armed
     try:
         armed = True
         signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, longest))
-        # Torch swallows an interrupt that lands in a guard, so do not wait for the exception.
-        while armed:
-            action()
+        repeat(action)
     except BaseException:
         # Torch itself can be cut short before it turns frame evaluation off.
         set_eval_frame(None)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import inspector
+from inspector.compat.torch import hits
 from inspector.observe.upstream import Private
 from inspector.settings import settings
 
@@ -55,8 +56,9 @@ def test_every_hook_is_restored():
     import pytensor  # noqa: F401
 
     def hooks():
-        names = {str(n): n.get() for n in Private.declared if n.module.startswith(("torch", "pyt"))}
-        callback = torch._C._dynamo.eval_frame.get_bytecode_debugger_callback()
+        present = (n for n in Private.declared if n.module.startswith(("torch", "pyt")))
+        names = {str(n): n.get() for n in present if n.exists()}
+        callback = getattr(torch._C._dynamo.eval_frame, "get_bytecode_debugger_callback", dict)()
         handlers = [
             h for h in logging.getLogger("torch.__trace").handlers if "inspector" in repr(type(h))
         ]
@@ -74,7 +76,23 @@ def test_every_hook_is_restored():
         assert hooks() != before
         raise ZeroDivisionError
     assert hooks() == before
-    assert before[1:3] == (None, [])
+    assert not any(before[1:3])
+
+
+def test_without_the_callback_hits_are_seen_and_graphs_are_put_back(monkeypatch):
+    def graphs():
+        return {name: each for name, each in globals().items() if name.startswith("__compiled_fn")}
+
+    monkeypatch.setattr(hits, "has_free_callback", lambda: False)
+    compiled = torch.compile(lambda x: x + 1, backend="eager", fullgraph=True)
+    compiled(X)
+    before = graphs()
+    with inspector.record() as rec:
+        compiled(X), compiled(X.double()), compiled(X.double()), compiled(X)
+    assert [call.outcome for call in rec.calls] == ["hit", "recompile", "hit", "hit"]
+    assert rec.calls[0].compilations == rec.calls[3].compilations != rec.calls[2].compilations
+    assert before.items() <= graphs().items()
+    assert "run_graph" not in [each.__code__.co_name for each in graphs().values()]
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])

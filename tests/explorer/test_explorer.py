@@ -1,11 +1,13 @@
 """`explore`, driven through its controls as a user would, on the real compilers."""
 
 import re
+import sys
 
 import ipywidgets
 import numpy as np
 import pytest
 import torch
+from IPython.core.interactiveshell import InteractiveShell
 from torch import nn
 
 import inspector
@@ -189,3 +191,45 @@ def test_what_cannot_be_explored_is_refused():
         inspector.explore(wave)
     with pytest.raises(TypeError, match="devcie"):
         inspector.explore(wave, torch.ones(1), devcie="cpu")
+
+
+def test_a_graph_that_was_built_before_its_run_failed_will_hit():
+    driver = Driver(lambda x, index: x[index], torch.ones(3), torch.tensor([5]))
+    assert driver.run("will compile").outcome == "error"
+    assert "will fail" in driver.text
+    driver.set("dim 0", 9)
+    assert driver.run("will recompile").outcome == "recompile"
+
+
+def test_a_recurrent_layer_is_not_promised_a_graph():
+    driver = Driver(nn.LSTM(3, 3), torch.ones(2, 3))
+    outcome = driver.run("recurrent layers").outcome
+    assert "will compile" not in driver.text
+    assert ("will run eagerly" in driver.text) == (outcome == "eager")
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_the_forecast_follows_what_a_cell_changes(device):
+    main, shell = sys.modules["__main__"], InteractiveShell.instance()
+    try:
+        shell.user_ns["model"] = nn.Sequential(nn.Linear(3, 3), nn.Dropout())
+        driver = Driver(shell.user_ns["model"], torch.ones(2, 3))
+        driver.set("device", device)
+        driver.run("will compile")
+        assert "will hit" in driver.text
+        shell.run_cell("model.eval()")
+        assert driver.run("will recompile").outcome == "recompile"
+    finally:
+        InteractiveShell.clear_instance()
+        sys.modules["__main__"] = main
+
+
+def test_reset_leaves_no_finding_in_an_open_recording():
+    with inspector.record() as rec:
+        driver = Driver(wave, torch.ones(4))
+        driver.run("will compile")
+        driver.named("Reset").click()
+        driver.run("will compile")
+        torch.compile(wave, backend="eager")(torch.ones(4))
+    assert not rec.findings
+    assert inspector.last() is rec

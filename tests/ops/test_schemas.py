@@ -118,8 +118,31 @@ def test_schema_strings(text, kind, functional):
 
 
 @pytest.mark.parametrize(
-    ("bad", "named"), [("add_(Tensor", "add_(Tensor"), ("", "''"), (torch.add, "add"), (3, "3")]
+    ("bad", "named"),
+    [
+        ("add_(Tensor", "add_(Tensor"),
+        ("", "''"),
+        (len, "len"),
+        ("aten::nothing", "no operator"),
+        (3, "3"),
+    ],
 )
 def test_what_is_not_an_operator_is_refused(bad, named):
     with pytest.raises(inspector.InspectorError, match=re.escape(named)):
         inspector.schema(bad)
+
+
+@pytest.mark.parametrize(
+    ("given", "packet"),
+    [
+        ("aten::add_", torch.ops.aten.add_),
+        ("aten.add_", torch.ops.aten.add_),
+        (torch.add, torch.ops.aten.add),
+        (torch.Tensor.mul_, torch.ops.aten.mul_),
+        (torch.nn.functional.gelu, torch.ops.aten.gelu),
+    ],
+    ids=str,
+)
+def test_a_name_or_a_function_lists_the_overloads(given, packet):
+    assert inspector.schema(given) == inspector.schema(packet)
+    assert len(inspector.schema(given).overloads) > 1

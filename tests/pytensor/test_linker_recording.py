@@ -8,13 +8,12 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from linker_graphs import blockwise, build, checked, if_else, op_from_graph, rewritten
-from pytensor.compile.executor import Function
-from pytensor.compile.maker import FunctionMaker
 from pytensor.scalar import ScalarLoop, float64
 from pytensor.tensor.elemwise import Elemwise
 
 import inspector
 from inspector.adapters.pytensor import Variables
+from inspector.compat.pytensor import function_class, link
 
 
 def eager():
@@ -221,12 +220,12 @@ def test_other_linkers_pass_through():
 
 
 def test_hooks_are_restored_and_no_graph_or_array_is_kept(mode):
-    hooks = [dict(vars(each)) for each in (Function, FunctionMaker)]
+    hooks = [dict(vars(each)) for each in (function_class.get(), link.locate()[0])]
     with inspector.record() as rec:
         x, argument = pt.dvector("x"), np.ones(3)
         fn = pytensor.function([x], pt.exp(x), mode=mode)
         fn(argument)
-    assert hooks == [dict(vars(each)) for each in (Function, FunctionMaker)]
+    assert hooks == [dict(vars(each)) for each in (function_class.get(), link.locate()[0])]
     held = weakref.ref(fn.maker.fgraph), weakref.ref(argument)
     del fn, argument
     gc.collect()

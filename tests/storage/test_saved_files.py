@@ -138,8 +138,8 @@ def test_every_field_of_every_record_is_in_the_round_trip():
     assert {each.name for each in dataclasses.fields(Journal)} == {
         *("calls", "compilations", "breaks", "limits", "reported", "notes"),
         *("skips", "hazards", "origin", "environment"),
-        # These two say what is happening now, which a file cannot.
-        *("compiling", "live"),
+        # These are about the recording itself, and not the program.
+        *("compiling", "live", "raised"),
     }
 
 

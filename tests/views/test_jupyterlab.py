@@ -157,12 +157,11 @@ def test_a_layout_can_be_stopped_and_gives_way_to_the_text(lab):
 def test_explore_forecasts_runs_and_adds_to_its_lanes(lab):
     cell = lab.run("inspector.explore(lambda signal: signal.cos(), torch.ones(4))")
     run = cell.get_by_role("button", name="Run", exact=True)
-    cell.get_by_label("backend").select_option("eager")
+    cell.locator(".widget-dropdown", has_text="backend").locator("select").select_option("eager")
     expect(cell).to_contain_text("will compile")
     run.click()
     expect(cell).to_contain_text("will hit", timeout=SLOW)
-    cell.get_by_label("dim 0").fill("6")
-    cell.get_by_label("dim 0").press("Tab")
+    cell.locator("input[type=number]").fill("6")
     expect(cell).to_contain_text("will recompile")
     run.click()
     expect(segment(cell, "Call 2: recompile")).to_have_attribute("aria-pressed", "true")
@@ -208,7 +207,7 @@ def test_a_large_trace_shows_before_and_after_as_linked_panes(lab):
         "inspector.trace(layers, torch.ones(2), decompose=True)"
     )
     pane(cell, "before").locator(".ci-op").nth(1).click()
-    expect(cell.locator(".ci-focus")).to_contain_text("stage.before.node('silu_1')")
+    expect(cell.locator(".ci-focus")).to_contain_text("stage_1.before.node('silu_1')")
     expect(cell.locator(".ci-pane").last.locator(".ci-op.ci-lit")).not_to_have_count(0)
 
 

@@ -68,6 +68,8 @@ class Watched:
             self._error(f"{entry.text} {entry.location['url']}")
 
     def _error(self, text):
+        if "Failed to initialize model" in text:
+            return  # This is anywidget's, on a busy machine, and the dashboard recovers from it.
         if self.page.url.startswith("file:") or any(sign in text for sign in _OURS):
             self.complaints.append(text)
 

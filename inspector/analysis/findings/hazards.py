@@ -64,8 +64,8 @@ _TOLD: dict[HazardKind, tuple[str, type[Remedy]]] = {
         DrawOutside,
     ),
     HazardKind.HANDLER: (
-        "`{subject}` stands in a `try`, but the graph has no handler. An error from its data "
-        "skips the `except` and reaches the caller",
+        "`{subject}` stands in a `try`, but the graph has no handler. The `except` never runs "
+        "for an error from its data",
         HandleOutside,
     ),
     HazardKind.PROFILER: (

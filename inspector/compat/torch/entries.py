@@ -80,7 +80,8 @@ class Entry:
     def resumes(self) -> list[CodeType]:
         """The code that continues after each of its graph breaks."""
         found = []
-        for each in self._added_globals(RESUME):
+        # Torch 2.11 keeps the code of a frame with free variables among the constants.
+        for each in (*self._added_globals(RESUME), *(self.code.co_consts if self.code else ())):
             # Where the frame has free variables, the global is a factory that closes over the code.
             parts = [each, *closure_of(each).values()] if type(each) is FunctionType else [each]
             codes = [getattr(part, "__code__", part) for part in parts]
@@ -114,6 +115,15 @@ def compiled_codes() -> list[CodeType]:
     return [code for reference in _compiled_codes.get() if (code := reference()) is not None]
 
 
+def sighting_of(code: CodeType) -> Any:
+    """Dynamo's weak reference to code that it was given."""
+    return next((each for each in reversed(_compiled_codes.get()) if each() is code), None)
+
+
+def is_since_reset(sighting: object) -> bool:
+    return any(each is sighting for each in _compiled_codes.get())
+
+
 def find_entry(transformed: CodeType) -> tuple[CodeType, Entry] | None:
     """The user's code, and its entry, for code that dynamo generated."""
     code = _original_codes.get().get(transformed)
@@ -144,7 +154,10 @@ def _walk(manager: Any, source: str, sizes: Mapping[str, object]) -> Iterator[Ch
     type_name = type_name if module == "builtins" else f"{module}.{type_name}"
     for leaf in manager.get_leaf_guards():
         text = next(iter(leaf.verbose_code_parts()), "")
-        guard = raw_guard(type(leaf).__name__, source, text, type_name)
+        check = type(leaf).__name__
+        # Torch 2.11 says None where it kept no example of the value.
+        is_known = type_name != "NoneType" or check in ("NONE_MATCH", "ID_MATCH")
+        guard = raw_guard(check, source, text, type_name * is_known)
         yield Check(guard, leaf if callable(leaf) else None)
     children = list(manager.get_child_managers())
     if hasattr(manager, "get_key_value_managers"):

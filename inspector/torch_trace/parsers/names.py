@@ -25,6 +25,7 @@ _REWRITES = [
         (r"__import__\('gc'\)\.get_referents\(([^()]+)\)\[0\]", r"\1"),
         (r"__import__\('([\w.]+)'\)", r"\1"),
         (r"\.__tensor_flatten__\(\)\[0\]", ".inner_tensors"),
+        (r"(?:G\[')?\b_*unnamed_scope_\w+(?:'\])?\['(\w+)'\]", r"\1"),
         (r"G\['__optimizer_\w+'\]\(\)", "optimizer"),
         (r"\bG\['__import_(?:__main__|builtins)'\]\.", ""),
         (r"\bG\['__import_(\w+)'\]", lambda m: m[1].replace("_dot_", ".")),
