@@ -137,7 +137,7 @@ def test_an_empty_recording_says_how_to_start():
 def printed(shell, cell):
     with capture_output() as captured:
         result = shell.run_cell(cell, store_history=True)
-    return result, captured.stdout + captured.stderr
+    return result, captured.stdout + str([output.data for output in captured.outputs])
 
 
 def test_inspect_on_binds_a_name_and_can_be_run_again(shell):

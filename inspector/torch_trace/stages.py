@@ -141,7 +141,7 @@ class _Builder:
                 node.label = user_name(source, aliases) or _demangle(node.name)
                 if known.is_parameter or re.search(r"_(parameters|buffers)_", node.name):
                     node.mark = "parameter"
-            elif known.source:
+            elif known.source and node.kind != NodeKind.OUTPUT:
                 node.module = module_path(known.source, aliases)
 
     def _inherit(self, stage: Stage, earlier: Stage, origins: Mapping[str, str]) -> None:
@@ -159,7 +159,7 @@ class _Builder:
             node.location = origin.location if origin else None
             if origin is not None:
                 node.origins = ((earlier.name, origin.name),)
-                node.module = node.module or origin.module
+                node.module = node.module or origin.module * (node.kind != NodeKind.OUTPUT)
                 if node.kind == NodeKind.INPUT:
                     node.label, node.mark = origin.label, origin.mark
                 if cited and node.location and self.artifacts.disk_cache == "hit":

@@ -141,7 +141,6 @@ def test_what_is_not_an_operator_is_refused(bad, named):
         (torch.Tensor.mul_, torch.ops.aten.mul_),
         (torch.nn.functional.gelu, torch.ops.aten.gelu),
     ],
-    ids=str,
 )
 def test_a_name_or_a_function_lists_the_overloads(given, packet):
     assert inspector.schema(given) == inspector.schema(packet)

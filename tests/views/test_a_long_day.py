@@ -1,4 +1,4 @@
-"""JupyterLab on a busy machine, through reloads and restarts. Each test has a notebook of its own."""
+"""JupyterLab on a busy machine, through reloads and restarts."""
 
 import json
 import re
@@ -133,10 +133,12 @@ def test_keys_searches_and_a_narrow_window(lab, tmp_path):
 
     cell.get_by_role("button", name="Call 1: compile").click()
     expect(cell.get_by_role("tab", name="Diff")).to_contain_text("0/0 → 0/1")
+    cells = page.locator(".jp-Notebook .jp-Cell")
+    count = cells.count()
     page.keyboard.press("b")
     with page.expect_response(lambda each: each.request.method == "PUT" and "ipynb" in each.url):
         page.keyboard.press("Control+s")
-    count = page.locator(".jp-Notebook .jp-Cell").count()
+    assert cells.count() == count, "a plain key reached the notebook"
 
     page.set_viewport_size({"width": 800, "height": 1300})
     expect(cell.locator(".ci-pane")).to_have_count(2)
@@ -144,7 +146,7 @@ def test_keys_searches_and_a_narrow_window(lab, tmp_path):
 
     cell.get_by_role("button", name="Call 1: compile").click()
     page.keyboard.press("Shift+Enter")
-    expect(page.locator(".jp-Notebook .jp-Cell")).to_have_count(count + 1)
+    expect(cells).to_have_count(count + 1)
     expect(cell.locator(".ci-dashboard .ci-totals")).to_contain_text("3 hits")
 
 

@@ -59,7 +59,8 @@ def test_guards_mark_a_changed_grad_mode():
         compiled(X)
         with torch.no_grad():
             compiled(X)
-    assert "changed" in panel(rec, "guards", 1) and "changed" not in panel(rec, "guards", 0)
+    assert "settings changed" in panel(rec, "guards", 1)
+    assert "settings changed" not in panel(rec, "guards", 0)
 
 
 @pytest.mark.parametrize("cache", ["cold", "warm"])
@@ -187,3 +188,18 @@ def test_jax_gets_advice_of_its_own():
         total(np.ones(2)), total(np.ones(3))
     (finding,) = rec.findings
     assert "JAX compiles for each shape" in finding.fix and "dynamic" not in finding.fix
+
+
+def test_the_output_belongs_to_no_module():
+    model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 4))
+
+    def fn(tokens):
+        h = model(tokens)
+        return h if h.max() > 0 else -h
+
+    for _ in ("cold", "warm"):
+        torch._dynamo.reset()
+        with inspector.record() as rec:
+            torch.compile(fn)(torch.ones(2, dtype=torch.long))
+        nodes = (node for stage in rec.compilations[0].stages.values() for node in stage.nodes)
+        assert {node.module for node in nodes if node.kind == "output"} == {""}

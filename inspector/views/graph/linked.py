@@ -283,13 +283,14 @@ class Linked:
             fetch = f"{holder}.node({node.name!r})"
             copy = el("button.tool", "copy", type="button", data_copy=fetch)
             facts["python"] = el("span", el("code", fetch), " ", copy)
+        what = "a launch" if node.kernel else node.op or node.kind
         tone = {"failed": "error", "fallback": "recompile"}.get(node.mark, "plain")
         return el(
             ".details",
             el(
                 ".heading",
                 el("b", node.label or node.name),
-                el("span.dim", f"{node.op or node.kind} in {stage}"),
+                el("span.dim", f"{what} in {stage}"),
                 chip(node.mark, tone) if node.mark else None,
             ),
             el("dl.facts", *(el("div", el("dt", k), el("dd", v)) for k, v in facts.items() if v)),

@@ -5,7 +5,7 @@ import { isConnected } from "./host.js";
 const MOST_REMEMBERED = 400;
 // A layout may take 20 s by itself.
 const PATIENCE_SECONDS = 25;
-export const GONE = "The kernel that made this has stopped. Run the cell again to explore it.";
+const GONE = "The kernel that made this has stopped. Run the cell again to explore it.";
 const SILENT = `The kernel has not answered for ${PATIENCE_SECONDS} s. It may be busy: this will fill in when it does.`;
 
 /** The request was sound, but the kernel did not take it up. */
@@ -39,6 +39,10 @@ export class Client {
 
   get revision() {
     return this.#revision;
+  }
+
+  get isGone() {
+    return this.#trouble === GONE;
   }
 
   #report(trouble) {

@@ -71,11 +71,8 @@ export class Dashboard {
       return;
     }
     this.model.set("selection", given);
-    try {
-      this.model.save_changes();
-    } catch {
-      // With the kernel gone, what was fetched can still be shown.
-    }
+    // With the kernel gone, what was fetched can still be shown.
+    if (!this.client.isGone) this.model.save_changes();
   }
 
   #showOverview(isUpdate) {

@@ -49,7 +49,12 @@ export function keepCopy(model) {
 /** Plain keys are ours while the focus is in `root`. Shortcuts such as Ctrl+S stay JupyterLab's. */
 export function claimKeys(root) {
   // JupyterLab reads the attribute as the event passes the document, just after the window.
-  const decide = (event) => root.toggleAttribute("data-lm-suppress-shortcuts", !isShortcut(event));
+  function decide(event) {
+    const target = event.target;
+    if (target instanceof Element && root.contains(target)) {
+      target.toggleAttribute("data-lm-suppress-shortcuts", !isShortcut(event));
+    }
+  }
   window.addEventListener("keydown", decide, true);
   return () => window.removeEventListener("keydown", decide, true);
 }
