@@ -12,13 +12,14 @@ from inspector.display import Displayable
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from inspector.api import check, peek, would_recompile
+    from inspector.api import check, peek, profile, would_recompile
     from inspector.errors import InspectorError
     from inspector.explorer import explore
     from inspector.model.calls import Call
     from inspector.model.causes import Cause
     from inspector.model.compilation import Compilation
     from inspector.model.graph import Node, Stage
+    from inspector.model.profiles import Profile, Timing
     from inspector.model.records import Break, Dispatch, Finding, Mutation
     from inspector.model.results import Check, OpSchema
     from inspector.model.source import Location
@@ -31,13 +32,14 @@ if TYPE_CHECKING:
 
 # By the module that defines them.
 _PUBLIC = {
-    "api": ("check", "peek", "would_recompile"),
+    "api": ("check", "peek", "profile", "would_recompile"),
     "errors": ("InspectorError",),
     "explorer": ("explore",),
     "model.calls": ("Call",),
     "model.causes": ("Cause",),
     "model.compilation": ("Compilation",),
     "model.graph": ("Node", "Stage"),
+    "model.profiles": ("Profile", "Timing"),
     "model.records": ("Break", "Dispatch", "Finding", "Mutation"),
     "model.results": ("Check", "OpSchema"),
     "model.source": ("Location",),

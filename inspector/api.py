@@ -1,12 +1,13 @@
 """The public functions that take any compiled thing."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from inspector.adapters.base import adapter_for
 from inspector.display import Displayable
 from inspector.model import Cause, Check, Journal
-from inspector.recording import Recording
+from inspector.recording import Recording, observed
 
 
 def peek(compiled: Any, /) -> Recording:
@@ -22,6 +23,16 @@ def would_recompile(compiled: Any, /, *args: object, **kwargs: object) -> list[C
 def check(fn: Any, /, *args: object, kwargs: Mapping[str, object] | None = None) -> Check:
     """Finds the first stage, and the node, where a compiled result departs from its reference."""
     return adapter_for(fn).check(args, dict(kwargs or {}))
+
+
+def profile(
+    fn: Any, /, *args: object, kwargs: Mapping[str, object] | None = None, backward: bool = False
+) -> Recording:
+    """Compiles if need be, and measures time and memory beside eager. The state is put back."""
+    from inspector.rerun.profile.measuring import measure
+
+    with adapter_for(fn).trials(args, dict(kwargs or {}), backward) as trials:
+        return Recording(measure(trials, partial(observed, profile=True), backward))
 
 
 def viewable(thing: Any) -> object:

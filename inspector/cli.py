@@ -22,7 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             run_parser.error("name a script, or a module after -m")
         from inspector.runner import run
 
-        return run(program[0], program[1:], is_module=options.module, output=options.output)
+        chosen = {"is_module": options.module, "output": options.output, "profile": options.profile}
+        return run(program[0], program[1:], **chosen)
     except InspectorError as error:
         print(f"inspector: {error}", file=sys.stderr)
         return 2
@@ -55,7 +56,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     summary = "run a script or a module unchanged, and save what it compiled"
     run = commands.add_parser(
         "run",
-        usage="inspector run [-o FILE] (SCRIPT | -m MODULE) [ARGS ...]",
+        usage="inspector run [-o FILE] [--profile] (SCRIPT | -m MODULE) [ARGS ...]",
         help=summary,
         description=summary,
         allow_abbrev=False,
@@ -66,6 +67,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
         metavar="FILE",
         help="a file or a folder (default: SCRIPT.inspector); each rank adds .rankN to the name",
     )
+    run.add_argument("--profile", action="store_true", help="also time the kernels")
     run.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m")
     summary = "report on a recording, a TORCH_TRACE log, or a folder of either"
     show = commands.add_parser("show", help=summary, description=summary)

@@ -61,6 +61,7 @@ class InspectorMagics(Magics):
     @needs_local_scope
     @magic_arguments()  # type: ignore[untyped-decorator]
     @argument("-o", dest="name", help="Bind the recording to this name.")  # type: ignore[untyped-decorator]
+    @argument("--profile", action="store_true", help="Time the kernels.")  # type: ignore[untyped-decorator]
     @line_cell_magic
     def inspect(self, line: str, cell: str | None = None, local_ns: Any = None) -> Any:
         """Shows what the compiler did.
@@ -94,7 +95,7 @@ class InspectorMagics(Magics):
         return recording is not None
 
     def _options(self, magic: str, line: str) -> Namespace:
-        usage = f"{magic} takes only -o NAME, where NAME is a Python name"
+        usage = f"{magic} takes only -o NAME and --profile, where NAME is a Python name"
         try:
             options: Namespace = parse_argstring(self.inspect, line.partition("#")[0])
         except (UsageError, ValueError):
@@ -107,7 +108,7 @@ class InspectorMagics(Magics):
     def _start(self, options: Namespace) -> None:
         if self._open is None:
             with ExitStack() as stack:
-                self._open = stack.enter_context(record())
+                self._open = stack.enter_context(record(profile=options.profile))
                 stack.enter_context(self._open._shown().live(at_once=True))
                 self._across_cells = stack.pop_all()
         else:
@@ -131,7 +132,10 @@ class InspectorMagics(Magics):
         __tracebackhide__ = True
         recording = None
         try:
-            with record() as recording, recording._shown().live(at_once=False):
+            with (
+                record(profile=options.profile) as recording,
+                recording._shown().live(at_once=False),
+            ):
                 yield
         finally:
             if recording is not None:

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from inspector.analysis.findings import findings
+from inspector.analysis.profiles import profiles, unprofiled
 from inspector.errors import InspectorError
-from inspector.model import Break, Call, Compilation, Dispatch, Finding, Journal, Mutation
+from inspector.model import Break, Call, Compilation, Dispatch, Finding, Journal, Mutation, Profile
+from inspector.model.profiles import Samples
 from inspector.observe import hub
 from inspector.observe.patches import Patches
 
@@ -46,6 +48,11 @@ class Recording:
     def findings(self) -> list[Finding]:
         """What to act on, worst first."""
         return findings(self._journal)
+
+    @property
+    def profiles(self) -> list[Profile]:
+        """One for each function that was timed, slowest first."""
+        return profiles(self._journal, with_limits=True)
 
     @property
     def mutations(self) -> list[Mutation]:
@@ -102,26 +109,50 @@ class Recording:
 
 
 @contextmanager
-def record() -> Iterator[Recording]:
-    """Observes every compiled torch, PyTensor and `jit` function that is called in the block."""
+def record(*, profile: bool = False) -> Iterator[Recording]:
+    """Observes every compiled torch, PyTensor and `jit` function that is called in the block.
+
+    With `profile`, it also times the kernels in a sample of those calls.
+    """
     global _newest
-    with observed() as journal:
+    with observed(profile=profile) as journal:
         _newest = Recording(journal)
         yield _newest
 
 
 @contextmanager
-def observed() -> Iterator[Journal]:
+def observed(*, profile: bool = False) -> Iterator[Journal]:
     """The same for our own tools, whose runs are no recording of the user's."""
     journal = Journal()
     try:
         hub.start(journal, _install)
-        yield journal
+        with _sampling(journal) if profile else nullcontext():
+            yield journal
     except BaseException as error:
         journal.raised = type(error).__name__
         raise
     finally:
         hub.stop(journal)
+
+
+@contextmanager
+def _sampling(journal: Journal) -> Iterator[None]:
+    samples = journal.samples = Samples()
+
+    def install() -> None:
+        with hub.contained("Timing kernels"):
+            import_module("inspector.profiling.sampler").Sampler(samples).install(patches)
+
+    try:
+        with Patches() as patches:
+            patches.when_imported("torch._inductor.output_code", install)
+            yield
+    finally:
+        with hub.contained("Working out profiles"), hub.muted():
+            journal.profiles = profiles(journal, with_limits=True)
+            for name in unprofiled(journal, journal.profiles):
+                journal.note(f"`{name}` has no profile: it needs a call that compiles nothing.")
+        journal.samples = None
 
 
 def last() -> Recording:

@@ -25,7 +25,14 @@ _GRACE_SECONDS = 1.0
 _FATAL = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
-def run(program: str, arguments: list[str], *, is_module: bool, output: str | None) -> int:
+def run(
+    program: str,
+    arguments: list[str],
+    *,
+    is_module: bool,
+    output: str | None,
+    profile: bool = False,
+) -> int:
     """Returns the program's exit code, or lets its `SystemExit` or Ctrl-C through."""
     home = _enter(program, is_module)
     target = _target(output, program if is_module else Path(home).stem)
@@ -34,7 +41,7 @@ def run(program: str, arguments: list[str], *, is_module: bool, output: str | No
     sys.argv = [program, *arguments]
 
     stack = ExitStack()
-    saver = _Saver(stack.enter_context(record()), target)
+    saver = _Saver(stack.enter_context(record(profile=profile)), target)
     ending: BaseException | None = None
     try:
         saver.watch_signals()

@@ -69,7 +69,7 @@ def facts():
             "runs": [(run.first, run.count) for run in journal.calls.runs],
             "compilations": [_fields(c) | _fields(c._build()[0]) for c in journal.compilations],
             "rest": _plain([journal.breaks, journal.limits, journal.reported, journal.notes]),
-            "problems": _plain([journal.skips, journal.hazards]),
+            "problems": _plain([journal.skips, journal.hazards, journal.profiles]),
             "origin": journal.origin,
             "environment": {k: v for k, v in journal.environment.items() if k != "rank"},
         }

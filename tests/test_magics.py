@@ -192,3 +192,11 @@ def test_a_nodes_expression_always_fetches_that_node(shell):
     shell.run_cell(CELL)
     assert first._shown()._handler.overview()["revision"] > revision
     assert shell.ev(expression(first)) is node
+
+
+def test_profile_times_the_kernels_of_a_cell(shell):
+    cell = "f = torch.compile(lambda x: x + 1)\nfor _ in range(4): f(torch.ones(4))"
+    with capture_output():
+        shell.run_cell(f"%%inspect --profile -o rec\n{cell}").raise_error()
+    (profile,) = shell.user_ns["rec"].profiles
+    assert profile.kernels[0].location.line == 2

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from importlib import import_module
 from pathlib import Path
 from pkgutil import iter_modules
@@ -42,6 +43,12 @@ class Adapter:
         from inspector.rerun.check.torch import check
 
         return check(self.thing, args, kwargs)
+
+    def trials(self, args: Args, kwargs: Kwargs, backward: bool) -> AbstractContextManager[Any]:
+        """The calls that `profile` times."""
+        from inspector.rerun.profile.trials import of_torch
+
+        return of_torch(self.thing, args, kwargs, backward)
 
     def view(self) -> object:
         """What `%inspect` displays: a record, or a journal for the dashboard."""

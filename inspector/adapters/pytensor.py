@@ -1,6 +1,6 @@
 """PyTensor's functions and variables. Only `check` runs any of their code."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any
 
@@ -8,6 +8,7 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import graph_inputs, io_toposort
 
 from inspector.adapters.base import Adapter, Args, Kwargs
+from inspector.errors import InspectorError
 from inspector.model import Cause, CauseKind, Check, Forecast, Journal, Stage
 from inspector.observe import sources
 from inspector.pytensor import check, functions, reporting
@@ -60,6 +61,15 @@ class Function(Adapter):
         if functions.target(fn) == "torch":
             return _predict_torch(fn, functions.bind(fn, args, kwargs))
         return Forecast.of(_predict_jax(fn, functions.bind(fn, args, kwargs)))
+
+    def trials(self, args: Args, kwargs: Kwargs, backward: bool) -> AbstractContextManager[Any]:
+        from inspector.pytensor.trials import of_function
+
+        if backward:
+            raise InspectorError(
+                "A PyTensor function has no backward pass. Add `pytensor.grad` to its outputs."
+            )
+        return nullcontext(of_function(self.thing, args, kwargs))
 
     def check(self, args: Args, kwargs: Kwargs) -> Check:
         linker = import_module(f"inspector.pytensor.{functions.target(self.thing)}.check")

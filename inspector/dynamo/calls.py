@@ -60,7 +60,6 @@ class _Plan:
 class _Thread:
     state: hub.ThreadState
     codes: list[CodeType] = field(default_factory=list)
-    began: int = 0
     #: False inside a call that a PyTensor or `jit` function opened.
     outermost: bool = True
     #: Why the call will miss, if its callable is at the recompile limit.
@@ -119,7 +118,7 @@ class Calls:
                 thread = sink.thread or self._first_on_thread()
                 state = thread.state
                 if state.frame is frame:
-                    spent = perf_counter_ns() - thread.began
+                    spent = perf_counter_ns() - state.began
                     codes = thread.codes
                     key = id(codes[0]) if len(codes) == 1 else tuple(map(id, codes))
                     plan = plans.get(key)
@@ -147,7 +146,7 @@ class Calls:
                             watched.release_layers()
                         thread.codes.clear()
                         state.frame = frame
-                        thread.began = perf_counter_ns()
+                        state.began = perf_counter_ns()
             except Exception:
                 with hub.contained("Recording a call"):
                     raise

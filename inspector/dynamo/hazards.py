@@ -21,7 +21,7 @@ from inspector.observe.functions import instructions, is_copy
 from inspector.torch_trace.parsers.names import user_name
 
 # The old code may be freed as soon as its name is bound again, so its text is remembered.
-_definitions: dict[int, Any] = {}
+_definitions: dict[int, tuple[int, int] | None] = {}
 
 
 def report_redefinition(code: CodeType, compilation: Compilation) -> None:
@@ -36,7 +36,7 @@ def report_redefinition(code: CodeType, compilation: Compilation) -> None:
         if other is not code and other.co_qualname == code.co_qualname and not is_copy(other)
     )
     is_held = any(instructions(e) == instructions(code) and entries.count_entries(e) for e in twins)
-    if is_held or (earlier and earlier() is None and entries.is_since_reset(earlier)):
+    if is_held or (earlier and entries.was_freed_since_reset(earlier)):
         name = compilation.function
         message = (
             f"`{name}` was defined again, unchanged, as when its cell is re-run. "

@@ -16,6 +16,7 @@ from inspector.model.problems import (
     Skip,
     SkipKind,
 )
+from inspector.model.profiles import Allocation, Outside, Overhead, Profile, Timing
 from inspector.model.records import (
     Break,
     BreakKind,

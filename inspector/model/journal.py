@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from inspector.model.calls import CallLog, Outcome
 from inspector.model.compilation import Compilation
 from inspector.model.problems import Hazard, Skip
+from inspector.model.profiles import Profile, Samples
 from inspector.model.records import Break, Finding, Limit
 
 
@@ -21,6 +22,10 @@ class Journal:
     hazards: list[Hazard] = field(default_factory=list)
     #: Findings that only an observer could make. Analysis derives the others.
     reported: list[Finding] = field(default_factory=list)
+    #: Those that are worked out. `analysis.profiles` adds those of `samples`.
+    profiles: list[Profile] = field(default_factory=list)
+    #: While recording with `profile=True`: what has been measured so far.
+    samples: Samples | None = None
     notes: list[str] = field(default_factory=list)
     #: `live`, `peek` or `log`.
     origin: str = "live"

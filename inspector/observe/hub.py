@@ -99,13 +99,15 @@ class OpenCall:
 
 
 class ThreadState:
-    __slots__ = ("call", "frame", "muted")
+    __slots__ = ("began", "call", "frame", "muted")
 
     def __init__(self) -> None:
         self.call: OpenCall | None = None
         #: The frame of the outermost torch.compile wrapper. A plain hit never makes an `OpenCall`.
         self.frame: FrameType | None = None
         self.muted = False
+        #: The `perf_counter_ns` at which the latest call began.
+        self.began = 0
 
 
 class _Local(threading.local):
@@ -227,7 +229,7 @@ def call(function: str, frontend: Frontend | None = None) -> Iterator[OpenCall]:
             outer.frontend = inner_of
     else:
         opened = OpenCall(function, frontend)
-        began = time.perf_counter_ns()
+        began = state.began = time.perf_counter_ns()
         error = ""
         try:
             state.call = opened

@@ -90,6 +90,13 @@ class Target:
             yield torch.compile(entry, **options, **private.isolation())
 
 
+@contextmanager
+def compiled_apart(fn: Any) -> Iterator[Callable[..., Any]]:
+    """`torch.compile(fn)`, under its own name, but with a cache and a size history of its own."""
+    with SizeHistory().in_use(), _cloned_forward(fn):
+        yield torch.compile(_clone(fn), **private.isolation())
+
+
 def _calling(fn: Any) -> Callable[..., Any]:
     def checked_call(*args: Any, **kwargs: Any) -> Any:
         return fn(*args, **kwargs)

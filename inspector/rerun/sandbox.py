@@ -71,6 +71,8 @@ class Sandbox:
         self._generators: dict[int, tuple[torch.Generator, torch.Tensor]] = {}
         self._optimizers: dict[Any, dict[Any, dict[str, Any]]] = {}
         self._explored = False
+        #: The types of the arguments that could not be copied, and were passed as they are.
+        self.uncopied: list[str] = []
         self._learn(modules)
 
     def eager(self, fn: Callable[..., Any], *, fingerprints: bool = False) -> Run:
@@ -90,6 +92,15 @@ class Sandbox:
 
     def compiled(self, fn: Callable[..., Any], *, gradients: bool = True) -> Run:
         return self._run(fn, Run(), nullcontext, gradients)
+
+    @contextmanager
+    def trial(self) -> Iterator[tuple[Any, Any, list[torch.Tensor]]]:
+        """Copies of the arguments, and the tensors that have gradients. All is undone after."""
+        copier = _Copier()
+        args, kwargs = self._arguments.rebuild(copier)
+        leaves = [each for each in copier.made if each.requires_grad]
+        with self._undone():
+            yield args, kwargs, leaves + [leaf for leaf, _ in self._leaves.values()]
 
     def _meet(self, module: torch.nn.Module, _: Any) -> None:
         if self._modules.path(module) is None:
@@ -114,6 +125,7 @@ class Sandbox:
         copier = _Copier()
         args, kwargs = self._arguments.rebuild(copier)
         given = Arguments(self._signature, args, kwargs).leaves
+        self.uncopied = copier.refused
         with self._undone():
             with watching({writes.storage_of(each) for each in copier.made}):
                 result = fn(*args, **kwargs)
@@ -206,6 +218,7 @@ class _Copier:
 
     def __init__(self) -> None:
         self.made: list[torch.Tensor] = []
+        self.refused: list[str] = []
         self._memo: dict[int, Any] = {}
         self._storages: dict[int | None, Any] = {}
 
@@ -223,6 +236,7 @@ class _Copier:
         try:
             return copy.deepcopy(value, self._memo)
         except Exception:
+            self.refused.append(type(value).__name__)
             return value
 
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:

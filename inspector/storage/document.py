@@ -2,11 +2,12 @@
 
 import json
 import re
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
+from inspector.analysis.profiles import profiles
 from inspector.model import Call, CallLog, Compilation, Journal, Location
 from inspector.model.compilation import Detail
 from inspector.observe import limits
@@ -20,7 +21,7 @@ FORMAT = "compile-inspector recording"
 VERSION = 1
 
 # These say what is happening now, which a file cannot.
-_TRANSIENT = ("compiling", "live")
+_TRANSIENT = ("compiling", "live", "raised", "samples")
 _APART = (*_TRANSIENT, "calls", "compilations")
 _SIGNATURE = re.compile(rb'\s*\{.*?"format"\s*:\s*"' + re.escape(FORMAT.encode()), re.DOTALL)
 _OPENING = b'{"format":"' + FORMAT.encode()
@@ -50,12 +51,13 @@ def to_json(journal: Journal, environment: dict[str, str]) -> bytes:
     called = [each for call in calls.runs for each in call.compilations]
     compilations = list(dict.fromkeys([*journal.compilations, *called]))
 
-    encoder = Encoder(compilations)
+    timed = profiles(journal, with_limits=True) if journal.samples else journal.profiles
+    encoder, settled = Encoder(compilations), replace(journal, profiles=timed)
     outline, detail = encoder.fields(Compilation), encoder.fields(Detail)
     document = {
         "format": FORMAT,
         "version": VERSION,
-        **encoder.fields(Journal, without=_APART)(journal),
+        **encoder.fields(Journal, without=_APART)(settled),
         "environment": {**journal.environment, **environment},
         "compilations": [outline(each) | detail(each._build()[0]) for each in compilations],
         "calls": {**vars(calls), "runs": list(map(encoder.fields(Call), calls.runs))},

@@ -28,6 +28,7 @@ def merge(parts: list[Journal]) -> Journal:
             run.call if lane is None else replace(run.call, rank=lane) for run in part.calls.runs
         )
         whole.compilations += part.compilations
+        whole.profiles += part.profiles
         whole.limits += (limit for limit in part.limits if limit not in whole.limits)
         whole.environment = part.environment | whole.environment
         for site in part.breaks:
@@ -68,6 +69,11 @@ def _rename(part: Journal, rank: int | None, taken: set[str]) -> None:
         compilation.previous = names.get(compilation.previous or "")
         if rank is not None:
             compilation.rank = rank
+    for profile in part.profiles:
+        profile.rank = profile.rank if rank is None else rank
+        profile.compilations = [names.get(each, each) for each in profile.compilations]
+        for timings in (profile.kernels, profile.lines, profile.modules):
+            timings[:] = (replace(t, compilation=names.get(t.compilation, "")) for t in timings)
     part.reported = [
         replace(finding, compilation=names.get(finding.compilation, ""))
         for finding in part.reported

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from inspector.analysis.findings import findings
+from inspector.analysis.profiles import profiles
 from inspector.model import Cause, Journal, Outcome
 
 
@@ -50,6 +51,7 @@ def summary(journal: Journal) -> dict[str, Any]:
             for each in journal.compilations
         ],
         "breaks": [asdict(site) for site in journal.breaks],
+        "profiles": [asdict(each) | {"is_tie": each.is_tie} for each in profiles(journal)],
         "notes": journal.notes,
     }
 

@@ -80,6 +80,7 @@ def _requests(handler: RequestHandler, compilation: Compilation) -> Iterator[Req
         yield from (["text", name, SOURCE, file, n] for n in linked.listing(SOURCE, file).pages)
     located: list[Any] = [*compilation.mutations, *compilation.dispatches, *compilation.rewrites]
     places = [each.location for each in [*located, *linked.breaks]]
+    places += (line.location for each in handler.journal.profiles for line in each.lines)
     lines = dict.fromkeys([*linked.by_line, *((at.file, at.line) for at in places if at)])
     yield from (["line", name, file, line] for file, line in lines)
 

@@ -16,7 +16,9 @@ _MOST_LANES = 200
 _FIRST_SEGMENTS, _LAST_SEGMENTS = 12, 36
 _MOST_LINKED = 24
 _TONES = dict.fromkeys(["error", "failed_node", "differs_from_eager"], "error")
-_TONES |= dict.fromkeys(["recompile_limit", "near_limit", "uncompiled", "ignored_hook"], "eager")
+_TONES |= dict.fromkeys(
+    ["slower_than_eager", "recompile_limit", "near_limit", "uncompiled", "ignored_hook"], "eager"
+)
 
 
 def summary(journal: Journal, static: bool = False) -> list[Element]:

@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 
 from inspector.analysis.findings import findings
-from inspector.model import Break, Compilation, Finding, Journal, Outcome
+from inspector.analysis.profiles import profiles
+from inspector.analysis.units import amount, precise
+from inspector.model import Break, Compilation, Finding, Journal, Outcome, Profile, Timing
 from inspector.observe.privacy import shorten
 from inspector.views import wording
 from inspector.views.lanes import Lane, Segment, lanes
 
 _MOST_ITEMS = 12
 _MOST_EVENTS = 6
+_MOST_TIMINGS = 5
 
 
 def report(journal: Journal) -> str:
@@ -18,6 +21,7 @@ def report(journal: Journal) -> str:
     sections = [
         [wording.totals(journal) + (f" ({setting})" if setting else "")],
         _section("Findings", [_finding(each) for each in findings(journal)]),
+        _section("Profiles", [list(_profile(each)) for each in profiles(journal)]),
         _section("Calls", [list(_lane(lane)) for lane in lanes(journal)]),
         _section("Compilations", [list(_compilation(each)) for each in journal.compilations]),
         _section("Graph breaks", [list(_break(site)) for site in journal.breaks]),
@@ -40,6 +44,32 @@ def _section(title: str, items: list[list[str]]) -> list[str]:
 def _finding(finding: Finding) -> list[str]:
     cost = f" ({wording.duration(finding.seconds)})" if finding.seconds else ""
     return [finding.message + cost, *([f"Fix: {finding.fix}"] if finding.fix else [])]
+
+
+def _profile(profile: Profile) -> Iterator[str]:
+    yield wording.verdict(profile)
+    yield from filter(None, ["; ".join(wording.profile_facts(profile)), profile.note])
+    for noun in ("line", "module", "kernel"):
+        for timing in getattr(profile, f"{noun}s")[:_MOST_TIMINGS]:
+            yield _timing(noun, timing)
+    for part in profile.outside:
+        yield f"outside: {wording.OVERHEADS[part.kind]}: {precise(part.seconds)}"
+    for title, found in (("at the peak", profile.at_peak), ("saved", profile.saved_for_backward)):
+        for each in found[:3]:
+            yield f"{title}: {amount(each.bytes)} from {each.location or 'no source line'}"
+
+
+def _timing(noun: str, timing: Timing) -> str:
+    is_kernel, at = noun == "kernel", timing.location
+    facts = [
+        "" if timing.seconds is None else precise(timing.seconds),
+        f"eager {precise(timing.eager_seconds)}" if timing.eager_seconds and not is_kernel else "",
+        amount(timing.bytes) if timing.bytes and is_kernel else "",
+        amount(timing.flops, "FLOP") if timing.flops and is_kernel else "",
+        f"{timing.of_limit:.0%} of the {timing.limit} limit" if timing.of_limit is not None else "",
+    ]
+    code = f" ({shorten(at.code, 50)})" if at and at.code and noun == "line" else ""
+    return f"{noun}: {shorten(timing.name)}{code}: {', '.join(filter(None, facts))}"
 
 
 def _lane(lane: Lane) -> Iterator[str]:

@@ -93,7 +93,13 @@ class RequestHandler:
             ]
             for name in stale:
                 del self._linked[name]
-            state = [(each.id, each.seconds) for each in compilations], list(self.journal.breaks)
+            state: tuple[object, ...] = (
+                [(each.id, each.seconds) for each in compilations],
+                list(self.journal.breaks),
+            )
+            # While kernels are timed, the profile changes with the calls.
+            timed = len(self.journal.calls).bit_length() if self.journal.samples else -1
+            state = *state, timed, list(map(id, self.journal.profiles))
             if stale or state != self._state:
                 self._state = state
                 self._revision += 1
@@ -161,7 +167,12 @@ class RequestHandler:
         stages = compilation.stages
         with self._lock:
             known = self._linked.get(name)
-            if known is None or known.stages is not stages or known.breaks != self.journal.breaks:
+            facts = self.journal.breaks, self.journal.profiles
+            if (
+                known is None
+                or known.stages is not stages
+                or (known.breaks, known.profiles) != facts
+            ):
                 self._revision += known is not None
                 index = self.journal.compilations.index(compilation)
                 known = Linked(self.journal, compilation, lambda s: self._expression(index, s))

@@ -5,7 +5,7 @@ import threading
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -178,7 +178,14 @@ class WidgetGroup:
     def _fingerprint(self) -> object:
         """Cheap to read, and different whenever the overview may be."""
         journal = self._journal
-        lists = (journal.calls, journal.breaks, journal.notes, journal.reported, journal.compiling)
+        lists: tuple[Sized, ...] = (
+            journal.calls,
+            journal.breaks,
+            journal.notes,
+            journal.reported,
+            journal.compiling,
+        )
+        lists += (journal.profiles,)
         return journal.live, *map(len, lists), [each.seconds for each in journal.compilations]
 
     def _copy_source(self) -> object:

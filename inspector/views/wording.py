@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from inspector.model import Journal, Outcome
+from inspector.analysis.units import amount, precise
+from inspector.analysis.units import duration as duration
+from inspector.model import Journal, Outcome, Overhead, Profile
 from inspector.model.calls import Run
 
 EMPTY = "No compiled function was called."
@@ -12,19 +14,19 @@ HOW_TO_START = (
     "inside `%%inspect` or `with inspector.record():`."
 )
 
+OVERHEADS = {
+    Overhead.GUARDS: "guards and call wrappers",
+    Overhead.WRAPPER: "allocating and checking between kernels",
+    Overhead.BETWEEN: "Python between graphs",
+    Overhead.AUTOGRAD: "autograd's engine",
+    Overhead.UNTIMED: "calls with no timed kernels",
+    Overhead.OTHER: "other work",
+}
 _ORDER = (Outcome.HIT, Outcome.COMPILE, Outcome.RECOMPILE, Outcome.EAGER, Outcome.ERROR)
 
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def duration(seconds: float) -> str:
-    if seconds >= 0.95:
-        return f"{seconds:,.1f} s"
-    if seconds >= 0.00095:
-        return f"{seconds * 1e3:.0f} ms"
-    return f"{seconds * 1e6:.0f} µs"
 
 
 def tally(runs: Iterable[Run]) -> dict[Outcome, str]:
@@ -98,3 +100,37 @@ def disk_cache(state: str) -> str:
 
 def first_line(text: str) -> str:
     return text.strip().partition("\n")[0]
+
+
+def verdict(profile: Profile) -> str:
+    """What compiling bought, in a sentence."""
+    name = (
+        f"`{lane_name(profile.function, profile.rank)}`"
+        + " with its backward pass" * profile.backward
+    )
+    if profile.seconds is None:
+        return f"{name} could not be timed."
+    if profile.speedup is None or profile.eager_seconds is None:
+        in_kernels = sum(each.seconds or 0 for each in profile.kernels) / (profile.seconds or 1)
+        share = f", {in_kernels:.0%} of it in kernels" * bool(profile.kernels)
+        return f"{name} takes {precise(profile.seconds)} a call{share}."
+    times = f"{precise(profile.seconds)} against {precise(profile.eager_seconds)}"
+    if profile.is_tie:
+        return f"{name} is a tie with eager: {times}, which is within the noise."
+    is_faster = profile.speedup > 1
+    ratio = profile.speedup if is_faster else 1 / (profile.speedup or 1e-9)
+    return f"{name} is {ratio:.2f}× {'faster' if is_faster else 'slower'} than eager: {times}."
+
+
+def profile_facts(profile: Profile) -> list[str]:
+    facts = []
+    if profile.spread:
+        facts.append(f"speed-up {profile.spread[0]:.2f} to {profile.spread[1]:.2f}")
+    if profile.speedup is not None and profile.compile_seconds:
+        pays = profile.break_even and f"pays after {counted(profile.break_even, 'call')}"
+        facts.append(f"{duration(profile.compile_seconds)} of compiling {pays or 'never pays'}")
+    if profile.peak_bytes is not None:
+        theirs = profile.eager_peak_bytes
+        beside = "" if theirs is None else f", eager {amount(theirs)}"
+        facts.append(f"peak memory {amount(profile.peak_bytes)}{beside}")
+    return facts

@@ -202,6 +202,18 @@ def check():
     return inspector.check(torch.compile(lambda x: x + 1, backend="eager"), X)
 
 
+def profile():
+    compiled = torch.compile(lambda x: x + 1, backend="eager")
+    compiled(X)
+    return inspector.profile(compiled, X)
+
+
+def record_profile():
+    with inspector.record(profile=True) as rec:
+        assert torch.compile(lambda x: x + 1)(X).sum() == 8
+    return rec
+
+
 def predict():
     compiled = torch.compile(lambda x: x + 1, backend="eager")
     compiled(X)
@@ -225,8 +237,14 @@ def compare_in_pytensor():
 
 
 RECORDINGS = [record_torch, record_earlier_entry_and_limit, record_inductor]
-RECORDINGS += [record_skip_and_overlap, record_without_the_callback, record_pytensor, record_jax]
-TOOLS = [trace, jit, check, predict, functional_op, compare_in_pytensor]
+RECORDINGS += [
+    record_skip_and_overlap,
+    record_without_the_callback,
+    record_profile,
+    record_pytensor,
+    record_jax,
+]
+TOOLS = [trace, jit, check, predict, functional_op, compare_in_pytensor, profile]
 
 
 @pytest.fixture(scope="module")
@@ -251,6 +269,8 @@ def test_a_missing_private_name_costs_only_its_feature(name, first_user, monkeyp
     """The compilers need these names themselves, so they are hidden from us alone."""
     if name.module.startswith("jax"):
         pytest.importorskip("jax")
+    if str(name).endswith("_debug_get_cache_entry_list") and torch.__version__ < "2.13":
+        pytest.skip("older releases, which all have this name, offer no other way to the entries")
     asked = []
 
     def missing():

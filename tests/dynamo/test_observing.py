@@ -92,7 +92,7 @@ def test_without_the_callback_hits_are_seen_and_graphs_are_put_back(monkeypatch)
     assert [call.outcome for call in rec.calls] == ["hit", "recompile", "hit", "hit"]
     assert rec.calls[0].compilations == rec.calls[3].compilations != rec.calls[2].compilations
     assert before.items() <= graphs().items()
-    assert "run_graph" not in [each.__code__.co_name for each in graphs().values()]
+    assert not [each for each in graphs().values() if hasattr(each, "undo")]
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
@@ -223,6 +223,24 @@ print(rec.calls[0].outcome, rec.notes)
 def test_the_public_surface():
     records = "Break Call Cause Check Compilation Dispatch Finding Location Mutation Node OpSchema"
     functions = "record last peek load would_recompile mode check trace jit schema explore"
+    functions += " profile Profile Timing"
     others = "register_functional_op Recording Stage InspectorError"
     assert sorted(inspector.__all__) == sorted(f"{records} {functions} {others}".split())
     assert all(callable(getattr(inspector, name)) for name in inspector.__all__)
+
+
+def test_none_of_dynamos_weak_references_outlives_a_reset():
+    """Its callback would raise when the code is freed."""
+
+    def fleeting(x):
+        return x + 1
+
+    def trackers():
+        callbacks = (each.__callback__ for each in weakref.getweakrefs(fleeting.__code__))
+        return [each for each in callbacks if each and "Tracker" in each.__qualname__]
+
+    with inspector.record():
+        torch.compile(fleeting, backend="eager")(X)
+    assert trackers()
+    torch._dynamo.reset()
+    assert not trackers()

@@ -12,7 +12,18 @@ import pytest
 
 import inspector
 from inspector import InspectorError, Recording
-from inspector.model import Break, Call, Compilation, Finding, Hazard, Journal, Limit, Outcome, Skip
+from inspector.model import (
+    Break,
+    Call,
+    Compilation,
+    Finding,
+    Hazard,
+    Journal,
+    Limit,
+    Outcome,
+    Profile,
+    Skip,
+)
 from inspector.model.compilation import Detail
 from inspector.observe import limits
 
@@ -94,6 +105,7 @@ def invent_recording(rng):
     journal.limits = invent(rng, list[Limit], [])
     journal.skips = invent(rng, list[Skip], [])
     journal.hazards = invent(rng, list[Hazard], [])
+    journal.profiles = invent(rng, list[Profile], [])
     journal.reported = invent(rng, list[Finding], [])
     journal.notes = invent(rng, list[str], [])
     journal.environment = invent(rng, dict[str, str], [])
@@ -137,9 +149,9 @@ def test_every_field_of_every_record_is_in_the_round_trip():
     """`invent` and `facts` go by type hints, and so see new fields, except those of a journal."""
     assert {each.name for each in dataclasses.fields(Journal)} == {
         *("calls", "compilations", "breaks", "limits", "reported", "notes"),
-        *("skips", "hazards", "origin", "environment"),
+        *("skips", "hazards", "profiles", "origin", "environment"),
         # These are about the recording itself, and not the program.
-        *("compiling", "live", "raised"),
+        *("compiling", "live", "raised", "samples"),
     }
 
 

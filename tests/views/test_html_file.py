@@ -69,6 +69,28 @@ def test_every_tab_works_offline(page, show):
     expect(page.locator("[data-shows=dynamo] .ci-chosen")).to_contain_text("add_")
 
 
+def layer(x, w):
+    product = x @ w
+    return product.sin()
+
+
+def test_the_profile_opens_first_sorts_and_leads_to_shaded_panes(page, show):
+    show(inspector.profile(layer, torch.ones(256, 128), torch.ones(128, 64)))
+    panel = page.get_by_role("tabpanel")
+    expect(panel.locator(".ci-verdict")).to_contain_text("eager")
+    expect(panel.locator(".ci-pair", has_text="x @ w").locator(".ci-measure")).to_have_count(2)
+    expect(panel.get_by_role("img", name="Memory over the eager call")).to_be_visible()
+    first = panel.locator(".ci-kernels tbody tr").first
+    panel.get_by_role("button", name="FLOPs").click()
+    expect(first).to_contain_text("mm")
+    panel.get_by_role("button", name="FLOPs").click()
+    first.get_by_role("button", name="fused_sin").click()
+    line = page.locator("[data-shows=source] .ci-mapped", has_text="product.sin()")
+    expect(line).to_have_class(re.compile("ci-lit"))
+    expect(line.locator(".ci-share")).to_contain_text("%")
+    expect(page.locator(".ci-box .ci-share").first).to_contain_text("%")
+
+
 def test_pytensors_rewrites_are_listed(page, show):
     import pytensor
     import pytensor.tensor as pt

@@ -11,6 +11,7 @@ from inspector.analysis.findings import (
     recompiles,
     roots,
     skips,
+    speed,
 )
 from inspector.model import Finding, Journal
 
@@ -28,6 +29,7 @@ def findings(journal: Journal) -> list[Finding]:
         *recompiles.findings(journal, groups),
         *breaks.findings(journal, groups, fatal),
         *skips.findings(journal),
+        *speed.findings(journal),
         *cudagraphs.findings(journal),
         *copies.findings(journal),
         *journal.reported,

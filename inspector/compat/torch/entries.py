@@ -4,6 +4,7 @@ import functools
 import gc
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -115,13 +116,18 @@ def compiled_codes() -> list[CodeType]:
     return [code for reference in _compiled_codes.get() if (code := reference()) is not None]
 
 
-def sighting_of(code: CodeType) -> Any:
-    """Dynamo's weak reference to code that it was given."""
-    return next((each for each in reversed(_compiled_codes.get()) if each() is code), None)
+def sighting_of(code: CodeType) -> tuple[int, int] | None:
+    """Names dynamo's weak reference to some code. Held past a reset, its callback would raise."""
+    found = (each for each in reversed(_compiled_codes.get()) if each() is code)
+    return next(((id(each), hash(each)) for each in found), None)
 
 
-def is_since_reset(sighting: object) -> bool:
-    return any(each is sighting for each in _compiled_codes.get())
+def was_freed_since_reset(sighting: tuple[int, int]) -> bool:
+    # A dead reference keeps its hash if it was asked for one, and raises if not.
+    with suppress(TypeError):
+        dead = (each for each in _compiled_codes.get() if id(each) == sighting[0] and not each())
+        return any(hash(each) == sighting[1] for each in dead)
+    return False
 
 
 def find_entry(transformed: CodeType) -> tuple[CodeType, Entry] | None:

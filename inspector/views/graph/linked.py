@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import PureWindowsPath
 from typing import Any
 
+from inspector.analysis.units import precise
 from inspector.model import (
     Compilation,
     Journal,
@@ -23,8 +24,9 @@ from inspector.observe.cells import as_typed
 from inspector.observe.privacy import shorten
 from inspector.observe.sources import in_package, is_installed
 from inspector.views import wording
+from inspector.views.graph.heat import Heat
 from inspector.views.graph.listing import PAGE, Listing
-from inspector.views.graph.outline import Outline, short_op, title
+from inspector.views.graph.outline import Group, Outline, short_op, title
 from inspector.views.graph.picture import picture
 from inspector.views.markup import Child, Element, chip, el, quoted
 
@@ -49,6 +51,8 @@ class Linked:
         """`expression` gives the Python code that fetches a stage, from the stage's name."""
         self.stages = compilation.stages
         self.breaks = list(journal.breaks)
+        self.profiles = journal.profiles
+        self._heat = Heat(compilation, journal.profiles)
         self._expression = expression
         #: The DOT behind each layout key that `graph` gave out.
         self.dots: dict[str, str] = {}
@@ -75,6 +79,10 @@ class Linked:
         outline = self.outline(stage)
         group = outline.groups.get(group_id, outline.root)
         drawing = picture(outline, group)
+        spent = self._heat.nodes.get(stage, {})
+        for box, item in zip(drawing.boxes, group.items if spent else (), strict=False):
+            inside = item.nodes() if isinstance(item, Group) else [item]
+            box["heat"] = self._heat.share(sum(spent.get(each.name, 0.0) for each in inside))
         key = hashlib.sha256(drawing.dot.encode()).hexdigest()[:20]
         self.dots[key] = drawing.dot
         trail = [(each.id, each.label) for each in group.trail()]
@@ -133,6 +141,7 @@ class Linked:
         counts = [f"{len(nodes):,} in {stage}" for stage, nodes in found.items() if nodes] or [
             "no node of this compilation comes from it"
         ]
+        counts += filter(None, [self._time(self._heat.lines.get((file, line)))])
         where = self.files.get(file, PureWindowsPath(file).name)
         return {
             "details": el(
@@ -193,13 +202,15 @@ class Linked:
         return [known.get(number, "") for number in range(1, max(known, default=0) + 1)]
 
     def _source(self, file: str) -> Listing:
+        spent = self._heat.lines.items()
+        heat = {line: self._heat.share(seconds) for (each, line), seconds in spent if each == file}
         targets = {line: "" for each, line in self.by_line if each == file}
         badges = {
             site.location.line: "graph break"
             for site in self.breaks
             if site.location and site.location.file == file
         }
-        return Listing(list(map(as_typed, self._lines(file))), "source", targets, badges)
+        return Listing(list(map(as_typed, self._lines(file))), "source", targets, badges, heat)
 
     def _describe(self, stage: Stage) -> dict[str, Any]:
         ops = [node for node in stage.nodes if node.kind == NodeKind.OP]
@@ -263,6 +274,9 @@ class Linked:
         )
         return next((n for n in numbers if _ARITHMETIC.search(lines[n - 1])), None)
 
+    def _time(self, seconds: float | None) -> str:
+        return f"{precise(seconds)}, {self._heat.share(seconds):.0%} of the call" if seconds else ""
+
     def _details(self, stage: str, node: Node, located: Node) -> Element:
         location = located.location
         facts: dict[str, Child] = {
@@ -275,6 +289,7 @@ class Linked:
                 else None
             ),
             **_kernel_facts(node.kernel),
+            "time": self._time(self._heat.nodes.get(stage, {}).get(node.name)),
             "module": node.module and el("code", node.module),
             "source": quoted(location),
             "note": node.note,

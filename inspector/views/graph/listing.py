@@ -28,7 +28,10 @@ Token = str | tuple[str, str]
 
 
 class Listing:
-    """`targets` says what a click on a line selects, and `badges` what to show beside it."""
+    """`targets` says what a click on a line selects, and `badges` what to show beside it.
+
+    `heat` holds each line's share of the time.
+    """
 
     def __init__(
         self,
@@ -36,11 +39,13 @@ class Listing:
         language: str,
         targets: Mapping[int, str],
         badges: Mapping[int, str],
+        heat: Mapping[int, float] | None = None,
     ) -> None:
         self.lines = [line.rstrip("\r\n").expandtabs(4)[:_LONGEST_LINE] for line in lines]
         self._language = language
         self._targets = targets
         self._badges = badges
+        self._heat = heat or {}
 
     @property
     def pages(self) -> range:
@@ -54,6 +59,7 @@ class Listing:
             "lines": list(self._tokens(first, end))[start - first :],
             "targets": {str(n): self._targets[n] for n in numbers if n in self._targets},
             "badges": {str(n): self._badges[n] for n in numbers if n in self._badges},
+            "heat": {str(n): self._heat[n] for n in numbers if n in self._heat},
         }
 
     def _outside_docstring(self, start: int) -> int:

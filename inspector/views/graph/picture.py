@@ -36,6 +36,8 @@ class Box(TypedDict):
     group: NotRequired[str]
     mark: NotRequired[str]
     hint: NotRequired[str]
+    #: Its share of the call's time.
+    heat: NotRequired[float]
 
 
 @dataclass(slots=True)

@@ -141,11 +141,13 @@ export class GraphView {
         "aria-label": [box.title, ...box.lines].join(", "),
         "data-node": isStub ? null : box.node,
         "data-group": box.group,
+        style: box.heat ? `--ci-heat:${box.heat}` : null,
         onclick: () => this.#activate(box),
       },
       svg("title", {}, box.hint ?? ""),
       box.kind === "group" && svg("rect.stack", { x: 3.5, y: 3.5, width, height, rx: 9 }),
       svg("rect", { width, height, rx: 9 }),
+      box.heat >= 0.005 && svg("text.share", { x: width - 3, y: -2 }, `${Math.round(100 * box.heat)}%`),
       svg(isStub ? "text" : "text.title", { x: middle, y: isStub ? 12.5 : 18 }, box.title),
       ...box.lines.map((line, index) => svg("text", { x: middle, y: 32 + 13 * index }, line)),
     );

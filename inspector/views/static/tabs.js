@@ -3,13 +3,27 @@
 import { fill, h, patch, picker, same, say, STEPS, Turns } from "./dom.js";
 import { Panes } from "./pane.js";
 
+/** Sorts a table by the column under `head`: numbers from the largest, and a second time in reverse. */
+function sortBy(head) {
+  if (!head) return;
+  const body = head.closest("table").tBodies[0];
+  const value = (row) => row.cells[head.cellIndex].dataset.value ?? "";
+  const isNumber = body.rows[0].cells[head.cellIndex].classList.contains("ci-cost");
+  const was = head.getAttribute("aria-sort");
+  const descends = was ? was === "ascending" : isNumber;
+  const ascending = (a, b) => (isNumber ? value(a) - value(b) : value(a).localeCompare(value(b), "en", { numeric: true }));
+  body.append(...[...body.rows].sort((a, b) => (descends ? ascending(b, a) : ascending(a, b))));
+  for (const other of head.parentElement.cells) other.removeAttribute("aria-sort");
+  head.setAttribute("aria-sort", descends ? "descending" : "ascending");
+}
+
 /** A tab whose whole content the request handler words. */
 class Listed {
   #turns = new Turns();
 
   constructor(client, request) {
     this.ask = (compilation) => client.ask(...request(compilation));
-    this.element = h(".section.listed");
+    this.element = h(".section.listed", { onclick: ({ target }) => sortBy(target.closest("th:has(.ci-sort)")) });
   }
 
   async update({ compilation }) {
@@ -119,7 +133,9 @@ export class Tabs {
         return [name, { ...tab, button, view }];
       }),
     );
-    this.current = tabs[0].name;
+    // Whoever asked for a profile wants to see it first.
+    const isProfiled = dashboard.model.get("_overview").counts.profile && this.tabs.has("profile");
+    this.current = isProfiled ? "profile" : tabs[0].name;
     const buttons = [...this.tabs.values()].map(({ button }) => button);
     this.list = h(".tab-list", { role: "tablist", onkeydown: (event) => this.#key(event) }, ...buttons);
     this.entry = h("span.end");
@@ -152,7 +168,7 @@ export class Tabs {
     for (const [name, { button, view }] of this.tabs) {
       const isCurrent = name === this.current;
       const [before, after] = name === "diff" && compilation != null ? view.pair(compilation) : [];
-      const suffix = before != null ? `${before} → ${after}` : counts[name]?.toLocaleString("en");
+      const suffix = before != null ? `${before} → ${after}` : name !== "profile" && counts[name]?.toLocaleString("en");
       const label = name[0].toUpperCase() + name.slice(1);
       patch(button, suffix && suffix !== "0" ? [`${label} `, ["span", { class: "ci-count" }, suffix]] : [label]);
       button.hidden = isHidden(name);

@@ -102,12 +102,13 @@ export class TextView {
     this.#align();
   }
 
-  #row(line, tokens, { targets, badges }) {
+  #row(line, tokens, { targets, badges, heat }) {
     return h(
       `.row.${line in targets ? "mapped" : ""}.${ARITHMETIC.test(tokens.flat().join(" ")) ? "arithmetic" : ""}`,
-      { "data-line": line, "data-node": targets[line] || null },
+      { "data-line": line, "data-node": targets[line] || null, style: line in heat ? `--ci-heat:${heat[line]}` : null },
       h("span.gutter", {}, String(line)),
       ...tokens.map((token) => (typeof token === "string" ? token : h(`span.${token[0]}`, {}, token[1]))),
+      heat[line] >= 0.005 && h("span.chip.share", { title: "Its share of the call's time" }, `${Math.round(100 * heat[line])}%`),
       line in badges && h("span.chip.eager", {}, badges[line]),
     );
   }

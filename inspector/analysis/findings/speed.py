@@ -1,0 +1,136 @@
+"""Findings about a compiled function that costs more than it saves."""
+
+from collections.abc import Iterator
+
+from inspector.analysis.remedies.base import Remedy
+from inspector.analysis.units import amount, duration, precise
+from inspector.model import Finding, Journal, Overhead, Profile
+
+# Less than this is not worth a finding, whatever the ratio.
+_LEAST_BYTES = 1_000_000
+
+
+class CompileMore(Remedy):
+    wording = "Compile a larger piece, such as the whole step, or give each call more data."
+
+
+class RemoveBreaks(Remedy):
+    wording = "Remove the graph breaks, so that one graph does the whole call."
+
+
+class TryStaticSizes(Remedy):
+    wording = "Its sizes are symbolic, which can slow a kernel: measure with `dynamic=False`."
+
+
+class KeepLineEager(Remedy):
+    wording = (
+        'Measure with `mode="max-autotune"`, or move that line into a function under '
+        "`torch.compiler.disable`."
+    )
+
+
+class UseInductor(Remedy):
+    wording = "Use the default backend, inductor: the others generate no faster code."
+
+
+class RunEagerly(Remedy):
+    wording = "Run it uncompiled, unless it will be called far more often or on larger inputs."
+
+
+class SaveLess(Remedy):
+    wording = (
+        "Set `torch._functorch.config.activation_memory_budget` below 1, so that more is "
+        "recomputed and less is saved."
+    )
+
+
+class SplitAtPeak(Remedy):
+    wording = "Work on smaller chunks at that line, or leave it out of the compiled function."
+
+
+def findings(journal: Journal) -> Iterator[Finding]:
+    # Only a profile that was measured beside eager can have these, so none needs working out.
+    for profile in journal.profiles:
+        yield from filter(None, (_slower(journal, profile), _more_memory(profile)))
+        yield from filter(None, [_never_pays(journal, profile)])
+
+
+def _calls_seen(journal: Journal, profile: Profile) -> int:
+    calls = sum(run.count for run in journal.calls.runs if run.call.function == profile.function)
+    return calls - profile.trial_calls
+
+
+def _slower(journal: Journal, profile: Profile) -> Finding | None:
+    ours, theirs = profile.seconds, profile.eager_seconds
+    if not (ours and theirs) or ours <= theirs or profile.is_tie:
+        return None
+    lost, outside = ours - theirs, profile.outside_seconds or 0.0
+    shown, where = next(iter(profile.compilations), ""), None
+    graphs = [each for name in profile.compilations if (each := journal.compilation(name))]
+    between = sum(each.seconds for each in profile.outside if each.kind == Overhead.BETWEEN)
+    worst = max(
+        profile.lines, key=lambda t: (t.seconds or 0) - (t.eager_seconds or 0), default=None
+    )
+    behind = (worst.seconds or 0) - (worst.eager_seconds or 0) if worst and worst.location else 0
+    remedy: type[Remedy]
+    if not profile.kernels:
+        why = ""
+        remedy = (
+            CompileMore if any(g.backend in ("inductor", "jax") for g in graphs) else UseInductor
+        )
+    elif worst and behind > outside:
+        kernel = next((k for k in profile.kernels if k.location == worst.location), None)
+        why = (
+            f" {worst.location} takes {precise(worst.seconds or 0)}"
+            + (f", in `{kernel.name}`," if kernel else "")
+            + f" and {precise(worst.eager_seconds or 0)} in eager mode."
+        )
+        shown, where = worst.compilation, worst.location
+        remedy = TryStaticSizes if any(each.symbols for each in graphs) else KeepLineEager
+    elif between and len(graphs) > 1:
+        why = (
+            f" Graph breaks cut it into {len(graphs)} graphs, and {precise(outside)} is spent "
+            f"outside their kernels, {precise(between)} of it between them."
+        )
+        remedy = RemoveBreaks
+    elif outside >= lost / 2:
+        why = f" The call is small: {precise(outside)} of it goes to guards and wrappers."
+        remedy = CompileMore
+    else:
+        why, remedy = " No one line stands out.", RunEagerly
+    message = (
+        f"`{profile.function}` is {ours / theirs:.2f}× slower than eager: {precise(ours)} "
+        f"against {precise(theirs)}.{why}"
+    )
+    seconds = lost * max(_calls_seen(journal, profile), 1)
+    return Finding("slower_than_eager", message, str(remedy(None)), seconds, where, shown)
+
+
+def _more_memory(profile: Profile) -> Finding | None:
+    ours, theirs = profile.peak_bytes, profile.eager_peak_bytes
+    if ours is None or theirs is None or ours < max(theirs * 1.1, theirs + _LEAST_BYTES):
+        return None
+    most = next((each for each in profile.at_peak if each.location), None)
+    message = (
+        f"`{profile.function}` peaks at {amount(ours)}, against {amount(theirs)} in eager mode."
+    )
+    message += f" {most.location} holds {amount(most.bytes)} of it." if most else ""
+    saved = sum(each.bytes for each in profile.saved_for_backward)
+    remedy = SaveLess if saved > (profile.eager_saved_bytes or 0) else SplitAtPeak
+    shown = next(iter(profile.compilations), "")
+    where = most.location if most else None
+    return Finding("more_memory", message, str(remedy(None)), 0.0, where, shown)
+
+
+def _never_pays(journal: Journal, profile: Profile) -> Finding | None:
+    seen, needed, cost = _calls_seen(journal, profile), profile.break_even, profile.compile_seconds
+    if profile.speedup is None or not cost or (needed is not None and not 0 < seen < needed):
+        return None
+    message = f"Compiling `{profile.function}` took {duration(cost)}, "
+    if needed is None:
+        message += "and never pays, since its calls are no faster than eager."
+    else:
+        message += f"and pays only after {needed:,} calls. {seen:,} were seen."
+        cost *= 1 - seen / needed
+    shown = next(iter(profile.compilations), "")
+    return Finding("never_pays", message, str(RunEagerly(None)), cost, None, shown)

@@ -1,0 +1,82 @@
+"""Puts the measurements of eager mode beside those of the compiled call."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import median
+
+from inspector.analysis.profiles.summary import NO_LINE, slowest, thinned
+from inspector.model import Location, Outside, Overhead, Profile, Timing
+
+
+@dataclass
+class Eager:
+    """The seconds are those of traced runs, and so count only as shares of `total`."""
+
+    total: float
+    lines: Mapping[Location | None, float]
+    modules: Mapping[str, float]
+    memory: list[int]
+    saved_bytes: int | None
+
+
+def compare(profile: Profile, pairs: Sequence[tuple[float, float]], eager: Eager) -> None:
+    """`pairs` holds the seconds of an eager call and of a compiled one, taken side by side."""
+    ratios = sorted(theirs / ours for theirs, ours in pairs)
+    seconds, speedup = median(ours for _, ours in pairs), median(ratios)
+    # These two ranks enclose the true median 19 times in 20, whatever the noise is like.
+    outer = max(math.floor((len(ratios) - 1.96 * math.sqrt(len(ratios))) / 2) - 1, 0)
+    profile.speedup, profile.spread = speedup, (ratios[outer], ratios[-1 - outer])
+    _rescale(profile, seconds)
+    profile.eager_seconds = seconds * speedup
+    if speedup > 1 and not profile.is_tie:
+        profile.break_even = math.ceil(profile.compile_seconds / (profile.eager_seconds - seconds))
+    scale = profile.eager_seconds / (eager.total or 1)
+    _pair_up(profile, eager, scale)
+    if eager.memory:
+        profile.eager_peak_bytes, profile.eager_memory = max(eager.memory), thinned(eager.memory)
+    profile.eager_saved_bytes = eager.saved_bytes
+
+
+def add_autograd(profile: Profile, whole: float) -> None:
+    """`whole` is the time of a forward and a backward pass, in the runs that were sampled."""
+    if profile.kernels and profile.seconds and whole > profile.seconds:
+        profile.outside.append(Outside(Overhead.AUTOGRAD, whole - profile.seconds))
+        profile.seconds = whole
+
+
+def _rescale(profile: Profile, seconds: float) -> None:
+    """The parts come from other runs than the total, and keep their shares."""
+    scale, profile.seconds = seconds / (profile.seconds or seconds), seconds
+    for timings in (profile.kernels, profile.lines, profile.modules):
+        timings[:] = (replace(each, seconds=(each.seconds or 0) * scale) for each in timings)
+    profile.outside = [replace(each, seconds=each.seconds * scale) for each in profile.outside]
+    profile.outside_seconds = sum(p.seconds for p in profile.outside) if profile.kernels else None
+
+
+def _pair_up(profile: Profile, eager: Eager, scale: float) -> None:
+    # A line that is in no kernel takes no time there, unless the kernels were not seen.
+    absent, shown = 0.0 if profile.kernels else None, next(iter(profile.compilations), "")
+    lines = {_place(each.location): each for each in profile.lines}
+    for at, seconds in eager.lines.items():
+        new = Timing(str(at) if at else NO_LINE, at, absent, compilation=shown)
+        lines[_place(at)] = replace(lines.get(_place(at), new), eager_seconds=seconds * scale)
+    modules = {each.name: each for each in profile.modules}
+    for name, seconds in eager.modules.items():
+        known = modules.get(name, Timing(name, None, absent))
+        modules[name] = replace(known, eager_seconds=seconds * scale)
+    profile.lines, profile.modules = slowest(lines.values()), slowest(modules.values())
+    # A kernel is set against the eager time of its main line, shared as the compiled time is.
+    on_line: dict[object, float] = defaultdict(float)
+    for kernel in profile.kernels:
+        on_line[_place(kernel.location)] += kernel.seconds or 0
+    for index, kernel in enumerate(profile.kernels):
+        line = lines.get(_place(kernel.location))
+        if kernel.location and line and line.eager_seconds and kernel.seconds:
+            share = kernel.seconds / on_line[_place(kernel.location)]
+            profile.kernels[index] = replace(kernel, eager_seconds=line.eager_seconds * share)
+
+
+def _place(at: Location | None) -> object:
+    return at and (at.file, at.line)

@@ -1,0 +1,143 @@
+"""Where the time and the memory of a call go. None always means not measured."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from inspector.model.source import Location
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    """The part of one call that a kernel, a line or a module takes."""
+
+    name: str
+    location: Location | None = None
+    seconds: float | None = None
+    eager_seconds: float | None = None
+    bytes: int | None = None
+    flops: int | None = None
+    #: The id of a compilation that has it. A kernel is the node `name` of `stage` there.
+    compilation: str = ""
+    stage: str = ""
+    #: The share of this machine's speed that a kernel reaches, at `memory` or at `compute`.
+    of_limit: float | None = None
+    limit: str = ""
+
+
+class Overhead(StrEnum):
+    #: Guards, and the wrappers of dynamo and AOTAutograd.
+    GUARDS = "guards"
+    #: Allocations and checks between the launches of a graph.
+    WRAPPER = "wrapper"
+    BETWEEN = "between"
+    AUTOGRAD = "autograd"
+    #: Calls that ran a graph with no kernels to time, or none at all.
+    UNTIMED = "untimed"
+    OTHER = "other"
+
+
+@dataclass(frozen=True, slots=True)
+class Outside:
+    kind: Overhead
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Allocation:
+    """The buffers that one line makes."""
+
+    location: Location | None
+    bytes: int
+    count: int = 1
+
+
+@dataclass(slots=True)
+class Profile:
+    """One call of a compiled callable. `kernels` and `outside` add up to `seconds`."""
+
+    function: str
+    seconds: float | None = None
+    eager_seconds: float | None = None
+    outside_seconds: float | None = None
+    peak_bytes: int | None = None
+    eager_peak_bytes: int | None = None
+    speedup: float | None = None
+    #: The calls after which compiling has paid for itself. None if it never does.
+    break_even: int | None = None
+    kernels: list[Timing] = field(default_factory=list)
+    lines: list[Timing] = field(default_factory=list)
+    modules: list[Timing] = field(default_factory=list)
+    outside: list[Outside] = field(default_factory=list)
+    #: The range that holds the speed-up, with 95% confidence.
+    spread: tuple[float, float] | None = None
+    compile_seconds: float = 0.0
+    #: The bytes that the call has allocated and not freed, from its start to its end.
+    memory: list[int] = field(default_factory=list)
+    eager_memory: list[int] = field(default_factory=list)
+    at_peak: list[Allocation] = field(default_factory=list)
+    saved_for_backward: list[Allocation] = field(default_factory=list)
+    eager_saved_bytes: int | None = None
+    #: True if the backward pass is included.
+    backward: bool = False
+    #: The ids of the graphs that ran.
+    compilations: list[str] = field(default_factory=list)
+    #: How many of the recording's calls were made only to measure.
+    trial_calls: int = 0
+    rank: int | None = None
+    #: What is missing, and why.
+    note: str = ""
+
+    @property
+    def is_tie(self) -> bool:
+        """Whether the difference from eager is within the noise, or too small to matter."""
+        low, high = self.spread or (0.0, 0.0)
+        return self.speedup is not None and (low <= 1 <= high or abs(self.speedup - 1) < 0.02)
+
+
+@dataclass(eq=False)
+class GraphSamples:
+    """The raw measurements of one of inductor's wrappers."""
+
+    source: str
+    device: str
+    runs: int = 0
+    #: The calls in which it ran, and the runs that were inside one. A backward run may be neither.
+    calls: int = 0
+    inside: int = 0
+    #: The seconds of recent runs that were not traced.
+    seconds: deque[float] = field(default_factory=lambda: deque(maxlen=255))
+    #: The seconds before each run: since the start of the call, or else since the last graph.
+    leads: deque[float] = field(default_factory=lambda: deque(maxlen=255))
+    gaps: deque[float] = field(default_factory=lambda: deque(maxlen=255))
+    #: For recent runs that were traced, the seconds by line.
+    traces: deque[dict[int, float]] = field(default_factory=lambda: deque(maxlen=31))
+    #: The value of each symbolic size in the last of them.
+    sizes: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class MemorySamples:
+    """The allocations of one call, and of the backward pass that follows it."""
+
+    totals: list[int] = field(default_factory=list)
+    #: Each buffer that is alive at the peak: its graph, the line that first uses it, its bytes.
+    at_peak: list[tuple[GraphSamples, int, int]] = field(default_factory=list)
+    graphs: set[GraphSamples] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a device was measured to do in a second. Small copies run in a faster cache."""
+
+    flops: float
+    bytes_by_size: dict[int, float]
+
+
+@dataclass(eq=False)
+class Samples:
+    graphs: list[GraphSamples] = field(default_factory=list)
+    memory: list[MemorySamples] = field(default_factory=list)
+    #: Measures a device, which takes a moment and disturbs a program that is running.
+    limits: Callable[[str], Limits | None] = lambda device: None

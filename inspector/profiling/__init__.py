@@ -1,0 +1,1 @@
+"""Timing the kernels of real calls, and following their memory."""

@@ -1,0 +1,1 @@
+"""`profile`: a compiled call and an eager one, measured side by side."""

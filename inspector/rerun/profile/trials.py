@@ -1,0 +1,148 @@
+"""Calls that leave no trace, of a callable with and without its compiler."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from inspector.compat.torch import callables, private
+from inspector.errors import InspectorError
+from inspector.model import Location
+from inspector.observe import hub
+from inspector.observe.functions import closure_of
+from inspector.observe.values import error_text
+from inspector.rerun.isolation import Target, compiled_apart
+from inspector.rerun.sandbox import Sandbox
+from inspector.tracing.arguments import Arguments, Signature, modules_of, require_callable
+from inspector.tracing.specialize import Specialized
+
+Call = Callable[[], Any]
+
+
+@dataclass
+class Trials:
+    name: str
+    #: Each opens a trial and gives the call to make in it. Leaving the trial undoes the call.
+    compiled: Callable[[], AbstractContextManager[Call]]
+    eager: Callable[[], AbstractContextManager[Call]]
+    device: str = "cpu"
+    #: Whether a trial may make its call more than once.
+    repeats: bool = False
+    #: For generated code, the user's line behind each of its own. Else the lines are the user's.
+    lines: Mapping[tuple[str, int], Location | None] | None = None
+    #: The name that dynamo's graph has for each module, by the module's `id`.
+    modules: Mapping[int, str] | None = None
+    uses_torch: bool = True
+
+
+@contextmanager
+def of_torch(
+    fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], backward: bool
+) -> Iterator[Trials]:
+    require_callable(fn, "profile")
+    is_compiled = isinstance(fn, Specialized) or callables.is_compiled(fn)
+    plain = fn._fn if isinstance(fn, Specialized) else Target.of(fn).fn
+    name, sandbox = callables.display_name(plain), Sandbox(plain, args, kwargs)
+    try:
+        with hub.muted():
+            first = sandbox.eager(plain)
+    except Exception as error:
+        reason = error_text(error, lines=3)
+        raise InspectorError(
+            f"{name} raises in eager mode, so it cannot be timed: {reason}"
+        ) from error
+    if sandbox.uncopied:
+        raise InspectorError(
+            f"profile runs {name} many times on copies of its arguments, but an argument of type "
+            f"`{sandbox.uncopied[0]}` cannot be copied."
+        )
+    if backward and not first.gradients:
+        why = first.backward_error and error_text(first.backward_error, lines=1)
+        why = why or "none of its results requires a gradient"
+        raise InspectorError(f"{name} has no backward pass to time: {why}.")
+
+    @contextmanager
+    def trial(callee: Any, stance: str) -> Iterator[Call]:
+        with sandbox.trial() as (own_args, own_kwargs, leaves), torch.compiler.set_stance(stance):
+            if backward:
+                yield _WithBackward(lambda: callee(*own_args, **own_kwargs), leaves)
+            else:
+                yield lambda: callee(*own_args, **own_kwargs)
+
+    arguments = Arguments(Signature(plain), args, kwargs)
+    given = list(arguments.leaves.values())
+    tensors = [each for each in (*given, *first.values.values()) if isinstance(each, torch.Tensor)]
+    device = min({each.device.type for each in tensors} - {"cpu"}, default="cpu")
+    if device == "meta":
+        raise InspectorError(f"{name} runs on `meta`, where nothing is computed and so timed.")
+    modules = _module_names(plain, modules_of(plain, arguments))
+    with nullcontext(fn) if is_compiled else compiled_apart(fn) as compiled:
+        yield Trials(
+            name,
+            lambda: trial(compiled, "default"),
+            lambda: trial(plain, "force_eager"),
+            device,
+            _leaves_arguments_alone(sandbox, plain, given),
+            modules=modules,
+        )
+
+
+@dataclass
+class _WithBackward:
+    forward: Call
+    leaves: list[torch.Tensor]
+    #: Called between the two passes.
+    between: Callable[[list[torch.Tensor]], object] = len
+
+    def __call__(self) -> Any:
+        given = Arguments(Signature(None), (self.forward(),), {}).leaves.values()
+        results = [each for each in given if isinstance(each, torch.Tensor) and each.requires_grad]
+        del given
+        self.between(results)
+        # Where there is a loss beside other results, it is what a training step differentiates.
+        results = [each for each in results if not each.dim()] or results
+        ones = [each.new_ones(()).expand_as(each) for each in results]
+        return torch.autograd.grad(results, self.leaves, ones, allow_unused=True)
+
+
+def between_passes(call: Call, action: Callable[[list[torch.Tensor]], object]) -> None:
+    if isinstance(call, _WithBackward):
+        call.between = action
+
+
+def _leaves_arguments_alone(sandbox: Sandbox, fn: Any, given: list[Any]) -> bool:
+    if not all(isinstance(each, torch.Tensor | int | float | str | None) for each in given):
+        return False
+
+    def state(arguments: object) -> list[object]:
+        leaves = private.pytree.tree_leaves(arguments)
+        tracked = (isinstance(each, torch.Tensor) and not each.is_inference() for each in leaves)
+        return [
+            is_tracked and private.version_of(t)
+            for t, is_tracked in zip(leaves, tracked, strict=True)
+        ]
+
+    with (
+        hub.muted(),
+        sandbox.trial() as (args, kwargs, _),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        before = state((args, kwargs))
+        fn(*args, **kwargs)
+        return state((args, kwargs)) == before and not torch.is_inference_mode_enabled()
+
+
+def _module_names(fn: Any, roots: Mapping[str, torch.nn.Module]) -> dict[int, str]:
+    """As the code reaches them: from `self`, an argument, or a variable that it names."""
+    code = getattr(fn, "__code__", None)
+    seen = {name: fn.__globals__.get(name) for name in code.co_names} if code else {}
+    seen |= closure_of(fn) if code else {}
+    names: dict[int, str] = {}
+    for root, module in (*seen.items(), *roots.items()):
+        if isinstance(module, torch.nn.Module):
+            prefix = "" if module is getattr(fn, "__self__", fn) else root
+            for path, each in private.uncompiled_module(module).named_modules(prefix=prefix):
+                names.setdefault(id(each), path)
+    return names

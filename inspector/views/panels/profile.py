@@ -1,0 +1,174 @@
+"""The Profile tab."""
+
+from collections.abc import Sequence
+
+from inspector.analysis.profiles import profiles
+from inspector.analysis.units import amount, precise
+from inspector.model import Allocation, Journal, Profile, Timing
+from inspector.observe.cells import as_typed
+from inspector.observe.privacy import shorten
+from inspector.views import wording
+from inspector.views.markup import Child, Element, button, el, fold, message, place, prose, table
+from inspector.views.panels.base import Tab
+
+_MOST_PROFILES, _MOST_BARS, _MOST_KERNELS = 20, 8, 300
+
+
+def _count(journal: Journal) -> int:
+    """A live recording is counted often, so its profiles are not worked out for that."""
+    return len(journal.profiles) or int(bool(journal.samples and len(journal.calls) > 1))
+
+
+@Tab("profile", 15, _count, scope="recording", optional=True)
+def profile(journal: Journal) -> list[Element]:
+    found = profiles(journal)
+    nothing = "Nothing was timed. Use `%%inspect --profile` or `inspector.profile`."
+    return [_card(each, journal) for each in found[:_MOST_PROFILES]] or [message(nothing)]
+
+
+def _card(profile: Profile, journal: Journal) -> Element:
+    is_paired = profile.speedup is not None
+    tone = (
+        "plain"
+        if not is_paired or profile.is_tie
+        else "hit"
+        if profile.break_even is not None
+        else "eager"
+    )
+    facts = wording.profile_facts(profile)
+    hint = [] if is_paired else ["`inspector.profile` also measures eager mode"]
+    outside = [Timing(wording.OVERHEADS[each.kind], None, each.seconds) for each in profile.outside]
+    legend = el(
+        "span.legend",
+        el("span", el("span.swatch.compiled"), "compiled"),
+        el("span", el("span.swatch.uncompiled"), "eager") if is_paired else None,
+    )
+    lines = sorted([*profile.lines, *outside], key=lambda each: -_longer(each))
+    return el(
+        ".card",
+        prose(wording.verdict(profile), f"p.verdict.{tone}"),
+        prose(" · ".join([*facts, *hint]), "p.dim"),
+        prose(profile.note, "p.note") if profile.note else None,
+        el(".heading.topic", el("h4", "Time by line"), legend) if lines else None,
+        *_bars(lines, "lines", journal),
+        fold("By module", *_bars(profile.modules, "modules", journal)) if profile.modules else None,
+        *_memory(profile),
+        *_kernels(profile.kernels, profile.seconds or 0.0),
+    )
+
+
+def _longer(timing: Timing) -> float:
+    return max(timing.seconds or 0, timing.eager_seconds or 0)
+
+
+def _bars(timings: Sequence[Timing], noun: str, journal: Journal) -> list[Element]:
+    longest = max(map(_longer, timings), default=0) or 1
+
+    def bar(seconds: float | None, style: str, hint: str) -> Child:
+        if seconds is None:
+            return None
+        width = f"width:calc((100% - 70px) * {seconds / longest:.4f})"
+        shown = el("span.cost", precise(seconds) if seconds else "none")
+        return el(".measure", el(f"span.swatch.{style}", style=width), shown, title=hint)
+
+    rows = [
+        el(
+            ".pair",
+            _label(each, journal),
+            el(
+                "div",
+                bar(each.seconds, "compiled", "compiled"),
+                bar(each.eager_seconds, "uncompiled", "eager"),
+            ),
+        )
+        for each in timings[:200]
+    ]
+    more = rows[_MOST_BARS:]
+    return [*rows[:_MOST_BARS], *([fold(f"{len(more)} more {noun}", *more)] if more else [])]
+
+
+def _label(timing: Timing, journal: Journal) -> Element:
+    at, compilation = timing.location, journal.compilation(timing.compilation)
+    if at is None or timing.name != str(at):
+        return el(".what", el("code" if compilation and at else "span.dim", timing.name))
+    is_linked = compilation is not None and at.file in compilation.sources
+    code = el("code", shorten(as_typed(at.code), 90)) if at.code else None
+    return el(".what", place(at, timing.compilation if is_linked else None), " ", code)
+
+
+def _memory(profile: Profile) -> list[Child]:
+    if not profile.memory:
+        return []
+    top = max(*profile.memory, *profile.eager_memory, 1)
+    charts = [
+        el(
+            ".side",
+            el(".dim", f"{name}: peak {amount(max(totals))}"),
+            el(
+                ".chart",
+                *(el(f"span.{style}", style=f"height:{100 * each / top:.1f}%") for each in totals),
+                role="img",
+                aria_label=f"Memory over the {name} call",
+            ),
+        )
+        for name, style, totals in (
+            ("compiled", "compiled", profile.memory),
+            ("eager", "uncompiled", profile.eager_memory),
+        )
+        if totals
+    ]
+    saved, theirs = (
+        sum(each.bytes for each in profile.saved_for_backward),
+        profile.eager_saved_bytes,
+    )
+    beside = "" if theirs is None else f", eager {amount(theirs)}"
+    return [
+        el(".heading.topic", el("h4", "Memory over the call")),
+        el(".sides", *charts),
+        _allocations("Alive at the peak", profile.at_peak),
+        _allocations(f"Saved for backward: {amount(saved)}{beside}", profile.saved_for_backward),
+    ]
+
+
+def _allocations(title: str, found: Sequence[Allocation]) -> Child:
+    rows = (
+        [
+            place(each.location) or "no source line",
+            el("code", shorten(each.location.code, 80)) if each.location else None,
+            f"{each.count:,}",
+            amount(each.bytes),
+        ]
+        for each in found
+    )
+    return fold(title, table(["made at", "", "buffers", "size"], rows, 40)) if found else None
+
+
+def _kernels(kernels: Sequence[Timing], whole: float) -> list[Child]:
+    def number(value: float | None, text: str) -> Element:
+        return el("td.cost", text if value is not None else "", data_value=value or 0)
+
+    def row(kernel: Timing) -> Element:
+        seconds, share = kernel.seconds or 0.0, kernel.of_limit
+        at = {"compilation": kernel.compilation, "stage": kernel.stage, "node": kernel.name}
+        link = button("link", at, shorten(kernel.name, 44), title=kernel.name, data_tab="graph")
+        side = el("span.dim", " backward") if kernel.stage != "kernels" else None
+        return el(
+            "tr",
+            el("td", link, side, data_value=kernel.name),
+            el("td", place(kernel.location), data_value=kernel.location),
+            number(seconds, f"{precise(seconds)} · {seconds / (whole or 1):.0%}"),
+            number(kernel.bytes, amount(kernel.bytes or 0)),
+            number(kernel.flops, amount(kernel.flops or 0, "").strip()),
+            number(share, f"{share or 0:.0%} of {kernel.limit}"),
+        )
+
+    names = ("kernel", "main line", "time", "bytes", "FLOPs", "of this machine's limit")
+    head = (
+        el("th", el("button.sort", name, type="button"), aria_sort="descending" * (name == "time"))
+        for name in names
+    )
+    body = el("tbody", *map(row, kernels[:_MOST_KERNELS]))
+    hidden = len(kernels) - _MOST_KERNELS
+    more = message(f"… and {hidden:,} quicker ones") if hidden > 0 else None
+    listed = el("table.table.kernels", el("thead", el("tr", *head)), body)
+    return [el(".heading.topic", el("h4", "Kernels")), listed, more] if kernels else []

@@ -1,0 +1,89 @@
+"""What is concluded from measurements, which are given here and not taken."""
+
+import random
+
+import pytest
+
+from inspector.analysis.findings import speed
+from inspector.analysis.profiles.beside_eager import Eager, compare
+from inspector.model import (
+    Allocation,
+    Call,
+    Compilation,
+    Journal,
+    Location,
+    Outcome,
+    Outside,
+    Overhead,
+    Profile,
+    Timing,
+)
+
+pytestmark = pytest.mark.portable
+
+LINE = Location("model.py", 3, "y = x.cumsum(0)")
+
+
+def measured(ours, theirs, *, kernel=None, graphs=1, symbols=None, calls=0, **outside):
+    """A journal with one profile, whose eager time is all on one line."""
+    kernel = ours - sum(outside.values()) if kernel is None else kernel
+    journal, ids = Journal(), [f"{n}/0" for n in range(graphs)]
+    journal.compilations += (Compilation(n, "f", backend="inductor") for n in ids)
+    journal.compilations[0].symbols = symbols or {}
+    for _ in range(calls):
+        journal.calls.add(Call("f", Outcome.HIT))
+    profile = Profile("f", ours, compile_seconds=100.0, compilations=ids)
+    profile.kernels = [Timing("cpp_fused_0", LINE, kernel)]
+    profile.lines = [Timing(str(LINE), LINE, kernel)]
+    profile.outside = [Outside(Overhead(kind), seconds) for kind, seconds in outside.items()]
+    compare(profile, [(theirs, ours)] * 7, Eager(1.0, {LINE: 1.0}, {}, [], None))
+    journal.profiles.append(profile)
+    return journal
+
+
+def found(journal):
+    return {each.kind: each for each in speed.findings(journal)}
+
+
+@pytest.mark.parametrize(
+    ("facts", "reason", "fix"),
+    [
+        ({"guards": 2.5}, "The call is small", "larger piece"),
+        ({"guards": 0.5, "between": 2.0, "graphs": 3}, "into 3 graphs", "Remove the graph breaks"),
+        ({"guards": 0.1}, "in `cpp_fused_0`", "max-autotune"),
+        ({"guards": 0.1, "symbols": {"s0": "dimension 0"}}, "model.py line 3", "dynamic=False"),
+    ],
+)
+def test_each_reason_for_being_slower(facts, reason, fix):
+    finding = found(measured(3.0, 1.0, calls=5, **facts))["slower_than_eager"]
+    assert reason in finding.message and fix in finding.fix
+    assert finding.seconds == pytest.approx(5 * 2.0)
+
+
+def test_a_compile_that_pays_only_after_more_calls_than_were_seen():
+    assert measured(1.0, 3.0).profiles[0].break_even == 50
+    finding = found(measured(1.0, 3.0, calls=10))["never_pays"]
+    assert "after 50 calls" in finding.message and finding.seconds == pytest.approx(80)
+    assert found(measured(1.0, 3.0, calls=50)) == found(measured(1.0, 3.0)) == {}
+
+
+def test_more_memory_names_the_line_and_ignores_a_trifle():
+    journal = measured(1.0, 3.0)
+    (profile,) = journal.profiles
+    profile.peak_bytes, profile.eager_peak_bytes = 9000, 1000
+    assert found(journal) == {}
+    profile.peak_bytes, profile.at_peak = 9_000_000, [Allocation(LINE, 8_000_000)]
+    assert found(journal)["more_memory"].location == LINE
+
+
+def test_noise_is_a_tie_and_a_real_difference_is_not():
+    noise = random.Random(0)
+
+    def ties(ratio):
+        profile = Profile("f", 1.0)
+        pairs = [(ratio * noise.lognormvariate(0, 0.2), 1.0) for _ in range(21)]
+        compare(profile, pairs, Eager(0.0, {}, {}, [], None))
+        return profile.is_tie
+
+    assert sum(ties(1.0) for _ in range(200)) >= 185
+    assert not any(ties(1.5) for _ in range(200))
