@@ -252,7 +252,7 @@ PROGRAMS = {
     "weak reference": ("TENSOR_MATCH", dead_reference, "from Tensor to None"),
     "mapping proxy": ("MAPPING_KEYS_CHECK", args(keyed, types.MappingProxyType({"a": 1}), types.MappingProxyType({"b": 1})), "keys of v went from ['a'] to ['b']"),
     "dict keys": ("DICT_KEYS_MATCH", args(keyed, {"a": 1}, {"b": 1}), "keys of v went from ['a'] to ['b']"),
-    "order": ("ORDERED_DICT_ORDER_MATCH", args(keyed, Made(moved), ordered("a", "b")), "keys of v went from"),
+    "order": ("ORDERED_DICT_ORDER_MATCH", args(lambda x, v: x + len(repr(v)), ordered("a", "b"), Made(moved)), "keys of v went from one order to another"),
     "enum key": ("TENSOR_MATCH", args(lambda x, v: v[Field.AUDIO] + 1, {Field.TEXT: X, Field.AUDIO: X + 1}, {Field.TEXT: X, Field.AUDIO: X.int()}), "dtype of v[Field.AUDIO] went"),
     "other enum key": ("DICT_KEYS_MATCH", args(keyed, {Field.TEXT: 1}, {Field.AUDIO: 1}), "Field.AUDIO"),
     "object key": ("TENSOR_MATCH", args(lambda x, v: v[KEY] + 1, {KEY: X + 1}, {KEY: X.int()}), "dtype of v[list(v)[0]] went"),

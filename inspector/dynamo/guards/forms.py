@@ -52,6 +52,9 @@ def explain(
         changed = [name for name in old if new.get(name, old[name]) != old[name]]
         return [_held(form, path, n, old[n], new[n]) for n in changed] or [form.cause(path)]
     reading, _, expected = guard.code.partition(" == ")
+    if "dict_order(" in reading:
+        # This guard holds positions in the dict's storage, which do not tell the old keys.
+        return [form.cause(path)]
     if form.part == Part.KEYS and isinstance(value := scope.read(guard.source), Mapping):
         return [form.cause(path, _keys(expected, scope), describe(list(value.keys())))]
     now = scope.get(reading) if expected else None
