@@ -167,7 +167,7 @@ def test_a_cell_that_fails_is_not_told_how_to_start(shell, body):
 def test_cells_keep_their_numbers_and_their_magics(shell):
     shell.run_cell("1", store_history=True)
     shell.run_cell("%precision 3\ndef shift(x):\n    return x + 1", store_history=True)
-    cell = "%%inspect -o rec\n%precision 3\nout = !echo\n"
+    cell = "%%inspect -o rec\n%precision 3\n!echo\n"
     shell.run_cell(
         cell + "torch.compile(lambda x: shift(x) * 2)(torch.ones(2))", store_history=True
     )

@@ -136,7 +136,7 @@ def rerun_own_cell(fixed):
     namespace = {}
     for run in range(2):
         if run == 0 or not fixed:
-            exec("def own(x):\n    return x.cos() - 3", namespace)
+            exec(compile("def own(x):\n    return x.cos() - 3", __file__, "exec"), namespace)
         compile_(namespace["own"])(X)
 
 

@@ -226,7 +226,7 @@ def test_memory_at_the_peak_and_saved_for_backward():
     assert profile.eager_saved_bytes == 2 * size
 
 
-def test_state_and_caches_stay_as_they_were():
+def test_parameters_buffers_gradients_and_random_state_stay():
     model = nn.Sequential(nn.Linear(32, 8), nn.BatchNorm1d(8), nn.Dropout())
     model(X).sum().backward()
     before, gradient = copy.deepcopy(model.state_dict()), model[0].weight.grad.clone()
@@ -234,9 +234,14 @@ def test_state_and_caches_stay_as_they_were():
     assert only(inspector.profile(model, X, backward=True)).kernels
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert model[0].weight.grad.equal(gradient) and torch.get_rng_state().equal(random)
-    with inspector.record() as rec:
-        torch.compile(model, backend="eager")(X)
-    assert rec.calls[0].outcome == "compile"
+
+
+def test_a_plain_function_or_module_keeps_an_empty_cache():
+    for fn in (slow_in(True), Planted()):
+        inspector.profile(fn, X)
+        with inspector.record() as rec:
+            torch.compile(fn, backend="eager")(X)
+        assert rec.calls[0].outcome == "compile"
 
 
 def test_arguments_that_are_written_are_copied_for_each_call():

@@ -5,7 +5,7 @@ import re
 
 import pytest
 from playwright.sync_api import expect
-from view_browser import SLOW, jupyterlab
+from view_browser import SLOW, jupyterlab, needs_controls
 
 pytestmark = [pytest.mark.browser, pytest.mark.portable, pytest.mark.notebook]
 
@@ -88,6 +88,7 @@ def test_a_request_to_a_busy_kernel_times_out_and_fills_in_later(lab, tmp_path):
     expect(board.get_by_role("alert")).to_be_hidden()
 
 
+@needs_controls
 def test_a_saved_notebook_holds_what_was_on_screen_after_a_reload(lab, tmp_path):
     lab.run("%inspect on")
     lab.run("net(torch.ones(4));")

@@ -4,7 +4,7 @@ import re
 
 import pytest
 from playwright.sync_api import expect
-from view_browser import SLOW, Watched, jupyterlab
+from view_browser import SLOW, Watched, jupyterlab, needs_controls
 
 pytestmark = [pytest.mark.browser, pytest.mark.portable, pytest.mark.notebook]
 
@@ -154,6 +154,7 @@ def test_a_layout_can_be_stopped_and_gives_way_to_the_text(lab):
     lab.run("handler.lay_out = usual")
 
 
+@needs_controls
 def test_explore_forecasts_runs_and_adds_to_its_lanes(lab):
     cell = lab.run("inspector.explore(lambda signal: signal.cos(), torch.ones(4))")
     run = cell.get_by_role("button", name="Run", exact=True)

@@ -12,11 +12,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import ipywidgets
+import pytest
 from playwright.sync_api import expect, sync_playwright
 
 expect.set_options(timeout=30_000)
 #: Milliseconds that a cell may take, with a cold compiler on a busy machine.
 SLOW = 240_000
+
+needs_controls = pytest.mark.skipif(
+    ipywidgets.__version__.startswith("7."), reason="JupyterLab 4 has no ipywidgets 7 controls"
+)
 
 _DONE = re.compile(r"\[\d+\]")
 _QUIET = [
