@@ -174,7 +174,7 @@ def test_cells_keep_their_numbers_and_their_magics(shell):
     linked = RequestHandler(shell.user_ns["rec"]._journal).linked("0/0")
     assert sorted(linked.files.values()) == ["In[2]", "In[3]"]
     shown = [line.strip() for line in linked.listing("source", next(iter(linked.files))).lines]
-    assert shown[:3] == ["%%inspect -o rec", "%precision 3", "out = !echo"]
+    assert shown[:3] == ["%%inspect -o rec", "%precision 3", "!echo"]
 
 
 def test_a_nodes_expression_always_fetches_that_node(shell):

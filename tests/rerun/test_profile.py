@@ -241,7 +241,7 @@ def test_a_plain_function_or_module_keeps_an_empty_cache():
         inspector.profile(fn, X)
         with inspector.record() as rec:
             torch.compile(fn, backend="eager")(X)
-        assert rec.calls[0].outcome == "compile"
+        assert rec.calls[0].outcome == "compile" and "forward" not in vars(fn)
 
 
 def test_arguments_that_are_written_are_copied_for_each_call():

@@ -44,6 +44,14 @@ def of_torch(
     require_callable(fn, "profile")
     is_compiled = isinstance(fn, Specialized) or callables.is_compiled(fn)
     plain = fn._fn if isinstance(fn, Specialized) else Target.of(fn).fn
+    # This comes first, since the sandbox puts a module back as it found it after each trial.
+    with nullcontext(fn) if is_compiled else compiled_apart(fn) as compiled:
+        yield _trials(plain, compiled, args, kwargs, backward)
+
+
+def _trials(
+    plain: Any, compiled: Any, args: Sequence[Any], kwargs: Mapping[str, Any], backward: bool
+) -> Trials:
     name, sandbox = callables.display_name(plain), Sandbox(plain, args, kwargs)
     try:
         with hub.muted():
@@ -78,15 +86,14 @@ def of_torch(
     if device == "meta":
         raise InspectorError(f"{name} runs on `meta`, where nothing is computed and so timed.")
     modules = _module_names(plain, modules_of(plain, arguments))
-    with nullcontext(fn) if is_compiled else compiled_apart(fn) as compiled:
-        yield Trials(
-            name,
-            lambda: trial(compiled, "default"),
-            lambda: trial(plain, "force_eager"),
-            device,
-            _leaves_arguments_alone(sandbox, plain, given),
-            modules=modules,
-        )
+    return Trials(
+        name,
+        lambda: trial(compiled, "default"),
+        lambda: trial(plain, "force_eager"),
+        device,
+        _leaves_arguments_alone(sandbox, plain, given),
+        modules=modules,
+    )
 
 
 @dataclass
