@@ -1,6 +1,5 @@
 """How true a profile is, and what profiling a long run costs."""
 
-import contextlib
 import statistics
 import time
 from collections.abc import Callable
@@ -11,6 +10,7 @@ import transformers
 from torch import nn
 
 import inspector
+from inspector.observe import hub
 
 Step = Callable[[], object]
 
@@ -72,18 +72,16 @@ def parts(profile: inspector.Profile) -> float:
     return sum(each.seconds or 0 for each in profile.kernels) + (profile.outside_seconds or 0)
 
 
-def long_run(step: Step, calls: int, pairs: int) -> tuple[float, float]:
-    """The ratios to a bare run: of the whole loop's time, and of the parts to a bare call."""
-    costs, shares = [], []
-    for pair in range(pairs):
-        seconds = {}
-        for is_profiled in (pair % 2 == 0, pair % 2 == 1):
-            tool = inspector.record(profile=True) if is_profiled else contextlib.nullcontext()
-            with tool:
-                seconds[is_profiled] = loop(step, calls)
-        costs.append(sum(seconds[True]) / sum(seconds[False]))
-        shares.append(parts(inspector.last().profiles[0]) / statistics.median(seconds[False]))
-    return statistics.median(costs), statistics.median(shares)
+def long_run(step: Step, calls: int) -> tuple[float, float]:
+    """The ratios to unobserved calls: of the whole time, and of the parts to one such call."""
+    profiled, bare = [], []
+    # A shared machine drifts by more than the cost, so the two kinds of call take turns.
+    with inspector.record(profile=True) as rec:
+        for _ in range(calls):
+            profiled += loop(step, 1)
+            with hub.muted():
+                bare += loop(step, 1)
+    return sum(profiled) / sum(bare), parts(rec.profiles[0]) / statistics.median(bare)
 
 
 def report(title: str, model: nn.Module, x: torch.Tensor, trains: bool) -> None:
@@ -95,7 +93,7 @@ def report(title: str, model: nn.Module, x: torch.Tensor, trains: bool) -> None:
     turns = [[statistics.median(loop(step, 10)) for step in steps] for _ in range(9)]
     plain = statistics.median(theirs / ours for theirs, ours in turns)
     call = statistics.median(ours for _, ours in turns)
-    cost, share = long_run(steps[1], round(1.5 / call), pairs=7)
+    cost, share = long_run(steps[1], calls := round(6 / call))
     (planted,) = inspector.profile(Planted(model), x, backward=trains).profiles
     slowest_eager = max(planted.lines, key=lambda each: each.eager_seconds or 0)
     firsts = [each.location and each.location.code for each in (planted.lines[0], slowest_eager)]
@@ -103,7 +101,7 @@ def report(title: str, model: nn.Module, x: torch.Tensor, trains: bool) -> None:
     print(f"  parts / plain loop's call: profile {parts(profile) / call:.3f}, record {share:.3f}")
     print(f"  speed-up: {profile.speedup:.2f}, plain loop {plain:.2f}")
     print(f"  planted line first, compiled and eager: {['sort()' in str(c) for c in firsts]}")
-    print(f"  a run of {round(1.5 / call)} calls, profiled / bare: {cost:.3f}")
+    print(f"  a run of {calls} calls, profiled / bare: {cost:.3f}")
 
 
 if __name__ == "__main__":

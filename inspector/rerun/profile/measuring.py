@@ -24,6 +24,8 @@ _SECONDS = 2.5
 _PAIRS = range(7, 102)
 # A turn of quick calls is made this long, since a call on cold caches is no fair sample.
 _TURN_SECONDS = 0.005
+# Cold caches no longer matter to a call this long, so it has no call before it to warm them.
+_LONG_CALL_SECONDS = 0.2
 
 
 def measure(
@@ -37,7 +39,8 @@ def measure(
             reason = error_text(error, lines=4)
             raise InspectorError(f"{trials.name} raises when it is compiled: {reason}") from error
         once = _turn(trials, trials.compiled, 1)
-        calls = max(round(_TURN_SECONDS / once), 1) if trials.repeats else 1
+        least = 2 if once < _LONG_CALL_SECONDS else 1
+        calls = max(round(_TURN_SECONDS / once), least) if trials.repeats else 1
         turns = _count(range(5, 26), once * calls * 2)
         whole = median(_turn(trials, trials.compiled, calls) for _ in range(turns))
     if not journal.profiles:
@@ -49,7 +52,7 @@ def measure(
     _add_unseen_compiles(profile, journal)
     with hub.muted():
         theirs = _turn(trials, trials.eager, 1)
-        calls = min(calls, max(round(10 * _TURN_SECONDS / theirs), 1))
+        calls = min(calls, max(round(10 * _TURN_SECONDS / theirs), least))
         pairs = [
             _pair(trials, calls, n % 2) for n in range(_count(_PAIRS, (whole + theirs) * calls))
         ]
