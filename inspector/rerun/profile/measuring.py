@@ -1,5 +1,6 @@
 """The order in which `profile` measures."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -23,7 +24,7 @@ Trial = Callable[[], AbstractContextManager[Call]]
 _SECONDS = 2.5
 _PAIRS = range(7, 102)
 # A turn of quick calls is made this long, since a call on cold caches is no fair sample.
-_TURN_SECONDS = 0.005
+_TURN_SECONDS = 0.01
 # Cold caches no longer matter to a call this long, so it has no call before it to warm them.
 _LONG_CALL_SECONDS = 0.2
 
@@ -40,7 +41,11 @@ def measure(
             raise InspectorError(f"{trials.name} raises when it is compiled: {reason}") from error
         once = _turn(trials, trials.compiled, 1)
         least = 2 if once < _LONG_CALL_SECONDS else 1
-        calls = max(round(_TURN_SECONDS / once), least) if trials.repeats else 1
+        calls = least if trials.repeats else 1
+        # A lone call is slow on cold caches, so the turn grows until it is long enough.
+        while trials.repeats and once * calls < _TURN_SECONDS:
+            calls = min(calls * 8, math.ceil(1.5 * _TURN_SECONDS / once))
+            once = _turn(trials, trials.compiled, calls)
         turns = _count(range(5, 26), once * calls * 2)
         whole = median(_turn(trials, trials.compiled, calls) for _ in range(turns))
     if not journal.profiles:
@@ -51,7 +56,7 @@ def measure(
         beside_eager.add_autograd(profile, whole)
     _add_unseen_compiles(profile, journal)
     with hub.muted():
-        theirs = _turn(trials, trials.eager, 1)
+        theirs = _turn(trials, trials.eager, min(calls, 2))
         calls = min(calls, max(round(10 * _TURN_SECONDS / theirs), least))
         pairs = [
             _pair(trials, calls, n % 2) for n in range(_count(_PAIRS, (whole + theirs) * calls))
