@@ -92,6 +92,11 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         before = len(self._journal.calls)
         try:
             self._result.value = _said(*self._run())
+        except KeyboardInterrupt:
+            self._result.value = _said(el("span", "The run was interrupted."))
+            raise
+        except InspectorError as error:
+            self._result.value = _said(prose(str(error), "p.loud"))
         except Exception as error:
             self._result.value = _said(el("pre.pre.failure", error_text(error)))
         finally:
@@ -107,6 +112,9 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         with self._prepared() as (compiled, args, kwargs), self._observed() as seen:
             try:
                 output = compiled(*args, **kwargs)
+            except KeyboardInterrupt:
+                self._merge(seen)
+                raise
             except Exception as error:
                 self._uncached[self._situation] = Outcome.ERROR
                 if (own := self._eager_error()) is None:
@@ -147,7 +155,7 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         forms = [row.form for row in self._inputs]
         args, kwargs = self._subject.arguments.made(forms, options.device)
         compiled = self._subject.compiled(options)
-        with self._subject.apart(), _GRAD_MODES[self._grad_mode.value]():
+        with self._subject.apart(options), _GRAD_MODES[self._grad_mode.value]():
             yield compiled, args, kwargs
 
     @contextmanager
@@ -160,6 +168,10 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
                 yield seen
             finally:
                 self._journal.live = False
+                # The kernel's own code presses the button, but it does not make the inputs.
+                for each in seen.compilations:
+                    if each.caller:
+                        each.caller = replace(each.caller, library="", entry="")
 
     def _merge(self, seen: Journal) -> None:
         journal = self._journal
@@ -277,7 +289,8 @@ def _said(*parts: Child) -> str:
 
 def _described(output: object) -> str:
     if isinstance(output, list | tuple):
-        return shorten(f"({', '.join(map(_described, output[:8]))})", 300)
+        more = [f"… and {len(output) - 8:,} more"] if len(output) > 8 else []
+        return shorten(f"({', '.join([*map(_described, output[:8]), *more])})", 300)
     if hasattr(output, "shape") and hasattr(output, "dtype"):
         where = f" on {output.device}" if isinstance(output, torch.Tensor) else ""
         return f"{dtype_name(output.dtype)}{list(output.shape)}{where}"

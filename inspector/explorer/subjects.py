@@ -5,6 +5,7 @@ import inspect
 import itertools
 import linecache
 import sys
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -44,7 +45,7 @@ class Subject:
 
     def reset(self) -> None:
         self._compiled: dict[Options, Any] = {}
-        self._sizes = SizeHistory()
+        self._sizes: dict[object, SizeHistory] = defaultdict(SizeHistory)
 
     def compiled(self, options: Options) -> Any:
         """Compiles nothing until it is called."""
@@ -63,9 +64,10 @@ class Subject:
         """What the call raises without a compiler. The run leaves no trace."""
         return None
 
-    def apart(self) -> AbstractContextManager[None]:
-        """Sizes that vary in here make nothing dynamic outside, nor the other way round."""
-        return self._sizes.in_use() if private.size_history.exists() else nullcontext()
+    def apart(self, options: Options) -> AbstractContextManager[None]:
+        """Sizes that vary in one cache make nothing dynamic in another, be it ours or not."""
+        sizes = self._sizes[options.backend, options.dynamic]
+        return sizes.in_use() if private.size_history.exists() else nullcontext()
 
 
 class TorchSubject(Subject):

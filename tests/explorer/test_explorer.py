@@ -233,3 +233,49 @@ def test_reset_leaves_no_finding_in_an_open_recording():
         torch.compile(wave, backend="eager")(torch.ones(4))
     assert not rec.findings
     assert inspector.last() is rec
+
+
+def test_sizes_that_varied_under_one_backend_are_not_symbolic_under_another():
+    driver = Driver(wave, torch.ones(4))
+    driver.run("will compile")
+    driver.set("dim 0", 6)
+    assert driver.run("will recompile").compilations[0].symbols
+    driver.set("backend", "aot_eager")
+    assert not driver.run("will compile").compilations[0].symbols
+
+
+def test_the_code_behind_the_button_is_not_taken_for_the_caller():
+    with inspector.record() as rec:
+        driver = Driver(wave, torch.ones(4))
+        driver.run("will compile")
+        driver.set("dim 0", 6)
+        driver.run("will recompile")
+    for recording in (rec, driver.widget.recording):
+        assert "mark_dynamic(signal, 0)" in recording.findings[0].fix
+
+
+def test_a_refused_size_is_told_in_plain_words():
+    driver = Driver(wave, torch.ones(4))
+    driver.set("dim 0", -1)
+    driver.named("Run").click()
+    assert "InspectorError" not in driver.text and "`" not in driver.text
+
+
+def test_a_long_result_says_that_it_goes_on():
+    driver = Driver(lambda rows: rows.unbind(), torch.ones(11, 2))
+    driver.run("will compile")
+    assert "… and 3 more" in driver.text
+
+
+def test_an_interrupted_run_says_so_and_is_in_the_lanes(monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    driver = Driver(wave, torch.ones(4))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch.fx.GraphModule, "recompile", interrupted)
+        patch.setattr(torch.fx.Graph, "lint", interrupted)
+        driver.widget.run()
+    assert "interrupted" in driver.text
+    assert [call.outcome for call in driver.widget.recording.calls] == ["error"]
+    assert driver.run("will compile").outcome == "compile"
