@@ -79,9 +79,11 @@ def _requests(handler: RequestHandler, compilation: Compilation) -> Iterator[Req
     for file in linked.files:
         yield from (["text", name, SOURCE, file, n] for n in linked.listing(SOURCE, file).pages)
     located: list[Any] = [*compilation.mutations, *compilation.dispatches, *compilation.rewrites]
+    located += compilation.causes
     places = [each.location for each in [*located, *linked.breaks]]
     places += (line.location for each in handler.journal.profiles for line in each.lines)
     lines = dict.fromkeys([*linked.by_line, *((at.file, at.line) for at in places if at)])
+    lines |= {line: None for line in handler.lines_elsewhere(name) if line[0] in linked.files}
     yield from (["line", name, file, line] for file, line in lines)
 
 

@@ -6,11 +6,11 @@ ever become text, so the user's names cannot become markup.
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from html import escape
 from typing import Any
 
-from inspector.model import Location
+from inspector.model import Compilation, Location
 from inspector.observe.cells import as_typed
 
 Element = list[Any]
@@ -63,6 +63,13 @@ def place(location: Location | None, compilation: str | None = None) -> Child:
     return button("link.place", selection, str(location), title=location.code, data_tab="graph")
 
 
+def linked_place(location: Location | None, compilation: Compilation | None) -> Child:
+    """A location, as a link if `compilation` has kept its file."""
+    if location and compilation and location.file in compilation.sources:
+        return place(location, compilation.id)
+    return place(location)
+
+
 def quoted(location: Location | None) -> Child:
     """A location, followed by the text of its line."""
     if location is None:
@@ -77,6 +84,12 @@ def table(head: Sequence[str], rows: Iterable[Sequence[Child]], most: int = 500)
         body = [*body[:most], el("tr", rest)]
     top = el("thead", el("tr", *(el("th", name) for name in head))) if any(head) else None
     return el("table.table", top, el("tbody", *body))
+
+
+def left_out(items: Sized, most: int, noun: str) -> list[Element]:
+    """Says how many `items` come after the first `most`, if any do."""
+    rest = len(items) - most
+    return [el(".dim", f"… and {rest:,} more {noun}{'s' * (rest > 1)}")] if rest > 0 else []
 
 
 def fold(summary: str, *children: Child) -> Element:

@@ -4,11 +4,22 @@ import math
 import time
 from collections.abc import Sequence
 
-from inspector.model import Call, Cause, CauseKind, Finding, Journal, Outcome
+from inspector.model import Call, Cause, CauseKind, Compilation, Finding, Journal, Outcome
 from inspector.observe.privacy import shorten
 from inspector.views import wording
 from inspector.views.lanes import Lane, Segment
-from inspector.views.markup import Child, Element, button, chip, el, fold, place, prose, table
+from inspector.views.markup import (
+    Child,
+    Element,
+    button,
+    chip,
+    el,
+    fold,
+    left_out,
+    linked_place,
+    prose,
+    table,
+)
 
 _FINDINGS_OPEN = 4
 _MOST_FINDINGS = 100
@@ -23,7 +34,9 @@ _TONES |= dict.fromkeys(
 
 def summary(journal: Journal, static: bool = False) -> list[Element]:
     """A `static` one may be read long after, and so never says that it is live."""
-    if wording.is_empty(journal):
+    # A break is seen before the compile that meets it has ended.
+    is_starting = journal.compiling and not (len(journal.calls) or journal.compilations)
+    if wording.is_empty(journal) or is_starting:
         head, rest = wording.empty_text(journal)
         example = "@torch.compile\ndef wave(signal):\n    return signal.sin() + 1\n\n"
         example += "wave(torch.ones(4))"
@@ -110,8 +123,14 @@ def lane_rows(lanes: Sequence[Lane], journal: Journal) -> list[Element]:
             idle.setdefault(wording.lane_name(each.function, each.rank), []).append(entry)
     if not journal.compiling:
         suffix = " (not called)" if lanes else ""
-        rows += [_row(name + suffix, entries[-_LAST_SEGMENTS:]) for name, entries in idle.items()]
+        rows += [_row(name + suffix, _latest(entries)) for name, entries in idle.items()]
     return rows
+
+
+def _latest(entries: list[Element]) -> list[Element]:
+    earlier = len(entries) - _LAST_SEGMENTS
+    mark = [el("span.segment.plain", f"… {earlier:,} earlier …")] if earlier > 0 else []
+    return [*mark, *entries[-_LAST_SEGMENTS:]]
 
 
 def _row(name: str, segments: list[Element]) -> Element:
@@ -181,6 +200,7 @@ def call_details(call: Call, index: int, segment: Segment) -> list[Element]:
         button("chip.plain", {"call": index, "compilation": each.id}, each.id, data_entry=each.id)
         for each in entries[:_MOST_LINKED]
     ]
+    links += left_out(entries, _MOST_LINKED, "graph")
     heading = el(
         ".heading",
         el("span", el("b", f"Call {index + 1:,} "), el("code", call.function), f" {verb}"),
@@ -188,10 +208,10 @@ def call_details(call: Call, index: int, segment: Segment) -> list[Element]:
         el("span.chips", el("span.dim", "graphs"), *links) if len(entries) > 1 else None,
     )
     error = [el("pre.pre.failure", call.error)] if call.error else []
-    return [heading, *error, *causes_table(call.causes)]
+    return [heading, *error, *causes_table(call.causes, call.compilations)]
 
 
-def causes_table(causes: Sequence[Cause]) -> list[Element]:
+def causes_table(causes: Sequence[Cause], compilations: Sequence[Compilation]) -> list[Element]:
     rows: list[list[Child]] = []
     for cause in causes:
         if cause.kind in (CauseKind.OTHER, CauseKind.UNKNOWN):
@@ -199,5 +219,7 @@ def causes_table(causes: Sequence[Cause]) -> list[Element]:
         else:
             subject = prose(cause.subject(article=""))
         subject[1]["title"] = shorten(cause.guard, 400)
-        rows.append([subject, cause.before, el("b", cause.after), place(cause.location)])
+        owner = next((each for each in compilations if cause in each.causes), None)
+        where = linked_place(cause.location, owner)
+        rows.append([subject, cause.before, el("b", cause.after), where])
     return [el(".causes", table(["changed", "was", "now", "read at"], rows, 40))] if rows else []

@@ -12,11 +12,12 @@ from dataclasses import replace
 from typing import Any
 
 from inspector.analysis.findings import findings
+from inspector.analysis.profiles import profiles
 from inspector.errors import InspectorError
-from inspector.model import Compilation, Journal
+from inspector.model import Compilation, Journal, Profile
 from inspector.views import overview, wording
 from inspector.views.graph.layout import lay_out
-from inspector.views.graph.linked import SOURCE, Linked
+from inspector.views.graph.linked import SOURCE, Line, Linked, lines_of
 from inspector.views.lanes import lanes
 from inspector.views.markup import el, message
 from inspector.views.panels import diff as diff_panel
@@ -42,6 +43,8 @@ class RequestHandler:
         self._state: object = None
         self._revision = 0
         self._default: str | None = None
+        #: The profiles of an open recording, and the state that they were worked out in.
+        self._timed: tuple[object, list[Profile]] = None, []
 
     def overview(self) -> dict[str, Any]:
         """All that is shown before any question is asked. Its size does not grow with calls."""
@@ -122,6 +125,10 @@ class RequestHandler:
                 linked = self.linked(name)
                 known = key if key in linked.dots else linked.graph(stage, group)["layout"]
                 return lay_out(linked.dots[known], stop)
+            case ["text", name, "source", file, int(page)]:
+                shown = self.linked(name).listing(SOURCE, file).page(page)
+                others = {str(n): "" for each, n in self.lines_elsewhere(name) if each == file}
+                return shown | {"targets": others | shown["targets"]}
             case ["text", name, stage, file, int(page)]:
                 return self.linked(name).listing(stage, file).page(page)
             case ["node", name, stage, node] if stage in _BEFORE_SPLITTING:
@@ -142,15 +149,35 @@ class RequestHandler:
         is_break = own.ends_at and (own.ends_at.file, own.ends_at.line) in found["lines"]
         if "dynamo" in found["marks"] or (is_break and not own.generated):
             return found
+        for other in self._neighbours(own):
+            with suppress(KeyError):
+                if "dynamo" in find(self.linked(other.id))["marks"]:
+                    return found | {"elsewhere": other.id}
+        return found
+
+    def _neighbours(self, own: Compilation) -> list[Compilation]:
+        """The other graphs of the same call, as far as they are searched."""
         calls = (run.call for run in list(self.journal.calls.runs))
         together = next((c.compilations for c in calls if own in c.compilations), None)
         peeked = self.journal.compilations if self.journal.origin == "peek" else []
-        for other in (together or peeked)[:_MOST_SEARCHED]:
-            if other is not own and other.generated == own.generated:
-                with suppress(KeyError):
-                    if "dynamo" in find(self.linked(other.id))["marks"]:
-                        return found | {"elsewhere": other.id}
-        return found
+        graphs = list(together or peeked)
+        first = max(graphs.index(own) - _MOST_SEARCHED // 2, 0) if graphs else 0
+        near = graphs[first : first + _MOST_SEARCHED]
+        return [each for each in near if each is not own and each.generated == own.generated]
+
+    def lines_elsewhere(self, name: str) -> list[Line]:
+        """The source lines that lead into another graph of the same call."""
+        stages = (each.stages.get("dynamo") for each in self._neighbours(self.compilation(name)))
+        nodes = (node for stage in stages if stage for node in stage.nodes)
+        return list(dict.fromkeys(line for node in nodes for line in lines_of(node)))
+
+    def _profiles(self) -> list[Profile]:
+        """Those of an open recording are worked out again only as often as its tabs are."""
+        if self.journal.samples is None:
+            return self.journal.profiles
+        if self._timed[0] is not self._state:
+            self._timed = self._state, profiles(self.journal)
+        return self._timed[1]
 
     def revise(self) -> None:
         """Has the browser forget its answers."""
@@ -167,15 +194,14 @@ class RequestHandler:
         stages = compilation.stages
         with self._lock:
             known = self._linked.get(name)
-            facts = self.journal.breaks, self.journal.profiles
-            if (
-                known is None
-                or known.stages is not stages
-                or (known.breaks, known.profiles) != facts
-            ):
-                self._revision += known is not None
+            timed = self._profiles()
+            is_stale = known and (known.stages is not stages or known.breaks != self.journal.breaks)
+            if known is None or is_stale or known.profiles != timed:
+                self._revision += bool(is_stale)
                 index = self.journal.compilations.index(compilation)
-                known = Linked(self.journal, compilation, lambda s: self._expression(index, s))
+                known = Linked(
+                    self.journal, compilation, timed, lambda s: self._expression(index, s)
+                )
                 self._linked[name] = known
             self._linked.move_to_end(name)
             if len(self._linked) > _MOST_OPEN:
@@ -209,7 +235,7 @@ class RequestHandler:
             notices.append(message(DROPPED if compilation.dropped else unseen))
         return self.linked(name).contents() | {
             "notices": notices,
-            "causes": overview.causes_table(compilation.causes),
+            "causes": overview.causes_table(compilation.causes, [compilation]),
             "counts": {tab.name: tab.count(compilation) for tab in tabs("compilation")},
         }
 

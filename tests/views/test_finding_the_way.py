@@ -8,9 +8,10 @@ import pytensor.tensor as pt
 import pytest
 import torch
 from torch import nn
-from view_samples import words
+from view_samples import blocks, compilation, profiled, words
 
 import inspector
+from inspector.model import Break, BreakKind, Call, Journal, Location, Outcome
 from inspector.views.requests import RequestHandler
 
 X = torch.ones(4)
@@ -203,3 +204,51 @@ def test_the_output_belongs_to_no_module():
             torch.compile(fn)(torch.ones(2, dtype=torch.long))
         nodes = (node for stage in rec.compilations[0].stages.values() for node in stage.nodes)
         assert {node.module for node in nodes if node.kind == "output"} == {""}
+
+
+def test_the_diff_shows_only_the_settings_that_differ():
+    compiled = torch.compile(lambda x: x + 1, backend="eager")
+    with inspector.record() as rec:
+        compiled(X)
+        with torch.no_grad():
+            compiled(X)
+    before, after = (each.id for each in rec.compilations)
+    shown = words(handler_of(rec).answer(["diff", after, before, ""])["body"])
+    assert "grad mode: off" in shown and "autocast" not in shown
+
+
+def test_a_list_that_is_cut_short_says_so():
+    made = profiled(250)
+    made.profiles += profiled(1).profiles * 22
+    made.breaks += (Break(BreakKind.OTHER, "why", Location("f.py", n)) for n in range(503))
+    graphs = [compilation(blocks(1), id=f"{n}/0") for n in range(1, 31)]
+    made.compilations += [*graphs, *(compilation(id=f"40/{n}") for n in range(40))]
+    made.calls.add(Call("f", Outcome.COMPILE, [], graphs))
+    handler = RequestHandler(made)
+    profile = words(handler.answer(["panel", None, "profile"]))
+    assert "242 more lines" in profile and "… and 50 more lines" in profile
+    assert "… and 3 more profiles" in profile
+    assert "… and 3 more breaks" in words(handler.answer(["panel", None, "breaks"]))
+    assert "… and 6 more graphs" in words(handler.answer(["call", 1])["body"])
+    assert "… 4 earlier …" in words(handler.overview()["lanes"])
+
+
+def test_a_small_share_is_not_called_none():
+    handler = RequestHandler(profiled(40))
+    assert "<1% of the call" in words(handler.answer(["line", "0/0", "model.py", 40])["details"])
+    assert "· 0%" not in words(handler.answer(["panel", None, "profile"]))
+
+
+def test_a_break_in_the_first_compile_is_not_headed_by_a_count_of_none():
+    made = Journal(breaks=[Break(BreakKind.OTHER, "why")], compiling={"f": 0.0})
+    assert "The first call is under way." in words(RequestHandler(made).overview()["summary"])
+
+
+def test_lines_are_shaded_while_a_profiled_recording_is_open():
+    compiled = torch.compile(lambda x: x.sin() + 1)
+    with inspector.record(profile=True) as rec:
+        for _ in range(8):
+            compiled(X)
+        page = ["text", rec.compilations[0].id, "source", __file__]
+        line = rec.compilations[0].location.line
+        assert str(line) in handler_of(rec).answer([*page, (line - 1) // 200])["heat"]

@@ -8,9 +8,10 @@ import pytest
 import torch
 from playwright.sync_api import expect
 from view_browser import SLOW, voila
-from view_samples import HOSTILE, blocks, compilation, hostile, journal, tangle
+from view_samples import HOSTILE, blocks, compilation, hostile, journal, profiled, tangle
 
 import inspector
+from inspector.model import Call, Outcome
 from inspector.views.graph import layout
 
 pytestmark = [pytest.mark.browser, pytest.mark.portable]
@@ -89,6 +90,76 @@ def test_the_profile_opens_first_sorts_and_leads_to_shaded_panes(page, show):
     expect(line).to_have_class(re.compile("ci-lit"))
     expect(line.locator(".ci-share")).to_contain_text("%")
     expect(page.locator(".ci-box .ci-share").first).to_contain_text("%")
+
+
+def test_a_link_out_of_a_long_tab_brings_the_panes_into_view_and_keeps_the_keys(page, show):
+    page.set_viewport_size({"width": 1000, "height": 500})
+    show(profiled(60))
+    # A notebook goes on below the dashboard.
+    page.add_style_tag(content="body { padding-bottom: 2000px !important }")
+    link = page.locator(".ci-kernels tbody button").last
+    link.evaluate("link => link.scrollIntoView()")
+    link.click()
+    expect(page.locator("[data-shows=source] .ci-lit")).to_be_in_viewport(timeout=5000)
+    expect(page.get_by_role("tab", name="Graph")).to_be_in_viewport()
+    expect(page.get_by_role("tab", name="Graph")).to_be_focused()
+
+
+def test_the_kernels_keep_their_order_across_tabs(page, show):
+    show(profiled(12))
+    page.get_by_role("button", name="FLOPs").click()
+    page.locator(".ci-kernels tbody button").first.click()
+    expect(page.locator("[data-shows=source] .ci-lit")).to_contain_text("# 11")
+    panel = tab(page, "Profile")
+    expect(panel.locator(".ci-kernels tbody tr").first).to_contain_text("line 12", timeout=5000)
+    expect(panel.locator("[aria-sort=descending]")).to_have_text("FLOPs")
+
+
+def test_the_kernels_fit_a_notebook_of_800_px(page, show):
+    page.set_viewport_size({"width": 650, "height": 900})
+    show(profiled(3))
+    expect(page.locator(".ci-kernels")).to_be_visible()
+    assert page.get_by_role("tabpanel").evaluate("tab => tab.scrollWidth <= tab.clientWidth")
+
+
+def test_lines_lead_across_a_graph_break_and_causes_lead_to_lines(page, show):
+    compiled = torch.compile(step, backend="eager")
+    with inspector.record() as rec:
+        for size in (4, 6):
+            compiled(torch.ones(size), torch.ones(size))
+    show(rec)
+    page.get_by_role("button", name="Call 1: compile").click()
+    source, entry = page.locator("[data-shows=source]"), page.get_by_label("Compilation")
+    expect(entry).to_have_value("0/0")
+    source.locator(".ci-row", has_text="total * 2").first.click()
+    expect(entry).to_have_value("1/0", timeout=5000)
+    expect(source.locator(".ci-lit")).to_contain_text("total * 2")
+    page.keyboard.press("ArrowUp")
+    expect(entry).to_have_value("0/0")
+    expect(source.locator(".ci-lit")).to_contain_text("total.sum() > 0")
+    page.get_by_role("button", name="Call 2: recompile").click()
+    page.locator(".ci-causes").get_by_role("button").first.click()
+    expect(source.locator(".ci-lit")).to_contain_text("total.add_")
+    expect(entry).to_have_value("0/1")
+
+
+def test_the_arrows_go_on_from_what_a_search_found(page, show):
+    show(journal(compilation(blocks(3))))
+    page.get_by_role("button", name="Search").click()
+    page.keyboard.type("sin2")
+    page.keyboard.press("Enter")
+    expect(page.locator("[data-node=sin2]")).to_be_focused(timeout=5000)
+    page.keyboard.press("ArrowDown")
+    expect(page.locator("[data-node=add2]")).to_be_focused()
+
+
+def test_the_list_of_compilations_has_a_label_when_none_is_shown(page, show):
+    made = journal(compilation(blocks(1)))
+    made.calls.add(Call("f", Outcome.EAGER))
+    show(made)
+    page.get_by_role("button", name="Call 2: eager").click()
+    chosen = page.get_by_label("Compilation").locator("option:checked")
+    expect(chosen).to_have_text("choose a compilation", timeout=5000)
 
 
 def test_pytensors_rewrites_are_listed(page, show):

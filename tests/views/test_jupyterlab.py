@@ -228,3 +228,21 @@ def test_a_saved_notebook_shows_totals_findings_and_a_picture_without_its_kernel
     assert still.locator("img").evaluate("image => image.naturalWidth") > 0
     expect(lab.page.get_by_text("model not found").first).to_be_hidden()
     expect(lab.page.locator(".ci-root", has_text="501 calls")).to_be_visible()
+
+
+def test_a_profile_that_comes_later_shades_the_open_panes(lab):
+    cell = lab.run(NESTED)
+    graph = pane(cell, "aten")
+    graph.locator(".ci-group").first.click()
+    expect(graph.locator("[data-node=tanh]")).to_be_visible()
+    lab.run(
+        "from inspector import Profile, Timing, last\n"
+        "ids = [each.id for each in last().compilations]\n"
+        "at = last().compilations[0].stages['aten'].node('tanh').location\n"
+        "spent = [Timing('tanh', at, 0.25, compilation=each, stage='aten') for each in ids]\n"
+        "timed = Profile('f', 1.0, kernels=spent, lines=spent, compilations=ids)\n"
+        "last()._journal.profiles = [timed]\n"
+        "last()._shown().refresh()"
+    )
+    expect(graph.locator("[data-node=tanh] .ci-share")).to_have_text("25%")
+    expect(pane(cell, "source").locator(".ci-share")).to_have_text("25%")

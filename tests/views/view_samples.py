@@ -16,7 +16,9 @@ from inspector.model import (
     Node,
     NodeKind,
     Outcome,
+    Profile,
     Stage,
+    Timing,
 )
 
 HOSTILE = "</script><img src=x onerror=alert(1)>\"'\\N{}|<b>&amp;模型 مرحبا"
@@ -73,6 +75,21 @@ def journal(*compilations):
     for each in compilations:
         outcome = Outcome.RECOMPILE if each.causes else Outcome.COMPILE
         made.calls.add(Call(each.function, outcome, list(each.causes), [each], rank=each.rank))
+    return made
+
+
+def profiled(count):
+    """A profile with `count` lines and as many kernels, of which the quickest has most FLOPs."""
+    places = [Location("model.py", n + 1, f"x = x.sin()  # {n}") for n in range(count)]
+    names = [f"cpp_fused_add_mul_native_dropout_select_unsqueeze_{n}" for n in range(count)]
+    graph = stage([op(name, "x", location=at) for name, at in zip(names, places, strict=True)])
+    made = journal(compilation(graph, sources={"model.py": [at.code for at in places]}))
+    kernels = [
+        Timing(name, at, 1e-3 / at.line, None, 123_456, at.line, "0/0", "aten", 0.5, "compute")
+        for name, at in zip(names, places, strict=True)
+    ]
+    lines = [Timing(str(at), at, 1e-3 / at.line, compilation="0/0") for at in places]
+    made.profiles = [Profile("f", 0.01, kernels=kernels, lines=lines, compilations=["0/0"])]
     return made
 
 

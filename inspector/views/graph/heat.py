@@ -37,3 +37,7 @@ class Heat:
 
     def share(self, seconds: float) -> float:
         return round(seconds / (self.whole or 1), 4)
+
+
+def percent(share: float) -> str:
+    return "<1%" if 0 < share <= 0.005 else f"{share:.0%}"

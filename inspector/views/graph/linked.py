@@ -18,13 +18,14 @@ from inspector.model import (
     Location,
     Node,
     NodeKind,
+    Profile,
     Stage,
 )
 from inspector.observe.cells import as_typed
 from inspector.observe.privacy import shorten
 from inspector.observe.sources import in_package, is_installed
 from inspector.views import wording
-from inspector.views.graph.heat import Heat
+from inspector.views.graph.heat import Heat, percent
 from inspector.views.graph.listing import PAGE, Listing
 from inspector.views.graph.outline import Group, Outline, short_op, title
 from inspector.views.graph.picture import picture
@@ -46,13 +47,17 @@ class Linked:
     """Valid while `compilation.stages` is the same object."""
 
     def __init__(
-        self, journal: Journal, compilation: Compilation, expression: Callable[[str], str]
+        self,
+        journal: Journal,
+        compilation: Compilation,
+        profiles: list[Profile],
+        expression: Callable[[str], str],
     ) -> None:
         """`expression` gives the Python code that fetches a stage, from the stage's name."""
         self.stages = compilation.stages
         self.breaks = list(journal.breaks)
-        self.profiles = journal.profiles
-        self._heat = Heat(compilation, journal.profiles)
+        self.profiles = profiles
+        self._heat = Heat(compilation, profiles)
         self._expression = expression
         #: The DOT behind each layout key that `graph` gave out.
         self.dots: dict[str, str] = {}
@@ -158,8 +163,7 @@ class Linked:
         found = defaultdict(list)
         for name, stage in self.stages.items():
             for node in stage.nodes:
-                own = [(node.location.file, node.location.line)] if node.location else []
-                for line in dict.fromkeys([*own, *node.stack]):
+                for line in lines_of(node):
                     found[line].append((name, node))
         return found
 
@@ -275,7 +279,9 @@ class Linked:
         return next((n for n in numbers if _ARITHMETIC.search(lines[n - 1])), None)
 
     def _time(self, seconds: float | None) -> str:
-        return f"{precise(seconds)}, {self._heat.share(seconds):.0%} of the call" if seconds else ""
+        if not seconds:
+            return ""
+        return f"{precise(seconds)}, {percent(seconds / self._heat.whole)} of the call"
 
     def _details(self, stage: str, node: Node, located: Node) -> Element:
         location = located.location
@@ -310,6 +316,12 @@ class Linked:
             ),
             el("dl.facts", *(el("div", el("dt", k), el("dd", v)) for k, v in facts.items() if v)),
         )
+
+
+def lines_of(node: Node) -> list[Line]:
+    """The line that made a node, and the lines that called it."""
+    own = [(node.location.file, node.location.line)] if node.location else []
+    return list(dict.fromkeys([*own, *node.stack]))
 
 
 def _kernel_facts(kernel: Kernel | None) -> dict[str, Child]:

@@ -6,12 +6,14 @@ from inspector.views.markup import (
     chip,
     el,
     fold,
+    left_out,
+    linked_place,
     message,
-    place,
     prose,
 )
 from inspector.views.panels.base import Tab
 
+_MOST = 500
 _BREAK_NAMES = {
     BreakKind.DATA_BRANCH: "branch on data",
     BreakKind.ITEM: "tensor to Python",
@@ -28,20 +30,18 @@ def breaks(journal: Journal) -> list[Element]:
     if not journal.breaks:
         return [message("No graph break was seen.")]
     sites = sorted(journal.breaks, key=lambda site: (site.internal, not site.skipped))
-    return [_break(site, journal) for site in sites[:500]]
+    return [_break(site, journal) for site in sites[:_MOST]] + left_out(sites, _MOST, "break")
 
 
 def _break(site: Break, journal: Journal) -> Element:
     location = site.location
-    showing = journal.compilation_at(site)
-    is_linked = showing and location and location.file in showing.sources
     reason, _, more = site.reason.strip().partition("\n")
     return el(
         ".card",
         el(
             ".heading",
             chip(_BREAK_NAMES[site.kind], "plain" if site.internal else "eager"),
-            place(location, showing.id if showing and is_linked else None),
+            linked_place(location, journal.compilation_at(site)),
             prose(f"in `{site.function}`", "span.dim") if site.function else None,
             prose(f"caused by `{site.culprit}`") if site.culprit else None,
             el("span.dim", site.id) if site.id else None,

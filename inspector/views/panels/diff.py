@@ -77,7 +77,9 @@ def _guards(changes: list[GuardChange], before: str, after: str) -> list[Element
     def listed(changes: list[GuardChange]) -> Element:
         rows = []
         for change in changes:
-            texts = ([t.replace("`", "") for t in side] for side in (change.before, change.after))
+            texts = [[t.replace("`", "") for t in side] for side in (change.before, change.after)]
+            if change.name == "settings":
+                texts = _unlike_settings(*texts)
             pairs = [_pair(old, new) for old, new in zip_longest(*texts, fillvalue="")]
             sides = [el("div", *(el("div", pair[side]) for pair in pairs)) for side in (0, 1)]
             rows.append([el("code", change.name), *sides])
@@ -89,6 +91,12 @@ def _guards(changes: list[GuardChange], before: str, after: str) -> list[Element
     if rest:
         parts.append(fold(f"{len(rest):,} on library internals", listed(rest)))
     return parts
+
+
+def _unlike_settings(before: list[str], after: list[str]) -> list[list[str]]:
+    """One guard lists a dozen settings, among which the one that changed would be lost."""
+    old, new = ([each for text in side for each in text.split("; ")] for side in (before, after))
+    return [[each for each in old if each not in new], [each for each in new if each not in old]]
 
 
 def _graph(changes: list[NodeChange], after: Compilation, stage: str) -> list[Element]:

@@ -9,11 +9,14 @@ from inspector.views.markup import (
     Element,
     chip,
     el,
+    left_out,
     message,
     place,
     table,
 )
 from inspector.views.panels.base import DROPPED, Tab, node_link
+
+_MOST_NODES, _MOST_OPS = 12, 8
 
 
 @Tab("dispatch", 60, lambda compilation: len(compilation.dispatches))
@@ -49,7 +52,11 @@ def _offers(dispatches: Sequence[Dispatch], compilation: str) -> list[list[Child
                     style=f"padding-left:{max(offer.depth - 1, 0)}em",
                 ),
                 _answer(offer),
-                el("span.chips", *(node_link(compilation, n, n) for n in offer.nodes[:12])),
+                el(
+                    "span.chips",
+                    *(node_link(compilation, n, n) for n in offer.nodes[:_MOST_NODES]),
+                    *left_out(offer.nodes, _MOST_NODES, "node"),
+                ),
                 None if is_same else place(offer.location, compilation),
             ]
         )
@@ -62,5 +69,10 @@ def _answer(offer: Dispatch) -> Element:
         return chip("NotImplemented", "recompile")
     if not offer.became:
         return chip("handled", "hit")
-    ops = (el("code", short_op(op)) for op in offer.became[:8])
-    return el("span.chips", chip("changed it to", "compile"), *ops)
+    ops = (el("code", short_op(op)) for op in offer.became[:_MOST_OPS])
+    return el(
+        "span.chips",
+        chip("changed it to", "compile"),
+        *ops,
+        *left_out(offer.became, _MOST_OPS, "op"),
+    )

@@ -8,10 +8,24 @@ from inspector.model import Allocation, Journal, Profile, Timing
 from inspector.observe.cells import as_typed
 from inspector.observe.privacy import shorten
 from inspector.views import wording
-from inspector.views.markup import Child, Element, button, el, fold, message, place, prose, table
+from inspector.views.graph.heat import percent
+from inspector.views.markup import (
+    Child,
+    Element,
+    button,
+    el,
+    fold,
+    left_out,
+    linked_place,
+    message,
+    place,
+    prose,
+    table,
+)
 from inspector.views.panels.base import Tab
 
-_MOST_PROFILES, _MOST_BARS, _MOST_KERNELS = 20, 8, 300
+_MOST_PROFILES, _MOST_BARS, _MOST_KERNELS = 20, 200, 300
+_BARS_OPEN = 8
 
 
 def _count(journal: Journal) -> int:
@@ -23,7 +37,8 @@ def _count(journal: Journal) -> int:
 def profile(journal: Journal) -> list[Element]:
     found = profiles(journal)
     nothing = "Nothing was timed. Use `%%inspect --profile` or `inspector.profile`."
-    return [_card(each, journal) for each in found[:_MOST_PROFILES]] or [message(nothing)]
+    cards = [_card(each, journal) for each in found[:_MOST_PROFILES]]
+    return cards + left_out(found, _MOST_PROFILES, "profile") or [message(nothing)]
 
 
 def _card(profile: Profile, journal: Journal) -> Element:
@@ -36,7 +51,7 @@ def _card(profile: Profile, journal: Journal) -> Element:
         else "eager"
     )
     facts = wording.profile_facts(profile)
-    hint = [] if is_paired else ["`inspector.profile` also measures eager mode"]
+    facts += [] if is_paired else ["`inspector.profile` also measures eager mode"]
     outside = [Timing(wording.OVERHEADS[each.kind], None, each.seconds) for each in profile.outside]
     legend = el(
         "span.legend",
@@ -47,11 +62,11 @@ def _card(profile: Profile, journal: Journal) -> Element:
     return el(
         ".card",
         prose(wording.verdict(profile), f"p.verdict.{tone}"),
-        prose(" · ".join([*facts, *hint]), "p.dim"),
+        el("p.dim", *[part for fact in facts for part in (" · ", prose(fact, "span.fact"))][1:]),
         prose(profile.note, "p.note") if profile.note else None,
         el(".heading.topic", el("h4", "Time by line"), legend) if lines else None,
-        *_bars(lines, "lines", journal),
-        fold("By module", *_bars(profile.modules, "modules", journal)) if profile.modules else None,
+        *_bars(lines, "line", journal),
+        fold("By module", *_bars(profile.modules, "module", journal)) if profile.modules else None,
         *_memory(profile),
         *_kernels(profile.kernels, profile.seconds or 0.0),
     )
@@ -81,19 +96,21 @@ def _bars(timings: Sequence[Timing], noun: str, journal: Journal) -> list[Elemen
                 bar(each.eager_seconds, "uncompiled", "eager"),
             ),
         )
-        for each in timings[:200]
+        for each in timings[:_MOST_BARS]
     ]
-    more = rows[_MOST_BARS:]
-    return [*rows[:_MOST_BARS], *([fold(f"{len(more)} more {noun}", *more)] if more else [])]
+    if len(rows) <= _BARS_OPEN + 1:
+        return rows
+    title = wording.counted(len(timings) - _BARS_OPEN, f"more {noun}")
+    more = fold(title, *rows[_BARS_OPEN:], *left_out(timings, _MOST_BARS, noun))
+    return [*rows[:_BARS_OPEN], more]
 
 
 def _label(timing: Timing, journal: Journal) -> Element:
     at, compilation = timing.location, journal.compilation(timing.compilation)
     if at is None or timing.name != str(at):
         return el(".what", el("code" if compilation and at else "span.dim", timing.name))
-    is_linked = compilation is not None and at.file in compilation.sources
     code = el("code", shorten(as_typed(at.code), 90)) if at.code else None
-    return el(".what", place(at, timing.compilation if is_linked else None), " ", code)
+    return el(".what", linked_place(at, compilation), " ", code)
 
 
 def _memory(profile: Profile) -> list[Child]:
@@ -156,10 +173,10 @@ def _kernels(kernels: Sequence[Timing], whole: float) -> list[Child]:
             "tr",
             el("td", link, side, data_value=kernel.name),
             el("td", place(kernel.location), data_value=kernel.location),
-            number(seconds, f"{precise(seconds)} · {seconds / (whole or 1):.0%}"),
+            number(seconds, f"{precise(seconds)} · {percent(seconds / (whole or 1))}"),
             number(kernel.bytes, amount(kernel.bytes or 0)),
             number(kernel.flops, amount(kernel.flops or 0, "").strip()),
-            number(share, f"{share or 0:.0%} of {kernel.limit}"),
+            number(share, f"{percent(share or 0)} of {kernel.limit}"),
         )
 
     names = ("kernel", "main line", "time", "bytes", "FLOPs", "of this machine's limit")

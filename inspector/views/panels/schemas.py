@@ -6,11 +6,14 @@ from inspector.views.markup import (
     Element,
     chip,
     el,
+    left_out,
     message,
     place,
     prose,
 )
 from inspector.views.panels.base import DROPPED, Tab, marked_difference, node_link
+
+_MOST = 500
 
 
 @Tab("schemas", 50, lambda compilation: len(compilation.mutations))
@@ -18,7 +21,8 @@ def schemas(compilation: Compilation) -> list[Element]:
     if not compilation.mutations:
         nothing = "No operation in this compilation writes into a tensor."
         return [message(DROPPED if compilation.dropped else nothing)]
-    return [_mutation(each, compilation.id) for each in compilation.mutations[:500]]
+    cards = [_mutation(each, compilation.id) for each in compilation.mutations[:_MOST]]
+    return cards + left_out(compilation.mutations, _MOST, "write")
 
 
 def _mutation(mutation: Mutation, compilation: str) -> Element:

@@ -133,7 +133,7 @@ export class Dashboard {
     const { select, tab, copy } = target.closest("[data-select], [data-copy]")?.dataset ?? {};
     if (copy) this.#copy(target, copy);
     if (!select || this.panel === "live") return;
-    if (tab) this.tabs?.open(tab);
+    if (tab) this.tabs?.open(tab, target);
     if (select !== "{}") this.select(JSON.parse(select));
   }
 

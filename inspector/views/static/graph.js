@@ -8,6 +8,14 @@ const MARGIN = 14;
 // Below this scale the labels cannot be read, so a wide graph starts out scrolling instead.
 const SMALLEST_AT_FIRST = 0.78;
 
+/** Shows a box's share of the call's time. */
+function shade(element, heat = 0) {
+  element.style.setProperty("--ci-heat", heat);
+  element.querySelector(".ci-share")?.remove();
+  const x = element.querySelector("rect").getAttribute("width") - 3;
+  if (heat >= 0.005) element.append(svg("text.share", { x, y: -2 }, `${Math.round(100 * heat)}%`));
+}
+
 export class GraphView {
   #turns = new Turns();
   #stop = () => {};
@@ -55,6 +63,26 @@ export class GraphView {
     const wanted = own?.[0] ?? (stay ? null : this.#commonGroup()) ?? this.#group ?? "";
     if (wanted !== this.#group) await this.open(wanted);
     else this.#light(true);
+    const target = this.#drawn.find(({ element }) => element.classList.contains("ci-chosen"));
+    if (target && this.canvas.contains(document.activeElement)) this.#moveTo(target.element);
+  }
+
+  focus() {
+    this.canvas.querySelector('[tabindex="0"]')?.focus({ preventScroll: true });
+  }
+
+  async repaint() {
+    const { client, compilation, stage } = this.host;
+    const [drawn, group] = [this.#drawn, this.#group];
+    if (!this.wait.hidden || !drawn.length) return;
+    const picture = await client.ask("graph", compilation, stage, group).catch(() => null);
+    for (const [index, { element }] of picture ? drawn.entries() : []) shade(element, picture.boxes[index]?.heat);
+  }
+
+  #moveTo(element) {
+    this.canvas.querySelector('[tabindex="0"]')?.setAttribute("tabindex", -1);
+    element.setAttribute("tabindex", 0);
+    element.focus({ preventScroll: true });
   }
 
   #commonGroup() {
@@ -98,6 +126,7 @@ export class GraphView {
     this.#layout = layout;
     this.#zoomed = false;
     this.#drawn = boxes.map((box, index) => ({ box, element: this.#box(box, layout.boxes[index]) }));
+    for (const { box, element } of this.#drawn) shade(element, box.heat);
     const arrow = `ci-arrow-${Math.random().toString(36).slice(2)}`;
     const edges = layout.edges.map(([tail, head, d]) => {
       const stub = boxes[tail].kind === "stub" || boxes[head].kind === "stub";
@@ -126,7 +155,7 @@ export class GraphView {
     );
     this.#drawn[0]?.element.setAttribute("tabindex", 0);
     this.#frame();
-    if (hadFocus) this.#drawn[0]?.element.focus({ preventScroll: true });
+    if (hadFocus) this.focus();
   }
 
   #box(box, [x, y, width, height]) {
@@ -141,13 +170,11 @@ export class GraphView {
         "aria-label": [box.title, ...box.lines].join(", "),
         "data-node": isStub ? null : box.node,
         "data-group": box.group,
-        style: box.heat ? `--ci-heat:${box.heat}` : null,
         onclick: () => this.#activate(box),
       },
       svg("title", {}, box.hint ?? ""),
       box.kind === "group" && svg("rect.stack", { x: 3.5, y: 3.5, width, height, rx: 9 }),
       svg("rect", { width, height, rx: 9 }),
-      box.heat >= 0.005 && svg("text.share", { x: width - 3, y: -2 }, `${Math.round(100 * box.heat)}%`),
       svg(isStub ? "text" : "text.title", { x: middle, y: isStub ? 12.5 : 18 }, box.title),
       ...box.lines.map((line, index) => svg("text", { x: middle, y: 32 + 13 * index }, line)),
     );
@@ -271,9 +298,7 @@ export class GraphView {
     const next = this.#drawn[index + STEPS[event.key]];
     if (event.key in STEPS && index >= 0) {
       if (next) {
-        event.target.setAttribute("tabindex", -1);
-        next.element.setAttribute("tabindex", 0);
-        next.element.focus({ preventScroll: true });
+        this.#moveTo(next.element);
         this.#reveal(next.element);
       }
     } else if (["Enter", " "].includes(event.key) && index >= 0) this.#activate(this.#drawn[index].box);

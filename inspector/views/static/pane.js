@@ -36,6 +36,15 @@ class Pane {
     this.#view?.close();
   }
 
+  focus() {
+    this.#view.focus();
+  }
+
+  /** For a new revision, which may have other shares, badges and links in the same picture. */
+  repaint() {
+    this.#view.repaint();
+  }
+
   #key(event) {
     if (event.key === "Backspace" && event.target !== this.query && this.#view.leave?.()) event.preventDefault();
   }
@@ -148,6 +157,7 @@ class Pane {
     if (overtaken()) return;
     const go = (node) => {
       this.#closeFinder();
+      this.focus();
       this.panes.select({ stage: this.shows, node }, null);
     };
     const summary = total > matches.length ? `The first ${matches.length} of ${total}` : `${total || "None"} found`;
@@ -275,13 +285,16 @@ export class Panes {
     for (const pane of this.#panes) pane.forget();
     patch(this.notices, contents.notices);
     this.row.hidden = this.details.hidden = !wanted.length;
+    const focused = this.#panes.find(({ body }) => body.contains(document.activeElement));
     this.#arrange(wanted);
+    focused?.focus();
   }
 
   async update({ compilation, contents, selection, anew }) {
     const overtaken = this.#turns.take();
     const shown = [compilation, contents.stages, contents.files, contents.notices];
     if (!same(shown, this.#shown)) this.#adopt(compilation, contents);
+    else if (this.revision !== this.client.revision) for (const pane of this.#panes) pane.repaint();
     this.#shown = shown;
     const { stage, node, file, line } = selection;
     const origin = this.#origin;

@@ -3,14 +3,15 @@
 import { fill, h, patch, picker, same, say, STEPS, Turns } from "./dom.js";
 import { Panes } from "./pane.js";
 
-/** Sorts a table by the column under `head`: numbers from the largest, and a second time in reverse. */
-function sortBy(head) {
-  if (!head) return;
+function holdsNumbers(head) {
+  return head.closest("table").tBodies[0].rows[0].cells[head.cellIndex].classList.contains("ci-cost");
+}
+
+/** Sorts a table by the column under `head`. */
+function sortBy(head, descends) {
   const body = head.closest("table").tBodies[0];
   const value = (row) => row.cells[head.cellIndex].dataset.value ?? "";
-  const isNumber = body.rows[0].cells[head.cellIndex].classList.contains("ci-cost");
-  const was = head.getAttribute("aria-sort");
-  const descends = was ? was === "ascending" : isNumber;
+  const isNumber = holdsNumbers(head);
   const ascending = (a, b) => (isNumber ? value(a) - value(b) : value(a).localeCompare(value(b), "en", { numeric: true }));
   body.append(...[...body.rows].sort((a, b) => (descends ? ascending(b, a) : ascending(a, b))));
   for (const other of head.parentElement.cells) other.removeAttribute("aria-sort");
@@ -20,16 +21,32 @@ function sortBy(head) {
 /** A tab whose whole content the request handler words. */
 class Listed {
   #turns = new Turns();
+  /** The column and direction that the user chose, by table. */
+  #orders = new WeakMap();
 
   constructor(client, request) {
     this.ask = (compilation) => client.ask(...request(compilation));
-    this.element = h(".section.listed", { onclick: ({ target }) => sortBy(target.closest("th:has(.ci-sort)")) });
+    this.element = h(".section.listed", { onclick: ({ target }) => this.#sort(target.closest("th:has(.ci-sort)")) });
+  }
+
+  /** Numbers go from the largest, and a second click reverses the order. */
+  #sort(head) {
+    if (!head) return;
+    const was = head.getAttribute("aria-sort");
+    const descends = was ? was === "ascending" : holdsNumbers(head);
+    this.#orders.set(head.closest("table"), [head, descends]);
+    sortBy(head, descends);
   }
 
   async update({ compilation }) {
     const overtaken = this.#turns.take();
     const body = await this.ask(compilation).catch((error) => [say(error.message)]);
-    if (!overtaken()) patch(this.element, body);
+    if (overtaken()) return;
+    patch(this.element, body);
+    for (const table of this.element.querySelectorAll("table")) {
+      const [head, descends] = this.#orders.get(table) ?? [];
+      if (head?.isConnected) sortBy(head, descends);
+    }
   }
 }
 
@@ -120,6 +137,8 @@ class Diff {
 }
 
 export class Tabs {
+  #cameByLink = false;
+
   /** `tabs` are the tabs that Python registered, in order. */
   constructor(dashboard, tabs) {
     this.dashboard = dashboard;
@@ -153,9 +172,11 @@ export class Tabs {
     this.tabs.get("graph")?.view.close();
   }
 
-  open(name) {
+  /** `link` is what was clicked to get there, if not the tab itself. */
+  open(name, link = null) {
     if (!this.tabs.has(name)) return;
     this.current = name;
+    this.#cameByLink = this.element.contains(link);
     this.dashboard.refresh();
   }
 
@@ -180,10 +201,20 @@ export class Tabs {
     patch(this.nothing, canShow ? [] : [say(failure?.message ?? idle)]);
     this.#showEntries(compilation);
     if (canShow) this.tabs.get(this.current).view.update(state);
+    if (this.#cameByLink) this.#arrive();
+  }
+
+  /** The link is hidden with its tab, and may have stood a screen below the top of the new one. */
+  #arrive() {
+    this.#cameByLink = false;
+    const { button } = this.tabs.get(this.current);
+    button.focus({ preventScroll: true });
+    for (const each of [this.element, button]) each.scrollIntoView({ block: "nearest" });
   }
 
   #showEntries(compilation) {
     const options = this.dashboard.overview.entries.map((entry) => [entry.id, `${entry.id} ${entry.function}`]);
+    if (options.length && compilation == null) options.unshift(["", "choose a compilation"]);
     if (!same(options, this.options)) {
       this.options = options;
       const pick = (id) => this.dashboard.select({ compilation: id });

@@ -38,6 +38,16 @@ export class TextView {
     this.resizes.disconnect();
   }
 
+  focus() {
+    this.element.focus({ preventScroll: true });
+  }
+
+  /** A stage's text is fixed, and only the source gains marks. */
+  repaint() {
+    if (this.host.stage !== "source") return;
+    for (const [number, element] of this.#pages) this.#fill(number, element);
+  }
+
   /** Lights the lines of `spans` and, unless told to `stay`, scrolls to them or to a kernel's `body`. */
   mark(spans, stay, body) {
     const line = body ?? spans[0]?.[0];
@@ -49,6 +59,7 @@ export class TextView {
     const isSeen = this.#wanted == null && line - 1 >= top && line + 1 < bottom;
     if (spans.length && !stay && !isSeen) this.#wanted = Math.max(line - 4, 1);
     this.alignAt = stay ? null : line;
+    if (!stay) this.cursor = line;
     this.#load();
   }
 
@@ -83,17 +94,22 @@ export class TextView {
     }
   }
 
-  async #fetch(number) {
-    const { client, compilation, stage, file, page } = this.host;
-    const element = h(".page", { style: `top:${number * page * ROW}px` }, h(".waiting"));
+  #fetch(number) {
+    const element = h(".page", { style: `top:${number * this.host.page * ROW}px` }, h(".waiting"));
     this.#pages.set(number, element);
     this.sheet.append(element);
+    this.#fill(number, element);
+  }
+
+  async #fill(number, element) {
+    const { client, compilation, stage, file, page } = this.host;
     try {
       const answer = await client.ask("text", compilation, stage, file, number);
       element.replaceChildren(
         ...answer.lines.map((tokens, index) => this.#row(number * page + index + 1, tokens, answer)),
       );
     } catch (error) {
+      if (element.querySelector(".ci-row")) return;
       element.replaceChildren(build(say(error.message)));
       element.dataset.failed = "";
     }
