@@ -24,9 +24,9 @@ def bundle(
     scope = next((tab.scope for tab in tabs() if tab.name == panel), "")
     if scope == "recording" or (scope == "compilation" and compilation):
         subject = selection["compilation"] if scope == "compilation" else None
-        parts.append(el(".section", *handler.answer(["panel", subject, panel])))
+        parts.append(el(".section.bounded", *handler.answer(["panel", subject, panel])))
     elif panel == "dashboard" and journal.profiles:
-        parts.append(el(".section", *handler.answer(["panel", None, "profile"])))
+        parts.append(el(".section.bounded", *handler.answer(["panel", None, "profile"])))
     elif compilation and panel in ("dashboard", "stages"):
         parts.append(_picture(compilation, selection.get("stage")))
     parts.append(el(".section.dim", "A static copy. Run the cell to explore it."))

@@ -1,6 +1,7 @@
 """What the dashboard is told about real programs, short of drawing it."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytensor
@@ -237,6 +238,20 @@ def test_a_small_share_is_not_called_none():
     handler = RequestHandler(profiled(40))
     assert "<1% of the call" in words(handler.answer(["line", "0/0", "model.py", 40])["details"])
     assert "· 0%" not in words(handler.answer(["panel", None, "profile"]))
+
+
+def test_a_lines_time_says_that_it_leaves_out_what_the_line_calls():
+    made = profiled(2)
+    made.compilations[0].stages["aten"].nodes[2].stack = (("model.py", 1), ("model.py", 2))
+    outer, inner = (RequestHandler(made).answer(["line", "0/0", "model.py", n]) for n in (1, 2))
+    assert "without the lines that it calls" in words(outer["details"])
+    assert "without" not in words(inner["details"])
+
+
+def test_the_machines_limit_has_no_column_until_it_is_measured():
+    made = profiled(1)
+    made.profiles[0].kernels[0] = replace(made.profiles[0].kernels[0], of_limit=None)
+    assert "limit" not in words(RequestHandler(made).answer(["panel", None, "profile"]))
 
 
 def test_a_break_in_the_first_compile_is_not_headed_by_a_count_of_none():

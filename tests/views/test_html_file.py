@@ -11,8 +11,11 @@ from view_browser import SLOW, voila
 from view_samples import HOSTILE, blocks, compilation, hostile, journal, profiled, tangle
 
 import inspector
-from inspector.model import Call, Outcome
+from inspector.model import Break, BreakKind, Call, Outcome
+from inspector.views import static_copy
 from inspector.views.graph import layout
+from inspector.views.graph.listing import Listing
+from inspector.views.requests import RequestHandler
 
 pytestmark = [pytest.mark.browser, pytest.mark.portable]
 
@@ -160,6 +163,42 @@ def test_the_list_of_compilations_has_a_label_when_none_is_shown(page, show):
     page.get_by_role("button", name="Call 2: eager").click()
     chosen = page.get_by_label("Compilation").locator("option:checked")
     expect(chosen).to_have_text("choose a compilation", timeout=5000)
+
+
+def test_a_page_of_text_that_is_missing_says_so_wherever_it_is_scrolled_to(page, show, monkeypatch):
+    monkeypatch.setattr(Listing, "pages", ())
+    show(profiled(150))
+    source = tab(page, "Graph").locator("[data-shows=source] .ci-text")
+    expect(source.locator(".ci-message")).to_be_in_viewport()
+    source.evaluate("text => text.scrollTo(0, 2000)")
+    expect(source.locator(".ci-message")).to_be_in_viewport(timeout=5000)
+
+
+def test_a_long_profile_does_not_take_over_a_saved_notebook(page):
+    handler = RequestHandler(profiled(300))
+    copy = static_copy.bundle(handler, handler.overview(), "dashboard", {"compilation": "0/0"}, "a")
+    page.set_content(copy["text/html"])
+    assert page.locator(".ci-snapshot").bounding_box()["height"] < 1300
+
+
+def test_a_failed_compile_shows_its_error_once(page, show):
+    with inspector.record() as rec, pytest.raises(Exception, match="branching"):
+        torch.compile(step, backend="eager", fullgraph=True)(torch.ones(4), torch.ones(4))
+    show(rec)
+    expect(page.locator("[data-shows=source]")).to_be_visible()
+    expect(page.locator(".ci-failure:visible")).to_have_count(1, timeout=5000)
+
+
+def test_a_lines_share_and_its_badge_do_not_cover_each_other(page, show):
+    made = profiled(1)
+    made.compilations[0].sources["model.py"][0] += " and so on" * 30
+    made.add_break(Break(BreakKind.OTHER, "why", made.profiles[0].lines[0].location))
+    show(made)
+    chips = tab(page, "Graph").locator(".ci-row .ci-chip")
+    expect(chips).to_have_count(2)
+    share, badge = (each.bounding_box() for each in chips.all())
+    assert share["x"] + share["width"] <= badge["x"]
+    expect(chips.last).to_be_in_viewport()
 
 
 def test_pytensors_rewrites_are_listed(page, show):

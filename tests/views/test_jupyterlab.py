@@ -246,3 +246,18 @@ def test_a_profile_that_comes_later_shades_the_open_panes(lab):
     )
     expect(graph.locator("[data-node=tanh] .ci-share")).to_have_text("25%")
     expect(pane(cell, "source").locator(".ci-share")).to_have_text("25%")
+
+
+def test_tabs_open_and_say_that_they_wait_while_the_kernel_is_busy(lab):
+    cell = lab.run(NESTED)
+    expect(pane(cell, "aten").locator(".ci-group")).to_have_count(3)
+    lab.run(
+        "shown = inspector.last()._shown()\n"
+        "for widget in shown._widgets: widget._reply = lambda *_: None"
+    )
+    pane(cell, "aten").locator(".ci-input").click()
+    expect(cell.locator(".ci-focus")).to_have_text("Waiting for the kernel…", timeout=15_000)
+    lab.run("shown._handler.revise(); shown.refresh()")
+    for name in ("Guards", "Time"):
+        cell.get_by_role("tab", name=name).click()
+        expect(cell.get_by_role("tabpanel")).to_have_text("Waiting for the kernel…", timeout=15_000)

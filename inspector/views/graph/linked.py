@@ -146,7 +146,13 @@ class Linked:
         counts = [f"{len(nodes):,} in {stage}" for stage, nodes in found.items() if nodes] or [
             "no node of this compilation comes from it"
         ]
-        counts += filter(None, [self._time(self._heat.lines.get((file, line)))])
+        if spent := self._time(self._heat.lines.get((file, line))):
+            places = (node.location for _, node in self.by_line.get((file, line), ()))
+            calls_out = any(
+                at and (at.file, at.line) != (file, line) and (at.file, at.line) in self._heat.lines
+                for at in places
+            )
+            counts.append(spent + ", without the lines that it calls" * calls_out)
         where = self.files.get(file, PureWindowsPath(file).name)
         return {
             "details": el(

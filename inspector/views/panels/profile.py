@@ -161,6 +161,9 @@ def _allocations(title: str, found: Sequence[Allocation]) -> Child:
 
 
 def _kernels(kernels: Sequence[Timing], whole: float) -> list[Child]:
+    # The machine is measured only once the recording has ended.
+    has_limits = any(each.of_limit is not None for each in kernels)
+
     def number(value: float | None, text: str) -> Element:
         return el("td.cost", text if value is not None else "", data_value=value or 0)
 
@@ -176,10 +179,11 @@ def _kernels(kernels: Sequence[Timing], whole: float) -> list[Child]:
             number(seconds, f"{precise(seconds)} · {percent(seconds / (whole or 1))}"),
             number(kernel.bytes, amount(kernel.bytes or 0)),
             number(kernel.flops, amount(kernel.flops or 0, "").strip()),
-            number(share, f"{percent(share or 0)} of {kernel.limit}"),
+            number(share, f"{percent(share or 0)} of {kernel.limit}") if has_limits else None,
         )
 
-    names = ("kernel", "main line", "time", "bytes", "FLOPs", "of this machine's limit")
+    names = ["kernel", "main line", "time", "bytes", "FLOPs"]
+    names += ["of this machine's limit"] * has_limits
     head = (
         el("th", el("button.sort", name, type="button"), aria_sort="descending" * (name == "time"))
         for name in names

@@ -63,6 +63,22 @@ export function say(text) {
   return ["p", { class: "ci-message" }, text];
 }
 
+// Most answers come at once, so a word about waiting shows only after a pause.
+const PAUSE_MS = 700;
+
+/** Awaits `answer`. If it is slow, what `element` shows of something else gives way to a notice. */
+export async function patiently(answer, element, subject, overtaken) {
+  const isOther = () => !overtaken() && element.dataset.subject !== subject;
+  const timer = setTimeout(() => {
+    if (!isOther()) return;
+    element.dataset.subject = "";
+    patch(element, [say("Waiting for the kernel…")]);
+  }, PAUSE_MS);
+  const found = await answer.finally(() => clearTimeout(timer));
+  if (!overtaken()) element.dataset.subject = subject;
+  return found;
+}
+
 /** A <select> of [value, label] pairs. */
 export function picker(hint, options, value, onpick) {
   const select = h(

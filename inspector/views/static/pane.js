@@ -1,6 +1,6 @@
 // The linked panes: each shows the source or a stage, and all follow one selection.
 
-import { h, patch, picker, same, say, STEPS, tool, Turns } from "./dom.js";
+import { h, patch, patiently, picker, same, say, STEPS, tool, Turns } from "./dom.js";
 import { GraphView } from "./graph.js";
 import { TextView } from "./text.js";
 
@@ -296,6 +296,9 @@ export class Panes {
     if (!same(shown, this.#shown)) this.#adopt(compilation, contents);
     else if (this.revision !== this.client.revision) for (const pane of this.#panes) pane.repaint();
     this.#shown = shown;
+    // The selected call, just above, may show the same error.
+    const told = this.dashboard.called?.querySelector(".ci-failure")?.textContent;
+    for (const each of this.notices.querySelectorAll(".ci-failure")) each.hidden = each.textContent === told;
     const { stage, node, file, line } = selection;
     const origin = this.#origin;
     this.#origin = null;
@@ -305,9 +308,11 @@ export class Panes {
     this.revision = this.client.revision;
     let focus = null;
     let hint = "Click a line, a node or a kernel to follow it through every stage.";
+    const ask = (...request) => patiently(this.client.ask(...request), this.details, request.join(), overtaken);
     try {
-      if (node != null) focus = { ...(await this.client.ask("node", compilation, stage, node)), stage, node };
-      else if (line != null) focus = await this.client.ask("line", compilation, file, line);
+      if (node != null) focus = { ...(await ask("node", compilation, stage, node)), stage, node };
+      else if (line != null) focus = await ask("line", compilation, file, line);
+      else this.details.dataset.subject = "";
     } catch (error) {
       hint = error.message;
     }

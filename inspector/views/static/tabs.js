@@ -1,6 +1,6 @@
 // The tabs below the lanes. Each has an element, and update(state) for the selected compilation.
 
-import { fill, h, patch, picker, same, say, STEPS, Turns } from "./dom.js";
+import { fill, h, patch, patiently, picker, same, say, STEPS, Turns } from "./dom.js";
 import { Panes } from "./pane.js";
 
 function holdsNumbers(head) {
@@ -25,7 +25,7 @@ class Listed {
   #orders = new WeakMap();
 
   constructor(client, request) {
-    this.ask = (compilation) => client.ask(...request(compilation));
+    Object.assign(this, { client, request });
     this.element = h(".section.listed", { onclick: ({ target }) => this.#sort(target.closest("th:has(.ci-sort)")) });
   }
 
@@ -40,7 +40,9 @@ class Listed {
 
   async update({ compilation }) {
     const overtaken = this.#turns.take();
-    const body = await this.ask(compilation).catch((error) => [say(error.message)]);
+    const request = this.request(compilation);
+    const answer = this.client.ask(...request).catch((error) => [say(error.message)]);
+    const body = await patiently(answer, this.element, request.join(), overtaken);
     if (overtaken()) return;
     patch(this.element, body);
     for (const table of this.element.querySelectorAll("table")) {
@@ -91,10 +93,12 @@ class Diff {
     const [from, to] = this.pair(compilation);
     const ask = (stage) => this.dashboard.client.ask("diff", to, from, stage);
     let answer = { stages: [], body: [say(this.#nothingToCompare())] };
-    if (before != null) {
-      answer = await ask(this.#stage)
+    if (before == null) this.body.dataset.subject = "";
+    else {
+      const asked = ask(this.#stage)
         .catch(() => ask(""))
         .catch((error) => ({ stages: [], body: [say(error.message)] }));
+      answer = await patiently(asked, this.body, [from, to, this.#stage].join(), overtaken);
     }
     if (overtaken()) return;
     this.#showControls(from, to, answer);
@@ -177,6 +181,8 @@ export class Tabs {
     if (!this.tabs.has(name)) return;
     this.current = name;
     this.#cameByLink = this.element.contains(link);
+    // A busy kernel must not hold up the tab. A link also selects, so it waits for that.
+    if (!link && this.dashboard.drawn) this.update(this.dashboard.drawn);
     this.dashboard.refresh();
   }
 

@@ -95,7 +95,9 @@ export class TextView {
   }
 
   #fetch(number) {
-    const element = h(".page", { style: `top:${number * this.host.page * ROW}px` }, h(".waiting"));
+    const { page, length } = this.host;
+    const style = `top:${number * page * ROW}px;height:${Math.min(page, length - number * page) * ROW}px`;
+    const element = h(".page", { style }, h(".waiting"));
     this.#pages.set(number, element);
     this.sheet.append(element);
     this.#fill(number, element);
@@ -119,13 +121,16 @@ export class TextView {
   }
 
   #row(line, tokens, { targets, badges, heat }) {
+    const chips = [
+      heat[line] >= 0.005 && h("span.chip.share", { title: "Its share of the call's time" }, `${Math.round(100 * heat[line])}%`),
+      line in badges && h("span.chip.eager", {}, badges[line]),
+    ].filter(Boolean);
     return h(
       `.row.${line in targets ? "mapped" : ""}.${ARITHMETIC.test(tokens.flat().join(" ")) ? "arithmetic" : ""}`,
       { "data-line": line, "data-node": targets[line] || null, style: line in heat ? `--ci-heat:${heat[line]}` : null },
       h("span.gutter", {}, String(line)),
       ...tokens.map((token) => (typeof token === "string" ? token : h(`span.${token[0]}`, {}, token[1]))),
-      heat[line] >= 0.005 && h("span.chip.share", { title: "Its share of the call's time" }, `${Math.round(100 * heat[line])}%`),
-      line in badges && h("span.chip.eager", {}, badges[line]),
+      chips.length > 0 && h("span.badges", {}, ...chips),
     );
   }
 
