@@ -218,18 +218,6 @@ def test_a_cell_without_compiled_calls_says_how_to_start(lab):
     expect(board).to_contain_text("@torch.compile")
 
 
-def test_a_saved_notebook_shows_totals_findings_and_a_picture_without_its_kernel(lab, main):
-    lab.command("docmanager:save")
-    lab.page.evaluate("() => window.jupyterapp.serviceManager.sessions.shutdownAll()")
-    lab.page.reload()
-    still = lab.page.locator(".ci-root", has_text="5 calls")
-    expect(still.locator(".ci-finding").first).to_contain_text("signal")
-    expect(still.locator("img")).to_be_visible()
-    assert still.locator("img").evaluate("image => image.naturalWidth") > 0
-    expect(lab.page.get_by_text("model not found").first).to_be_hidden()
-    expect(lab.page.locator(".ci-root", has_text="501 calls")).to_be_visible()
-
-
 def test_a_profile_that_comes_later_shades_the_open_panes(lab):
     cell = lab.run(NESTED)
     graph = pane(cell, "aten")
@@ -261,3 +249,15 @@ def test_tabs_open_and_say_that_they_wait_while_the_kernel_is_busy(lab):
     for name in ("Guards", "Time"):
         cell.get_by_role("tab", name=name).click()
         expect(cell.get_by_role("tabpanel")).to_have_text("Waiting for the kernel…", timeout=15_000)
+
+
+def test_a_saved_notebook_shows_totals_findings_and_a_picture_without_its_kernel(lab, main):
+    lab.command("docmanager:save")
+    lab.page.evaluate("() => window.jupyterapp.serviceManager.sessions.shutdownAll()")
+    lab.page.reload()
+    still = lab.page.locator(".ci-root", has_text="5 calls")
+    expect(still.locator(".ci-finding").first).to_contain_text("signal")
+    expect(still.locator("img")).to_be_visible()
+    assert still.locator("img").evaluate("image => image.naturalWidth") > 0
+    expect(lab.page.get_by_text("model not found").first).to_be_hidden()
+    expect(lab.page.locator(".ci-root", has_text="501 calls")).to_be_visible()
