@@ -84,6 +84,23 @@ def long_run(step: Step, calls: int) -> tuple[float, float]:
     return sum(profiled) / sum(bare), parts(rec.profiles[0]) / statistics.median(bare)
 
 
+def rounds(compiled: Any, x: torch.Tensor, trains: bool) -> tuple[list[float], list[float]]:
+    """The parts of a profile against the loops around it, and those loops against each other."""
+    step, shares, drifts = step_of(compiled, x, trains), [], []
+    before = statistics.median(loop(step, 60))
+    for _ in range(7):
+        (profile,) = inspector.profile(compiled, x, backward=trains).profiles
+        after = statistics.median(loop(step, 60))
+        shares.append(parts(profile) / statistics.mean([before, after]))
+        drifts.append(after / before)
+        before = after
+    return shares, drifts
+
+
+def spread(ratios: list[float]) -> str:
+    return f"{statistics.median(ratios):.3f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
 def report(title: str, model: nn.Module, x: torch.Tensor, trains: bool) -> None:
     compiled = torch.compile(model)
     steps = step_of(model, x, trains), step_of(compiled, x, trains)
@@ -94,11 +111,13 @@ def report(title: str, model: nn.Module, x: torch.Tensor, trains: bool) -> None:
     plain = statistics.median(theirs / ours for theirs, ours in turns)
     call = statistics.median(ours for _, ours in turns)
     cost, share = long_run(steps[1], calls := round(6 / call))
+    shares, drifts = rounds(compiled, x, trains)
     (planted,) = inspector.profile(Planted(model), x, backward=trains).profiles
     slowest_eager = max(planted.lines, key=lambda each: each.eager_seconds or 0)
     firsts = [each.location and each.location.code for each in (planted.lines[0], slowest_eager)]
     print(f"{title}: {call * 1e3:.1f} ms a call, {len(profile.kernels)} kernels")
-    print(f"  parts / plain loop's call: profile {parts(profile) / call:.3f}, record {share:.3f}")
+    print(f"  parts / plain loop's call: profile {spread(shares)}, record {share:.3f}")
+    print(f"  a plain loop / the loop before it: {spread(drifts)}")
     print(f"  speed-up: {profile.speedup:.2f}, plain loop {plain:.2f}")
     print(f"  planted line first, compiled and eager: {['sort()' in str(c) for c in firsts]}")
     print(f"  a run of {calls} calls, profiled / bare: {cost:.3f}")

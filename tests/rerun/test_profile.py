@@ -154,6 +154,11 @@ def test_a_slow_line_ranks_first_in_both_modes_and_both_passes(cache):
     assert_adds_up(profile)
 
 
+def test_our_own_code_around_an_eager_call_is_charged_to_nothing():
+    (profile,) = inspector.profile(torch.compile(lambda x: x + 1, backend="eager"), X).profiles
+    assert profile.lines and all(line.location for line in profile.lines)
+
+
 def test_a_backward_pass_in_the_users_own_loop_is_timed():
     model = torch.compile(Planted())
     with inspector.record(profile=True) as rec:

@@ -67,8 +67,13 @@ class _LineTimer:
 
     def _move(self, place: Place | None = None) -> None:
         self._marks.append(self._clock.mark())
-        self._places.append(place or (self._lines[-1], self._modules[-1]))
+        self._places.append(place or self._place())
         self._numbers.append(self._numbers[-1] if place else self._next_number())
+
+    def _place(self) -> Place:
+        # Around a torch callable there is only our own code. PyTensor has its own there.
+        is_outside = len(self._lines) == len(self._modules) == 1 and not self._files
+        return _OUR_OWN if is_outside else (self._lines[-1], self._modules[-1])
 
     def _on_call(self, frame: FrameType, *_: object) -> Any:
         file = frame.f_code.co_filename
@@ -76,20 +81,29 @@ class _LineTimer:
             return None
         if file in self._files if self._files else sources.is_users(file):
             self._users_frames += 1
-        elif (module := profiling.called_module(frame)) is not None:
-            self._modules.append((self._trials.modules or {}).get(id(module), self._modules[-1]))
-            frame.f_trace_lines = False
-            self._move()
-            return self._in_module
-        elif (roots := profiling.backward_roots(frame)) or profiling.calls_operator(frame):
-            if roots:
-                self._charge_backward(roots)
-            self._is_opaque, frame.f_trace_lines = True, False
-            return self._in_opaque
-        elif self._users_frames or self._files or not _is_layer(file):
-            return None
+            return self._enter_lines()
+        if (module := profiling.called_module(frame)) is not None:
+            return self._enter_module(frame, module)
+        if (roots := profiling.backward_roots(frame)) or profiling.calls_operator(frame):
+            return self._enter_opaque(frame, roots)
+        has_own_lines = self._users_frames or self._files
+        return self._enter_lines() if _is_layer(file) and not has_own_lines else None
+
+    def _enter_lines(self) -> Any:
         self._lines.append(self._lines[-1])
         return self._on_line
+
+    def _enter_module(self, frame: FrameType, module: object) -> Any:
+        self._modules.append((self._trials.modules or {}).get(id(module), self._modules[-1]))
+        frame.f_trace_lines = False
+        self._move()
+        return self._in_module
+
+    def _enter_opaque(self, frame: FrameType, backward_roots: Any) -> Any:
+        if backward_roots:
+            self._charge_backward(backward_roots)
+        self._is_opaque, frame.f_trace_lines = True, False
+        return self._in_opaque
 
     def _on_line(self, frame: FrameType, event: str, _: object) -> Any:
         if event == "line":
