@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from inspector.model.calls import Call
     from inspector.model.causes import Cause
     from inspector.model.compilation import Compilation
+    from inspector.model.fixes import Proof
     from inspector.model.graph import Node, Stage
     from inspector.model.profiles import Profile, Timing
     from inspector.model.records import Break, Dispatch, Finding, Mutation
@@ -38,6 +39,7 @@ _PUBLIC = {
     "model.calls": ("Call",),
     "model.causes": ("Cause",),
     "model.compilation": ("Compilation",),
+    "model.fixes": ("Proof",),
     "model.graph": ("Node", "Stage"),
     "model.profiles": ("Profile", "Timing"),
     "model.records": ("Break", "Dispatch", "Finding", "Mutation"),

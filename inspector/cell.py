@@ -21,7 +21,7 @@ class Cell:
         blank = "\n" * text[: len(text) - len(text.lstrip())].count("\n")
         source = f"# {header}\n{blank}{shell.transform_cell(text)}"
         number = shell.execution_count - _counts_ahead(shell)
-        file = shell.compile.cache(source, number, raw_code=f"{header}\n{text}")
+        self.file = file = shell.compile.cache(source, number, raw_code=f"{header}\n{text}")
         cells.remember(file, number)
         tree = shell.transform_ast(shell.compile.ast_parse(source, filename=file))
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None

@@ -13,13 +13,16 @@ from inspector.errors import InspectorError
 
 def main(argv: Sequence[str] | None = None) -> int:
     ours, program = _split(list(sys.argv[1:] if argv is None else argv))
-    parser, run_parser = _parsers()
+    parser, commands = _parsers()
     options = parser.parse_args(ours)
     try:
         if options.command == "show":
             return _show(options.file, options.html, options.json)
         if not program:
-            run_parser.error("name a script, or a module after -m")
+            or_module = ", or a module after -m" * (options.command == "run")
+            commands[options.command].error(f"name a script{or_module}")
+        if options.command == "fix":
+            return _fix(program, options)
         from inspector.runner import run
 
         chosen = {"is_module": options.module, "output": options.output, "profile": options.profile}
@@ -31,21 +34,21 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _split(argv: list[str]) -> tuple[list[str], list[str]]:
     """Our arguments, and the program with its own, which argparse must never see."""
-    if argv[:1] != ["run"]:
+    if argv[:1] not in (["run"], ["fix"]):
         return argv, []
     index = 1
     while index < len(argv) and argv[index].startswith("-"):
         word = argv[index]
         if word == "--":
             return argv[:index], argv[index + 1 :]
-        if word.startswith("-m"):
+        if word.startswith("-m") and argv[0] == "run":
             attached = [word[2:]] if word[2:] else []
             return [*argv[:index], "-m"], attached + argv[index + 1 :]
-        index += 2 if word in ("-o", "--output") else 1
+        index += 2 if word in ("-o", "--output", "--patch", "--calls", "--timeout") else 1
     return argv[:index], argv[index:]
 
 
-def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser(
         prog="inspector", description="Record what torch.compile did in a script, and report it."
     )
@@ -69,12 +72,53 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     )
     run.add_argument("--profile", action="store_true", help="also time the kernels")
     run.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m")
+    summary = "find edits that remove recompiles and breaks, prove them, and write a patch"
+    fix = commands.add_parser(
+        "fix",
+        usage="inspector fix [--patch FILE] [--calls N] [--timeout SECONDS] SCRIPT [ARGS ...]",
+        help=summary,
+        description=summary,
+        allow_abbrev=False,
+    )
+    fix.add_argument("--patch", metavar="FILE", help="where to write it (default: SCRIPT.patch)")
+    fix.add_argument(
+        "--calls", metavar="N", type=_positive, help="end each run after N compiled calls"
+    )
+    fix.add_argument(
+        "--timeout",
+        metavar="SECONDS",
+        type=_positive,
+        default=900,
+        help="end a run that makes no compiled call for this long (default: %(default)s)",
+    )
     summary = "report on a recording, a TORCH_TRACE log, or a folder of either"
     show = commands.add_parser("show", help=summary, description=summary)
     show.add_argument("file", metavar="FILE")
     show.add_argument("--html", metavar="OUT", help="also write the dashboard as one HTML file")
     show.add_argument("--json", action="store_true", help="print the report as JSON")
-    return parser, run
+    return parser, {"run": run, "fix": fix}
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _fix(program: list[str], options: argparse.Namespace) -> int:
+    from inspector.fixing.script import Script, fix
+
+    _escape_output()
+    try:
+        return fix(Script(program[0], program[1:], options.calls, options.timeout), options.patch)
+    except KeyboardInterrupt:
+        return 130
+
+
+def _escape_output() -> None:
+    """A terminal's code page may lack a letter of the user's names."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def _show(file: str, html: str | None, as_json: bool) -> int:
@@ -88,9 +132,7 @@ def _show(file: str, html: str | None, as_json: bool) -> int:
                 raise InspectorError(f"cannot write {html}: it is the file being shown")
             recording.to_html(html)
         report = json.dumps(summary(recording._journal), indent=2) if as_json else str(recording)
-        # A terminal's code page may lack a letter of the user's names.
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="backslashreplace")
+        _escape_output()
         print(report, flush=True)
     except BrokenPipeError:
         # The reader, such as `head`, has enough. Python would complain again when it exits.

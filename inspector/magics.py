@@ -3,7 +3,7 @@
 import ast
 import keyword
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -17,13 +17,14 @@ from IPython.core.magic import (
     no_var_expand,
 )
 from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
-from IPython.display import display
+from IPython.display import Pretty, display
 from traitlets import Int, Unicode, observe
 from traitlets.config import Configurable
 
 from inspector.api import viewable
 from inspector.cell import Cell
 from inspector.errors import InspectorError
+from inspector.model import Repair
 from inspector.recording import Recording, record
 from inspector.settings import Settings, settings
 
@@ -61,6 +62,8 @@ class InspectorMagics(Magics):
     @needs_local_scope
     @magic_arguments()  # type: ignore[untyped-decorator]
     @argument("-o", dest="name", help="Bind the recording to this name.")  # type: ignore[untyped-decorator]
+    @argument("--fresh", action="store_true", help="Start from cold caches.")  # type: ignore[untyped-decorator]
+    @argument("--fix", action="store_true", help="Find and prove fixes, by running the cell again.")  # type: ignore[untyped-decorator]
     @argument("--profile", action="store_true", help="Time the kernels.")  # type: ignore[untyped-decorator]
     @line_cell_magic
     def inspect(self, line: str, cell: str | None = None, local_ns: Any = None) -> Any:
@@ -95,11 +98,14 @@ class InspectorMagics(Magics):
         return recording is not None
 
     def _options(self, magic: str, line: str) -> Namespace:
-        usage = f"{magic} takes only -o NAME and --profile, where NAME is a Python name"
+        flags = "--fresh, --profile and --fix" if magic == "%%inspect" else "--fresh and --profile"
+        usage = f"{magic} takes only -o NAME, {flags}, where NAME is a Python name"
         try:
             options: Namespace = parse_argstring(self.inspect, line.partition("#")[0])
         except (UsageError, ValueError):
             raise UsageError(f"{usage}; got {line.strip()!r}") from None
+        if options.fix and magic != "%%inspect":
+            raise UsageError(f"{usage}; --fix needs a cell to run again")
         name = options.name
         if name is not None and (not name.isidentifier() or keyword.iskeyword(name)):
             raise UsageError(f"{usage}; got {name!r}")
@@ -108,7 +114,9 @@ class InspectorMagics(Magics):
     def _start(self, options: Namespace) -> None:
         if self._open is None:
             with ExitStack() as stack:
-                self._open = stack.enter_context(record(profile=options.profile))
+                self._open = stack.enter_context(
+                    record(fresh=options.fresh, profile=options.profile)
+                )
                 stack.enter_context(self._open._shown().live(at_once=True))
                 self._across_cells = stack.pop_all()
         else:
@@ -128,18 +136,18 @@ class InspectorMagics(Magics):
             raise UsageError(str(error)) from None
 
     @contextmanager
-    def _recorded(self, options: Namespace) -> Iterator[None]:
+    def _recorded(self, options: Namespace, repair: Repair | None = None) -> Iterator[None]:
         __tracebackhide__ = True
         recording = None
         try:
             with (
-                record(profile=options.profile) as recording,
+                record(fresh=options.fresh or options.fix, profile=options.profile) as recording,
                 recording._shown().live(at_once=False),
             ):
                 yield
         finally:
             if recording is not None:
-                self._last = recording
+                self._last, recording._journal.repair = recording, repair
                 if options.name:
                     self.shell.user_ns[options.name] = recording
                 display(recording)
@@ -149,12 +157,25 @@ class InspectorMagics(Magics):
         options, cell = self._options("%%inspect", line), Cell(self.shell, line, text)
         if cell.awaits:
             raise UsageError("%%inspect can await only as the first line of its cell")
-        with self._recorded(options):
+        with self._recorded(options, self._repair(cell) if options.fix else None):
             return cell.run()
+
+    def _repair(self, cell: Cell) -> Repair:
+        """It comes before the real run, so that the cell's last effects are its own."""
+        from inspector.fixing.notebook import repair_cell
+
+        told = "Looking for fixes. This runs the cell several times, with its side effects."
+        show = _progress()
+        try:
+            return repair_cell(self.shell, cell.file, lambda run: show(f"{told}\n{run}"))
+        finally:
+            show("")
 
     async def record_awaiting(self, line: str, text: str) -> Any:
         __tracebackhide__ = True
         options, cell = self._options("%%inspect", line), Cell(self.shell, line, text)
+        if options.fix:
+            raise UsageError("%%inspect --fix cannot run a cell again that awaits")
         with self._recorded(options):
             return await cell.run_awaiting()
 
@@ -167,6 +188,12 @@ class InspectorMagics(Magics):
                 magics = f"get_ipython().magics_manager.registry[{type(self).__name__!r}]"
                 return [f"await {magics}.record_awaiting({line!r}, {text!r})\n"]
         return lines
+
+
+def _progress() -> Callable[[str], None]:
+    """Shows a text in one place of the cell's output, over the one before it."""
+    status = display(Pretty(""), display_id=True)
+    return lambda text: status.update(Pretty(text))
 
 
 def register(shell: Any) -> None:

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from inspector.analysis.findings import findings
+from inspector.analysis.findings.changes import all_reused
 from inspector.analysis.profiles import profiles, unprofiled
 from inspector.errors import InspectorError
 from inspector.model import Break, Call, Compilation, Dispatch, Finding, Journal, Mutation, Profile
@@ -109,30 +110,48 @@ class Recording:
 
 
 @contextmanager
-def record(*, profile: bool = False) -> Iterator[Recording]:
+def record(*, fresh: bool = False, profile: bool = False) -> Iterator[Recording]:
     """Observes every compiled torch, PyTensor and `jit` function that is called in the block.
 
+    With `fresh`, the block starts from cold caches, and the warm ones are put back after it.
     With `profile`, it also times the kernels in a sample of those calls.
     """
     global _newest
-    with observed(profile=profile) as journal:
+    with observed(fresh=fresh, profile=profile) as journal:
         _newest = Recording(journal)
         yield _newest
+        if reused := all_reused(journal):
+            journal.note(reused)
 
 
 @contextmanager
-def observed(*, profile: bool = False) -> Iterator[Journal]:
+def observed(*, fresh: bool = False, profile: bool = False) -> Iterator[Journal]:
     """The same for our own tools, whose runs are no recording of the user's."""
     journal = Journal()
-    try:
-        hub.start(journal, _install)
-        with _sampling(journal) if profile else nullcontext():
-            yield journal
-    except BaseException as error:
-        journal.raised = type(error).__name__
-        raise
-    finally:
-        hub.stop(journal)
+    with _cold(journal) if fresh else nullcontext():
+        try:
+            hub.start(journal, _install)
+            with _sampling(journal) if profile else nullcontext():
+                yield journal
+        except BaseException as error:
+            journal.raised = type(error).__name__
+            raise
+        finally:
+            hub.stop(journal)
+
+
+@contextmanager
+def _cold(journal: Journal) -> Iterator[None]:
+    def install() -> None:
+        patches.enter_context(import_module("inspector.rerun.fresh").cold_caches())
+
+    with Patches() as patches:
+        patches.when_imported("torch._dynamo", install)
+        try:
+            yield
+        finally:
+            if any(each.backend == "jax" for each in journal.compilations):
+                journal.note("JAX's caches cannot be set aside, so they were as warm as before.")
 
 
 @contextmanager

@@ -1,22 +1,18 @@
 """`inspector run`: runs a program as Python would, and saves its recording however it ends."""
 
 import atexit
-import builtins
 import os
-import runpy
 import signal
 import socket
 import sys
 import threading
 import time
-import zipfile
 from contextlib import ExitStack, suppress
-from importlib.machinery import SourceFileLoader
-from importlib.util import find_spec
 from pathlib import Path
-from types import FrameType, ModuleType, TracebackType
+from types import FrameType
 
 from inspector.errors import InspectorError
+from inspector.program import enter, execute, users_frames
 from inspector.recording import Recording, record
 from inspector.storage import files, ranks
 
@@ -34,7 +30,7 @@ def run(
     profile: bool = False,
 ) -> int:
     """Returns the program's exit code, or lets its `SystemExit` or Ctrl-C through."""
-    home = _enter(program, is_module)
+    home = enter(program, is_module)
     target = _target(output, program if is_module else Path(home).stem)
     if not is_module and target.exists() and target.samefile(program):
         raise InspectorError(f"cannot save {target}: it is the script")
@@ -45,7 +41,7 @@ def run(
     ending: BaseException | None = None
     try:
         saver.watch_signals()
-        _execute(home, is_module)
+        execute(home, is_module)
     except BaseException as raised:
         ending = raised
     if ending is not None and not isinstance(ending, SystemExit):
@@ -71,21 +67,6 @@ def run(
     return 0 if saved else 2
 
 
-def _enter(program: str, is_module: bool) -> str:
-    """Sets `sys.path` as Python does for the program, and checks that the program exists."""
-    home = program if is_module else os.path.abspath(program)
-    if not sys.flags.safe_path:
-        sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(program))
-    if is_module:
-        # Only the top package: finding more would run it before the recording starts.
-        top = program.partition(".")[0]
-        if not top or (top not in sys.modules and find_spec(top) is None):
-            raise InspectorError(f"cannot run {program}: there is no such module")
-    elif not os.path.exists(program):
-        raise InspectorError(f"cannot run {program}: there is no such file")
-    return home
-
-
 def _target(output: str | None, name: str) -> Path:
     """Where to save. It fails now, rather than after hours of work."""
     rank = ranks.launched().get("rank")
@@ -106,33 +87,8 @@ def _target(output: str | None, name: str) -> Path:
     return path
 
 
-def _execute(program: str, is_module: bool) -> None:
-    if is_module:
-        try:
-            runpy.run_module(program, run_name="__main__", alter_sys=True)
-        except ImportError as error:
-            if _users_frames(error) is None:
-                sys.exit(f"inspector: cannot run {program}: {error}")
-            raise
-    elif os.path.isdir(program) or program.endswith(".pyc") or zipfile.is_zipfile(program):
-        runpy.run_path(program, run_name="__main__")
-    else:
-        # runpy would change `sys.argv[0]`, and take `__main__` away from threads and exit handlers.
-        main = sys.modules["__main__"] = ModuleType("__main__")
-        main.__file__, main.__loader__ = program, SourceFileLoader("__main__", program)
-        vars(main).update(__builtins__=builtins, __cached__=None)
-        exec(compile(Path(program).read_bytes(), program, "exec", dont_inherit=True), vars(main))
-
-
-def _users_frames(error: BaseException) -> TracebackType | None:
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
-        frames = frames.tb_next
-    return frames
-
-
 def _print_traceback(error: BaseException) -> None:
-    frames = _users_frames(error)
+    frames = users_frames(error)
     sys.excepthook(type(error), error.with_traceback(frames), frames)
 
 

@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
 
 from inspector.model import Compilation
 from inspector.observe import hub
@@ -102,3 +104,17 @@ def command(tmp_path):
         )
 
     return run
+
+
+@pytest.fixture
+def shell():
+    import torch
+
+    main = sys.modules["__main__"]
+    shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
+    shell.user_ns["torch"] = torch
+    shell.run_line_magic("load_ext", "inspector")
+    yield shell
+    shell.extension_manager.unload_extension("inspector")
+    InteractiveShell.clear_instance()
+    sys.modules["__main__"] = main

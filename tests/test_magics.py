@@ -4,11 +4,8 @@ import subprocess
 import sys
 
 import pytest
-import torch
 from IPython.core.error import UsageError
-from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
-from traitlets.config import Config
 
 import inspector
 from inspector.observe import hub
@@ -24,18 +21,6 @@ def wave(signal):
     return signal.sin() + 1
 wave(torch.ones(4))
 """
-
-
-@pytest.fixture
-def shell():
-    main = sys.modules["__main__"]
-    shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
-    shell.user_ns["torch"] = torch
-    shell.run_line_magic("load_ext", "inspector")
-    yield shell
-    shell.extension_manager.unload_extension("inspector")
-    InteractiveShell.clear_instance()
-    sys.modules["__main__"] = main
 
 
 def test_the_cell_runs_as_usual(shell):

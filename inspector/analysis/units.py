@@ -1,7 +1,11 @@
-"""Times and sizes in words."""
+"""Counts, times and sizes in words."""
 
 _TIMES = [("s", 1.0), ("ms", 1e-3), ("µs", 1e-6)]
 _PREFIXES = [("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3), ("", 1.0)]
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def duration(seconds: float) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter_ns, time_ns
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -29,6 +29,18 @@ from inspector.torch_trace.parsers.cudagraphs import parse_skip
 _LONGEST_PLAN = 64
 # A call's offset moves within its inline caches when Python specializes it.
 _CALL_BYTES = 64
+
+
+class Watcher(Protocol):
+    """Sees the frame of torch's wrapper around each outermost call, while dynamo is off."""
+
+    def began(self, wrapper: FrameType) -> None: ...
+
+    def ended(self, wrapper: FrameType, function: str, error: str) -> None: ...
+
+
+#: While there is one, no call takes the fast path.
+watchers: list[Watcher] = []
 
 
 class _CodeSink(threading.local):
@@ -144,6 +156,8 @@ class Calls:
                         thread.misses = limits.foresee(frame) if limits.reached else None
                         if watched.has_layers:
                             watched.release_layers()
+                        for watcher in watchers:
+                            watcher.began(frame)
                         thread.codes.clear()
                         state.frame = frame
                         state.began = perf_counter_ns()
@@ -192,6 +206,8 @@ class Calls:
         callee = frames.callee_of(frame)
         call.function = call.function or self.compiles.names.of(callee)
         error = _raised_in(frame)
+        for watcher in watchers:
+            watcher.ended(frame, call.function, error)
         if error:
             call.raised_at = _users_line(sys.exception())
         codes = list({id(code): code for code in thread.codes}.values())
@@ -223,7 +239,7 @@ class Calls:
         runs = [(each.calls.repeat, run) for each, run in hub.log(call, nanoseconds, error)]
         # What switched compiling off may end before the next call, which then has another reason.
         is_passing = skip is not None and skip.kind != SkipKind.AFTER_DISPATCH_MODE
-        repeats = not (built or error or call.causes or is_passing)
+        repeats = not (built or error or call.causes or is_passing or watchers)
         repeats = repeats and bool(codes or not self.limits.reached)
         if repeats and len(thread.codes) <= _LONGEST_PLAN:
             hooks = torch.utils.hooks.RemovableHandle.next_id

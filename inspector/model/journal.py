@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from inspector.model.calls import CallLog, Outcome
 from inspector.model.compilation import Compilation
+from inspector.model.fixes import Repair
 from inspector.model.problems import Hazard, Skip
 from inspector.model.profiles import Profile, Samples
 from inspector.model.records import Break, Finding, Limit
@@ -26,7 +27,11 @@ class Journal:
     profiles: list[Profile] = field(default_factory=list)
     #: While recording with `profile=True`: what has been measured so far.
     samples: Samples | None = None
+    #: Set once fixes were looked for.
+    repair: Repair | None = None
     notes: list[str] = field(default_factory=list)
+    #: When a live recording opened, in seconds since the epoch. 0 for any other.
+    began: float = 0.0
     #: `live`, `peek` or `log`.
     origin: str = "live"
     #: The versions of the compilers, and their settings that findings depend on.
@@ -94,6 +99,10 @@ class Journal:
         following = [each for each in known if site.origin and each.split_at == site.origin]
         own = [each for each in known if each.function == site.function]
         return next(iter(ending or following or own), None)
+
+    def is_earlier(self, compilation: Compilation) -> bool:
+        """Whether it was built before this recording began."""
+        return bool(self.began) and compilation.started < self.began
 
     def is_generated(self, function: str) -> bool:
         return any(each.function == function and each.generated for each in self.compilations)

@@ -1,9 +1,10 @@
 """The small records that hang off a compilation or a recording."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from inspector.model.causes import Cause
+from inspector.model.fixes import Attempt, Proof
 from inspector.model.source import Location
 
 
@@ -73,6 +74,11 @@ class Break:
         """The line that breaks, whoever wrote it."""
         return self.inner or self.location
 
+    @property
+    def subject(self) -> str:
+        """By the text of its line, since an edit above it changes the number."""
+        return f"{self.function}: {self.kind} in {self.origin.code if self.origin else self.title}"
+
     def __str__(self) -> str:
         where = f" at {self.location}" if self.location else ""
         return f"{self.kind}{where}: {self.reason}"
@@ -127,6 +133,20 @@ class Finding:
     location: Location | None = None
     #: The id of the compilation that shows it best.
     compilation: str = ""
+    #: A unified diff that removes it, and what running that showed. None if nothing was proven.
+    patch: str | None = None
+    proof: Proof | None = None
+    #: The edits that were run and not kept.
+    rejected: tuple[Attempt, ...] = ()
+    #: Names for the values and the breaks that it is about, which are the same in another run.
+    subjects: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    #: True if `fix` only says that nothing is to be done, or that no fix is known.
+    accepts: bool = field(default=False, compare=False, repr=False)
+
+    @property
+    def is_untried(self) -> bool:
+        """Whether `fix` is advice that nothing has run."""
+        return bool(self.fix) and not self.accepts and self.proof is None
 
     def __str__(self) -> str:
         return f"{self.message} {self.fix}".strip()

@@ -29,6 +29,14 @@ def cell_number(file: str) -> int | None:
     return int(digits) if digits else None
 
 
+def earlier(file: str) -> list[str]:
+    """The files of the other cells, in the order in which they last ran."""
+    # IPython keeps a cell in linecache with no time of change, so that it is never dropped.
+    kept = [name for name, entry in list(linecache.cache.items()) if entry[1:2] == (None,)]
+    numbers = {name: cell_number(name) for name in kept if name != file}
+    return sorted((n for n in numbers if numbers[n] is not None), key=lambda n: numbers[n] or 0)
+
+
 def _from_history(shell: Any, file: str) -> int | None:
     """IPython 7 keeps no numbers, so the cell is found by its text. The latest run counts."""
     if file.startswith("<ipython-input-"):

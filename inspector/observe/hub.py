@@ -126,7 +126,7 @@ def start(journal: Journal, install: Callable[[Patches], None]) -> None:
         if not first:
             journal.environment.update(journals[0].environment)
             journal.notes += _turned_off
-        journal.live = True
+        journal.live, journal.began = True, time.time()
         journals = (*journals, journal)
         if first:
             try:
@@ -175,6 +175,19 @@ def muted() -> Iterator[None]:
         yield
     finally:
         state.muted = before
+
+
+@contextmanager
+def only(journal: Journal) -> Iterator[None]:
+    """Keeps what happens out of the other open recordings."""
+    global journals
+    with _lock:
+        others, journals = tuple(each for each in journals if each is not journal), (journal,)
+    try:
+        yield
+    finally:
+        with _lock:
+            journals = (*others, *journals)
 
 
 @contextmanager

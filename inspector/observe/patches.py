@@ -55,19 +55,25 @@ class _ImportWatcher(MetaPathFinder):
     def __init__(self, module: str, action: Callable[[], None]) -> None:
         self.module = module
         self.action = action
+        self._is_asking = False
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != self.module:
+        # Another watcher of the same module asks every finder too, and so comes back to this one.
+        if name != self.module or self._is_asking:
             return None
-        for finder in sys.meta_path:
-            if finder is not self and hasattr(finder, "find_spec"):
-                spec = finder.find_spec(name, path, target)
-                if spec is not None and spec.loader is not None:
-                    spec.loader = _NotifyingLoader(spec.loader, self)
-                    return spec
-        return None
+        self._is_asking = True
+        try:
+            finders = [each for each in sys.meta_path if hasattr(each, "find_spec")]
+            spec = next(
+                filter(None, (each.find_spec(name, path, target) for each in finders)), None
+            )
+        finally:
+            self._is_asking = False
+        if spec is not None and spec.loader is not None:
+            spec.loader = _NotifyingLoader(spec.loader, self)
+        return spec
 
     def retire(self) -> bool:
         """Leaves the import system, and says whether it was still there."""

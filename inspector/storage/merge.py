@@ -29,6 +29,7 @@ def merge(parts: list[Journal]) -> Journal:
         )
         whole.compilations += part.compilations
         whole.profiles += part.profiles
+        whole.repair = whole.repair or part.repair
         whole.limits += (limit for limit in part.limits if limit not in whole.limits)
         whole.environment = part.environment | whole.environment
         for site in part.breaks:

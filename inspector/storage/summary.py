@@ -23,7 +23,7 @@ def summary(journal: Journal) -> dict[str, Any]:
             "breaks": len(journal.breaks),
             "compile_seconds": sum(each.seconds for each in journal.compilations),
         },
-        "findings": [asdict(finding) for finding in findings(journal)],
+        "findings": [asdict(each) | {"is_untried": each.is_untried} for each in findings(journal)],
         "calls": [
             {
                 "function": run.call.function,

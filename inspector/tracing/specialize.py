@@ -3,8 +3,10 @@
 import itertools
 import time
 import warnings
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, update_wrapper
 from types import MethodType
@@ -135,6 +137,22 @@ class _Entry:
         return keys.differences(self.captured | self.key, self.captured_now() | key)
 
 
+_every: "weakref.WeakSet[Specialized]" = weakref.WeakSet()
+
+
+@contextmanager
+def caches_set_aside() -> Iterator[None]:
+    """Inside, no `jit` function has an entry. Those that it gains are dropped at the end."""
+    held = {each: each._entries for each in list(_every)}
+    try:
+        for each in held:
+            each._entries = OrderedDict()
+        yield
+    finally:
+        for each in list(_every):
+            each._entries = held.get(each, OrderedDict())
+
+
 class Specialized:
     """What `jit` returns. The cache is this object's own, and goes when it does."""
 
@@ -147,6 +165,7 @@ class Specialized:
         self._entries: OrderedDict[object, _Entry] = OrderedDict()
         self._id = next(_functions)
         self._numbers = itertools.count()
+        _every.add(self)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from inspector.analysis.findings import findings
 from inspector.analysis.profiles import profiles
 from inspector.analysis.units import amount, precise
-from inspector.model import Break, Compilation, Finding, Journal, Outcome, Profile, Timing
+from inspector.model import Break, Compilation, Finding, Journal, Outcome, Profile, Repair, Timing
 from inspector.observe.privacy import shorten
-from inspector.views import wording
+from inspector.views import repairs, wording
 from inspector.views.lanes import Lane, Segment, lanes
 
 _MOST_ITEMS = 12
@@ -21,6 +21,7 @@ def report(journal: Journal) -> str:
     sections = [
         [wording.totals(journal) + (f" ({setting})" if setting else "")],
         _section("Findings", [_finding(each) for each in findings(journal)]),
+        _repair(journal.repair),
         _section("Profiles", [list(_profile(each)) for each in profiles(journal)]),
         _section("Calls", [list(_lane(lane)) for lane in lanes(journal)]),
         _section("Compilations", [list(_compilation(each)) for each in journal.compilations]),
@@ -43,7 +44,20 @@ def _section(title: str, items: list[list[str]]) -> list[str]:
 
 def _finding(finding: Finding) -> list[str]:
     cost = f" ({wording.duration(finding.seconds)})" if finding.seconds else ""
-    return [finding.message + cost, *([f"Fix: {finding.fix}"] if finding.fix else [])]
+    advice = [repairs.advice(finding)] if finding.fix else []
+    return [finding.message + cost, *advice, *map(repairs.rejection, finding.rejected)]
+
+
+def _repair(repair: Repair | None) -> list[str]:
+    if repair is None:
+        return []
+    if not (repair.patch and repair.proof):
+        return [f"No patch. {repair.note}"]
+    lines = [*repairs.proof_lines(repair.patch, repair.proof), repair.note]
+    return [
+        f"Proven fix: {repairs.verdict(repair.proof)}",
+        *(f"  {each}" for each in lines if each),
+    ]
 
 
 def _profile(profile: Profile) -> Iterator[str]:

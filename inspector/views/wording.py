@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from inspector.analysis.units import amount, precise
+from inspector.analysis.units import counted as counted
 from inspector.analysis.units import duration as duration
 from inspector.model import Journal, Outcome, Overhead, Profile
 from inspector.model.calls import Run
@@ -23,10 +24,6 @@ OVERHEADS = {
     Overhead.OTHER: "other work",
 }
 _ORDER = (Outcome.HIT, Outcome.COMPILE, Outcome.RECOMPILE, Outcome.EAGER, Outcome.ERROR)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def tally(runs: Iterable[Run]) -> dict[Outcome, str]:

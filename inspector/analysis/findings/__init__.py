@@ -7,6 +7,7 @@ from inspector.analysis.findings import (
     errors,
     hazards,
     limits,
+    proofs,
     ranks,
     recompiles,
     roots,
@@ -35,4 +36,6 @@ def findings(journal: Journal) -> list[Finding]:
         *journal.reported,
         *ranks.findings(journal),
     ]
+    if repair := journal.repair:
+        found = [proofs.with_proof(each, repair) for each in found]
     return sorted(found, key=lambda each: (_FIRST.get(each.kind, len(_FIRST)), -each.seconds))

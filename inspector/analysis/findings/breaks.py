@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from inspector.analysis.findings.changes import changes_text
+from inspector.analysis.findings.changes import changes_text, earlier_run
 from inspector.analysis.findings.roots import Group
 from inspector.analysis.remedies.base import NoKnownFix
 from inspector.analysis.remedies.breaks import BreakRemedy
@@ -71,4 +71,13 @@ def _finding(journal: Journal, site: Break, caused: Group | None) -> Finding:
             fix += (
                 f" {compile_dynamic(first.caller or Caller())}, to spare the recompiles for sizes."
             )
-    return Finding(kind, message, fix, seconds, site.location, shown.id if shown else "")
+    return Finding(
+        kind,
+        message + earlier_run(journal, caused.compilations if caused else []),
+        fix,
+        seconds,
+        site.location,
+        shown.id if shown else "",
+        subjects=(site.subject,),
+        accepts=fix == str(remedy) and not remedy.asks_for_change,
+    )

@@ -3,9 +3,12 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from inspector.model import Cause, CauseKind, Journal
+from inspector.analysis.remedies.base import listed
+from inspector.analysis.units import counted
+from inspector.model import Cause, CauseKind, Compilation, Journal, Outcome
 
 _MOST_CHANGES = 6
+FRESH = "`%%inspect --fresh` or `record(fresh=True)` shows what a first run does."
 
 
 def changes_text(journal: Journal, function: str, history: list[Cause]) -> str:
@@ -17,6 +20,27 @@ def changes_text(journal: Journal, function: str, history: list[Cause]) -> str:
     told = [_series(journal, function, causes) for causes in every[:_MOST_CHANGES]]
     more = len(every) - _MOST_CHANGES
     return "; ".join(told) + (f"; and {more} more" if more > 0 else "")
+
+
+def earlier_run(journal: Journal, compilations: list[Compilation]) -> str:
+    """A sentence for recompiles that may be no fault of the code that was recorded."""
+    missed = (journal.compilation(each.previous) for each in compilations)
+    is_from_earlier = any(each and journal.is_earlier(each) for each in missed)
+    return f" It missed a graph from an earlier run. {FRESH}" * is_from_earlier
+
+
+def all_reused(journal: Journal) -> str:
+    """A sentence for a run whose every call hit a graph of an earlier one."""
+    graphs = list(journal.compilations)
+    all_hit = all(run.call.outcome == Outcome.HIT for run in journal.calls.runs)
+    if not (graphs and all_hit and all(map(journal.is_earlier, graphs))):
+        return ""
+    names = [f"`{name}`" for name in dict.fromkeys(run.call.function for run in journal.calls.runs)]
+    more = [f"{len(names) - _MOST_CHANGES} more"] * (len(names) > _MOST_CHANGES)
+    return (
+        f"Nothing was compiled: the calls reused {counted(len(graphs), 'graph')} of "
+        f"{listed(names[:_MOST_CHANGES] + more)} from an earlier run. {FRESH}"
+    )
 
 
 def _series(journal: Journal, function: str, history: list[Cause]) -> str:

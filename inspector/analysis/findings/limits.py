@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from inspector.analysis.findings.changes import changes_text
+from inspector.analysis.findings.changes import FRESH, changes_text
 from inspector.analysis.findings.recompiles import remedy_of
 from inspector.analysis.findings.roots import Group
 from inspector.analysis.remedies import others
@@ -26,7 +26,7 @@ def findings(journal: Journal, groups: list[Group]) -> Iterator[Finding]:
         if call.outcome == Outcome.EAGER and call.causes and not journal.limits:
             limits.setdefault(call.function, Limit(call.function, 0, tuple(call.causes)))
     yield from (_reached(journal, limit, groups) for limit in limits.values())
-    yield from {each.message: each for each in _near_limit(journal)}.values()
+    yield from {each.message: each for each in _near_limit(journal, groups)}.values()
 
 
 def _reached(journal: Journal, limit: Limit, groups: list[Group]) -> Finding:
@@ -65,7 +65,15 @@ def _reached(journal: Journal, limit: Limit, groups: list[Group]) -> Finding:
     seconds = sum(each.seconds for each in recompiles) + journal.eager_seconds(function)
     location = limit.causes[0].location if limit.causes else None
     shown = recompiles[-1].id if recompiles else ""
-    return Finding("recompile_limit", message, fix, seconds, location, shown)
+    if any(map(journal.is_earlier, own)) or (journal.began and not own):
+        message += f" Graphs from an earlier run count towards the limit. {FRESH}"
+    subjects = _subjects(function, groups)
+    return Finding("recompile_limit", message, fix, seconds, location, shown, subjects=subjects)
+
+
+def _subjects(function: str, groups: list[Group]) -> tuple[str, ...]:
+    own = (g for g in groups if any(each.function == function for each in g.compilations))
+    return tuple(group.subject for group in own)
 
 
 def _remedies(histories: list[list[Cause]], last: Compilation, groups: list[Group]) -> list[Remedy]:
@@ -87,7 +95,7 @@ def _at_call(journal: Journal, function: str) -> str:
     return ""
 
 
-def _near_limit(journal: Journal) -> Iterator[Finding]:
+def _near_limit(journal: Journal, groups: list[Group]) -> Iterator[Finding]:
     reached = {each.function for each in journal.limits}
     # Torch numbers the entries of one frame `3/0`, `3/1` and so on.
     newest = {c.id.rpartition("/")[0]: c for c in journal.compilations if c.limit}
@@ -100,4 +108,5 @@ def _near_limit(journal: Journal) -> Iterator[Finding]:
                 "Past it, calls that miss run eagerly."
             )
             fix = str(others.StayUnderLimit(each.function, each.limit_kind))
-            yield Finding("near_limit", message, fix, 0.0, each.location, each.id)
+            about = _subjects(each.function, groups)
+            yield Finding("near_limit", message, fix, 0.0, each.location, each.id, subjects=about)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import fields
 
-from inspector.analysis.findings.changes import changes_text
+from inspector.analysis.findings.changes import changes_text, earlier_run
 from inspector.analysis.findings.roots import Group
 from inspector.analysis.remedies.base import Change, NoKnownFix, Remedy, listed, remedy_for
 from inspector.analysis.remedies.others import AcceptEachModule, AcceptSharedCache
@@ -72,8 +72,17 @@ def _finding(journal: Journal, alike: list[Group]) -> Finding:
             f"{changes_text(journal, function, history)}."
         )
     seconds, shown, leading = sum(g.seconds for g in alike), first.compilations[0], _leading(first)
-    message = " ".join(sentences)
-    return Finding(_kind(leading), message, _advice(alike), seconds, leading[0].location, shown.id)
+    message = " ".join(sentences) + earlier_run(journal, [c for g in alike for c in g.compilations])
+    return Finding(
+        _kind(leading),
+        message,
+        _advice(alike),
+        seconds,
+        leading[0].location,
+        shown.id,
+        subjects=tuple(group.subject for group in alike),
+        accepts=not any(remedy_of(group).asks_for_change for group in alike),
+    )
 
 
 def _times(journal: Journal, compilations: set[Compilation]) -> int:
@@ -130,7 +139,8 @@ def _shared_caches(journal: Journal) -> Iterator[Finding]:
             f"{listed([f'`{name}`' for name in names])} share one cache, because they start in the "
             f"same code. Their graphs count together towards the recompile limit of {last.limit}."
         )
-        yield Finding("shared_cache", message, str(AcceptSharedCache(None)), 0.0, None, last.id)
+        fix = str(AcceptSharedCache(None))
+        yield Finding("shared_cache", message, fix, 0.0, None, last.id, accepts=True)
 
 
 def _kind(history: list[Cause]) -> str:

@@ -19,6 +19,11 @@ class Group:
     compilations: list[Compilation] = field(default_factory=list)
     seconds: float = 0.0
 
+    @property
+    def subject(self) -> str:
+        first = self.history[0]
+        return self.site.subject if self.site else f"{self.function}: {first.kind} of {first.name}"
+
     def add(self, cause: Cause, compilation: Compilation, may_repeat: bool) -> None:
         self.seconds += compilation.seconds / len(compilation.causes)
         if not (may_repeat and any(cause.change == each.change for each in self.history)):

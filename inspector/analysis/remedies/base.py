@@ -88,9 +88,15 @@ class Remedy:
     wording: ClassVar[str]
     #: True if the remedy is to accept the recompile.
     accepts: ClassVar[bool] = False
+    #: False if it only says that nothing is known.
+    advises: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True)(cls)
+
+    @property
+    def asks_for_change(self) -> bool:
+        return self.advises and not self.accepts
 
     @property
     def names_target(self) -> bool:
@@ -155,6 +161,7 @@ class CauseRemedy(Remedy):
 
 class NoKnownFix(Remedy):
     reason: str
+    advises = False
     wording = "No fix is known{reason}."
 
 

@@ -128,4 +128,5 @@ class FixedKeys(CauseRemedy, kind=CONTAINER, held=True):
 
 
 class ReadRawGuard(CauseRemedy, kind=CauseKind.OTHER):
+    advises = False
     wording = "This guard is not understood, so it is shown raw, and no fix is known."

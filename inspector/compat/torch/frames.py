@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import CodeType, FrameType
+from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -41,6 +41,19 @@ class Frame:
 def callee_of(wrapper: FrameType) -> Any:
     """What a running wrapper of torch.compile calls."""
     return _read(wrapper, "fn")[0]
+
+
+def call_of(wrapper: FrameType) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """The same, with the arguments."""
+    callee, args, kwargs = _read(wrapper, "fn", "args", "kwargs")
+    return callee, args, kwargs
+
+
+def compiled_callable(wrapper: FrameType) -> Callable[..., Any]:
+    """A function that does what a running wrapper does. A frame does not know its own."""
+    code, variables = wrapper.f_code, wrapper.f_locals
+    cells = (CellType(variables[n]) if n in variables else CellType() for n in code.co_freevars)
+    return FunctionType(code, wrapper.f_globals, closure=tuple(cells))
 
 
 def is_before_call(frame: FrameType) -> bool:

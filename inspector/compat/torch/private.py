@@ -37,6 +37,7 @@ disabled = Private("torch._dynamo.config", "disable")
 stance = Private("torch._dynamo.eval_frame", "_stance.stance")
 recompile_limit = Private("torch._dynamo.config", "recompile_limit")
 accumulated_limit = Private("torch._dynamo.config", "accumulated_recompile_limit")
+compiled_autograd = Private("torch._dynamo.config", "compiled_autograd")
 allow_rnn = Private("torch._dynamo.config", "allow_rnn")
 patch_dynamo = Private("torch._dynamo.config", "patch")
 patch_inductor = Private("torch._inductor.config", "patch")
@@ -63,6 +64,7 @@ tracing = Private("torch._guards", "tracing")
 core_decompositions = Private("torch._decomp", "core_aten_decompositions")
 in_transform = Private("torch._C", "_are_functorch_transforms_active")
 is_transformed = Private("torch._C._functorch", "is_functorch_wrapped_tensor")
+no_dispatch_modes = Private("torch.utils._python_dispatch", "_disable_current_modes")
 no_transforms = Private("torch._C", "_DisableFuncTorch")
 no_autocast = Private("torch._C", "_DisableAutocast")
 
@@ -176,3 +178,19 @@ def has_forward_hooks(module: Any) -> bool:
 def uncompiled_module(module: Any) -> Any:
     """The module inside what `torch.compile` made of one. Anything else is returned as it is."""
     return getattr(module, "_orig_mod", module)
+
+
+def _hook_tables(tensor: Any) -> list[dict[int, Any]]:
+    return [tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}]
+
+
+def tensor_hooks(tensor: Any) -> set[int]:
+    """The ids of the hooks on a tensor's gradient."""
+    return {key for table in _hook_tables(tensor) for key in table}
+
+
+def keep_tensor_hooks(tensor: Any, ids: set[int]) -> None:
+    """Removes the others."""
+    for table in _hook_tables(tensor):
+        for key in table.keys() - ids:
+            del table[key]

@@ -1,0 +1,1 @@
+"""Running a script or a cell again and again, for `inspector fix` and `%%inspect --fix`."""

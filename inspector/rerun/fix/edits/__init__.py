@@ -1,0 +1,1 @@
+"""Rewrites of source. Each may be wrong for a program: only running it can tell."""

@@ -1,0 +1,248 @@
+"""A branch on tensor data, made `torch.where` or `torch.cond`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import libcst as cst
+
+from inspector.model import Location
+from inspector.rerun.fix.edits import purity
+from inspector.rerun.fix.edits.base import (
+    Edit,
+    Project,
+    Source,
+    callee_name,
+    code,
+    expression,
+    inlined,
+    inside,
+    variables,
+)
+
+Expression = cst.BaseExpression
+#: By variable, its value in terms of those from before the branch.
+Values = dict[str, Expression]
+_RETURN = "return"
+_YIELD_BOOL = {"any", "all", "isnan", "isinf", "isfinite", "gt", "ge", "lt", "le", "eq", "ne"}
+
+
+class _Unfit(Exception):
+    """The code does something that an expression cannot."""
+
+
+class _Select(Edit):
+    at: Location
+
+    def select(self, test: Expression, yes: Expression, no: Expression, scope: Any) -> Expression:
+        raise NotImplementedError
+
+    def apply(self, project: Project) -> Iterator[Project]:
+        if (source := project.source(self.at.file)) is None:
+            return
+        branches: list[Any] = [*source.find(cst.If), *source.find(cst.IfExp)]
+        for node in (each for each in branches if source.spans(each.test, self.at.line)):
+            scope = source.enclosing(node, cst.FunctionDef) or node
+            try:
+                if isinstance(node, cst.IfExp):
+                    chosen = self.select(_condition(node.test), node.body, node.orelse, scope)
+                    new: dict[Any, Any] = {node: chosen}
+                else:
+                    new = _Flattening(source, node, scope, self.select).replacements()
+            except _Unfit:
+                continue
+            yield project.edited({self.at.file: new})
+
+
+class UseWhere(_Select):
+    """Both sides then run, so each must be harmless on the other's data."""
+
+    has_gradients: bool
+    wording = "Use `torch.where` for the branch at {self.at}."
+
+    def select(self, test: Expression, yes: Expression, no: Expression, scope: Any) -> Expression:
+        for side in (yes, no):
+            if not purity.is_pure(side) or (self.has_gradients and not purity.is_total(side)):
+                raise _Unfit
+        # A side that this run never takes may have another shape, which `where` would broadcast.
+        first, second = (_shape_names(side, scope) for side in (yes, no))
+        if first and second and not first & second:
+            raise _Unfit
+        return expression("torch.where(_0, _1, _2)", test, _plain(yes), _plain(no))
+
+
+class UseCond(_Select):
+    """Torch itself refuses sides that differ in shape or type, or that write."""
+
+    wording = "Use `torch.cond` for the branch at {self.at}."
+
+    def select(self, test: Expression, yes: Expression, no: Expression, scope: Any) -> Expression:
+        # A side may not give back one of its inputs.
+        sides = (
+            _plain(side) if _makes_tensor(side) else expression("_0.clone()", side)
+            for side in (yes, no)
+        )
+        return expression("torch.cond(_0, lambda: _1, lambda: _2)", test, *sides)
+
+
+def _makes_tensor(node: Expression) -> bool:
+    return not isinstance(node, cst.Name | cst.Attribute | cst.Subscript)
+
+
+def _plain(node: Expression) -> Expression:
+    """Without brackets that only a substitution needed."""
+    is_bare = len(code(node).splitlines()) == 1 and not isinstance(node, cst.Tuple | cst.NamedExpr)
+    return node.with_changes(lpar=[], rpar=[]) if is_bare else node
+
+
+def _shape_names(side: Expression, scope: Any) -> set[str]:
+    assigned = [each for each in inside(scope, cst.Assign) if purity.is_constant(each.value)]
+    numbers = {code(each.targets[0].target) for each in assigned}
+    return {code(_plain(each)) for each in purity.shapers(side)} - numbers
+
+
+def _condition(test: Expression) -> Expression:
+    """The same truth, as a tensor of booleans."""
+    match test:
+        case cst.UnaryOperation(operator=cst.Not()):
+            return expression("~_0", _condition(test.expression))
+        case cst.BooleanOperation() if purity.is_pure(test.right):
+            sign = "&" if isinstance(test.operator, cst.And) else "|"
+            return expression(f"_0 {sign} _1", _condition(test.left), _condition(test.right))
+        case cst.BooleanOperation():
+            raise _Unfit
+        case cst.Comparison(comparisons=[_]):
+            return _plain(test)
+        case cst.Comparison(comparisons=[first, *rest]):
+            left = cst.Comparison(test.left, [first])
+            return expression("_0 & _1", left, _condition(cst.Comparison(first.comparator, rest)))
+        case cst.Call() if callee_name(test) in _YIELD_BOOL:
+            return test
+    return expression("_0.bool()", test)
+
+
+class _Flattening:
+    """Runs the statements of an `if` on expressions, and writes the outcome as one statement."""
+
+    def __init__(self, source: Source, node: cst.If, scope: Any, select: Callable[..., Any]):
+        # An `elif` goes with the `if` that it continues.
+        while isinstance(parent := source.parents[node], cst.If):
+            node = parent
+        self._source, self._node, self._scope, self._select = source, node, scope, select
+        self._block: Any = parent
+        self._start = source.places[node].start.line
+
+    def replacements(self) -> dict[Any, Any]:
+        node, siblings = self._node, list(self._block.body)
+        taken = siblings[siblings.index(node) :] if inside(node, cst.Return) else [node]
+        values = self._run(taken, {})
+        if _RETURN in values:
+            small: cst.BaseSmallStatement = cst.Return(values[_RETURN])
+        elif values and not inside(node, cst.Return):
+            small = self._assignment({n: v for n, v in values.items() if self._is_read(n)})
+        else:
+            raise _Unfit
+        above = {each.comment for each in node.leading_lines}
+        comments = [c for each in taken for c in inside(each, cst.Comment) if c not in above]
+        lines = [*node.leading_lines, *(cst.EmptyLine(comment=each) for each in comments)]
+        return {node: [cst.SimpleStatementLine([small], lines)]} | {each: [] for each in taken[1:]}
+
+    def _assignment(self, values: Values) -> cst.Assign:
+        if not values:
+            raise _Unfit
+        names: Any = cst.parse_expression(", ".join(values))
+        given = expression(", ".join(f"_{n}" for n in range(len(values))), *values.values())
+        return cst.Assign([cst.AssignTarget(names)], given)
+
+    def _run(self, body: Sequence[Any], values: Values) -> Values:
+        values = dict(values)
+        for index, statement in enumerate(body):
+            if isinstance(statement, cst.If):
+                # Where one side returns, the statements after the `if` belong to the other.
+                rest = body[index + 1 :] if inside(statement, cst.Return) else []
+                values = self._branch(statement, rest, values)
+            elif isinstance(statement, cst.SimpleStatementLine):
+                values = self._run(statement.body, values)
+            else:
+                values |= self._step(statement, values)
+            if _RETURN in values:
+                break
+        return values
+
+    def _branch(self, node: cst.If, rest: Sequence[Any], values: Values) -> Values:
+        other = node.orelse
+        otherwise = [other] if isinstance(other, cst.If) else other.body.body if other else []
+        yes, no = (self._run([*side, *rest], values) for side in (node.body.body, otherwise))
+        test = _condition(inlined(node.test, values))
+        if node is not self._node and not purity.is_pure(test):
+            raise _Unfit
+        if _RETURN in yes or _RETURN in no:
+            if _RETURN not in yes or _RETURN not in no:
+                raise _Unfit
+            return {_RETURN: self._choose(test, yes[_RETURN], no[_RETURN])}
+        merged = dict(values)
+        for name in yes | no:
+            if yes.get(name) is not no.get(name) and self._is_read(name):
+                sides = (each.get(name) or self._earlier(name) for each in (yes, no))
+                merged[name] = self._choose(test, *sides)
+        return merged
+
+    def _choose(self, test: Expression, yes: Expression, no: Expression) -> Expression:
+        if isinstance(yes, cst.Tuple) and isinstance(no, cst.Tuple):
+            if len(yes.elements) != len(no.elements):
+                raise _Unfit
+            pairs = zip(yes.elements, no.elements, strict=True)
+            chosen = [a.with_changes(value=self._choose(test, a.value, b.value)) for a, b in pairs]
+            return yes.with_changes(elements=chosen)
+        return yes if yes.deep_equals(no) else self._select(test, yes, no, self._scope)
+
+    def _step(self, statement: cst.CSTNode, values: Values) -> Values:
+        match statement:
+            case cst.Pass():
+                return {}
+            case cst.Return(value=cst.BaseExpression() as value):
+                return {_RETURN: inlined(value, values)}
+            case cst.Assign(targets=[cst.AssignTarget(target=cst.Name(value=name))], value=value):
+                # Inlining repeats a value or drops it, which only a pure one allows.
+                if not purity.is_pure(value) and self._reads_inside(name, statement):
+                    raise _Unfit
+                return {name: inlined(value, values)}
+            case cst.AugAssign(target=cst.Name(value=name)) if self._is_own(name):
+                sign = code(statement.operator).strip().removesuffix("=")
+                whole = expression(f"_0 {sign} _1", statement.target, statement.value)
+                return {name: inlined(whole, values)}
+        raise _Unfit
+
+    def _stores(self, name: str) -> list[cst.Assign]:
+        found = inside(self._scope, cst.Assign)
+        named = (a for a in found if any(name in _names(t.target) for t in a.targets))
+        return [each for each in named if self._source.places[each].start.line < self._start]
+
+    def _earlier(self, name: str) -> Expression:
+        parameters = {each.name.value for each in inside(self._scope, cst.Param)}
+        loops = {n for each in inside(self._scope, cst.For) for n in _names(each.target)}
+        if name not in parameters | loops and not self._stores(name):
+            raise _Unfit
+        return cst.Name(name)
+
+    def _is_own(self, name: str) -> bool:
+        """Whether `+=` on it can reach no other name for the same tensor."""
+        stores = self._stores(name)
+        is_new = bool(stores) and all(purity.operands(each.value) for each in stores[-1:])
+        is_new = is_new or (bool(stores) and purity.is_constant(stores[-1].value))
+        aliases = (a for a in inside(self._scope, cst.Assign) if code(a.value) == name)
+        return is_new and not any(aliases)
+
+    def _is_read(self, name: str) -> bool:
+        """Whether code outside the `if` has this variable."""
+        own = set(variables(self._node))
+        return any(each.value == name and each not in own for each in variables(self._scope))
+
+    def _reads_inside(self, name: str, statement: cst.CSTNode) -> bool:
+        line = self._source.parents[statement]
+        siblings = list(getattr(self._source.parents[line], "body", []))
+        later = siblings[siblings.index(line) + 1 :] if line in siblings else []
+        return not self._is_read(name) or sum(_names(each).count(name) for each in later) > 1
+
+
+def _names(node: cst.CSTNode) -> list[str]:
+    return [each.value for each in variables(node)]

@@ -1,0 +1,37 @@
+from textwrap import dedent
+
+import pytest
+from IPython.utils.capture import capture_output
+
+import inspector
+from inspector.compat.torch import configs
+from inspector.rerun.fix import steady
+
+START = "import logging, math\nimport torch\nfrom torch import nn\ntorch.manual_seed(0)"
+
+
+class Notebook:
+    def __init__(self, shell):
+        self.shell, self.names = shell, shell.user_ns
+
+    def run(self, text):
+        """What the cell prints. The dashboard is no part of that."""
+        with capture_output() as captured:
+            self.shell.run_cell(dedent(text).strip("\n"), store_history=True).raise_error()
+        return captured.stdout
+
+    def fix(self, text):
+        self.printed = self.run(f"%%inspect --fix\n{dedent(text).strip()}")
+        self.recording = inspector.last()
+        return self.recording._journal.repair
+
+
+@pytest.fixture
+def notebook(shell, monkeypatch):
+    monkeypatch.setattr(steady, "_SECONDS", 0.001)
+    monkeypatch.setattr(inspector.Recording, "_ipython_display_", lambda self: None)
+    monkeypatch.setattr("inspector.magics._progress", lambda: lambda text: None)
+    with configs.restored():
+        notebook = Notebook(shell)
+        notebook.run(START)
+        yield notebook
