@@ -112,13 +112,24 @@ UNSAFE = {
             return y * 2
         shrink(torch.ones(3))
         """,
-    "a side that is never taken writes into an input": """
+    "a test that keeps the next from failing": """
         @torch.compile(backend="eager")
-        def halve(x):
+        def weigh(x, weight):
+            x = x + 1
+            if weight is None or weight.sum() < 0:
+                x = x * 2
+            return x
+        weigh(torch.ones(3), torch.ones(3))
+        """,
+    "a side that is never taken draws once for two values": """
+        @torch.compile(backend="eager")
+        def jitter(x, y):
+            x = x + 1
             if x.sum() < 0:
-                x /= 2
-            return x + 1
-        halve(torch.ones(3))
+                x = x + torch.randn_like(x)
+                y = y + x
+            return x, y
+        jitter(torch.ones(3), torch.ones(3))
         """,
     "a side that is never taken raises": """
         @torch.compile(backend="eager")

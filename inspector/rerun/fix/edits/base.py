@@ -9,6 +9,9 @@ import libcst as cst
 from libcst import matchers as m
 from libcst.metadata import CodeRange, MetadataWrapper, ParentNodeProvider, PositionProvider
 
+from inspector.model import Location
+from inspector.observe.privacy import shorten
+
 N = TypeVar("N", bound=cst.CSTNode)
 #: A statement can be replaced by several, or by none.
 Replacements = Mapping[cst.CSTNode, cst.CSTNode | Sequence[cst.BaseStatement]]
@@ -146,6 +149,15 @@ class Edit:
         return self.wording.format(self=self)
 
 
+class LineEdit(Edit):
+    at: Location
+
+    @property
+    def line(self) -> str:
+        """By its text, since the edits before this one have changed its number."""
+        return f"`{shorten(self.at.code.removesuffix(':'), 60)}` in {self.at.label}"
+
+
 class _Substitution(cst.CSTTransformer):
     def __init__(self, replacements: Replacements) -> None:
         self._replacements = replacements
@@ -194,14 +206,21 @@ def expression(template: str, *parts: cst.BaseExpression) -> cst.BaseExpression:
     """In the template, `_0` stands for the first part, and so on."""
     tree = cst.parse_expression(template)
     tight = {each.value for each in inside(tree, cst.Attribute) + inside(tree, cst.Subscript)}
+    operands = {each.expression for each in inside(tree, cst.UnaryOperation)}
     for each in inside(tree, cst.BinaryOperation):
-        tight |= {each.left, each.right}
-    tight |= {each.expression for each in inside(tree, cst.UnaryOperation)}
+        operands |= {each.left, each.right}
     named = {f"_{index}": part for index, part in enumerate(parts)}
     holes = {each: named[each.value] for each in variables(tree) if each.value in named}
+    tight |= {h for h in operands if h in holes and not isinstance(holes[h], cst.BaseNumber)}  # type: ignore[index]
     return substituted(
         tree, {h: (atom(part) if h in tight else part).deep_clone() for h, part in holes.items()}
     )
+
+
+def spelt_out(update: cst.AugAssign) -> cst.BaseExpression:
+    """`x + 1` for `x += 1`."""
+    sign = code(update.operator).strip().removesuffix("=")
+    return expression(f"_0 {sign} _1", update.target, update.value)
 
 
 def inlined(

@@ -5,10 +5,9 @@ from typing import Any
 
 import libcst as cst
 
-from inspector.model import Location
 from inspector.rerun.fix.edits import purity
 from inspector.rerun.fix.edits.base import (
-    Edit,
+    LineEdit,
     Project,
     Source,
     callee_name,
@@ -16,6 +15,7 @@ from inspector.rerun.fix.edits.base import (
     expression,
     inlined,
     inside,
+    spelt_out,
     variables,
 )
 
@@ -30,9 +30,7 @@ class _Unfit(Exception):
     """The code does something that an expression cannot."""
 
 
-class _Select(Edit):
-    at: Location
-
+class _Select(LineEdit):
     def select(self, test: Expression, yes: Expression, no: Expression, scope: Any) -> Expression:
         raise NotImplementedError
 
@@ -57,14 +55,14 @@ class UseWhere(_Select):
     """Both sides then run, so each must be harmless on the other's data."""
 
     has_gradients: bool
-    wording = "Use `torch.where` for the branch at {self.at}."
+    wording = "Use `torch.where` for {self.line}."
 
     def select(self, test: Expression, yes: Expression, no: Expression, scope: Any) -> Expression:
         for side in (yes, no):
             if not purity.is_pure(side) or (self.has_gradients and not purity.is_total(side)):
                 raise _Unfit
         # A side that this run never takes may have another shape, which `where` would broadcast.
-        first, second = (_shape_names(side, scope) for side in (yes, no))
+        first, second = (_shape_names(side, scope) if scope else set() for side in (yes, no))
         if first and second and not first & second:
             raise _Unfit
         return expression("torch.where(_0, _1, _2)", test, _plain(yes), _plain(no))
@@ -73,7 +71,7 @@ class UseWhere(_Select):
 class UseCond(_Select):
     """Torch itself refuses sides that differ in shape or type, or that write."""
 
-    wording = "Use `torch.cond` for the branch at {self.at}."
+    wording = "Use `torch.cond` for {self.line}."
 
     def select(self, test: Expression, yes: Expression, no: Expression, scope: Any) -> Expression:
         # A side may not give back one of its inputs.
@@ -110,6 +108,8 @@ def _condition(test: Expression) -> Expression:
             return expression(f"_0 {sign} _1", _condition(test.left), _condition(test.right))
         case cst.BooleanOperation():
             raise _Unfit
+        case cst.Comparison() if _is_pythons(test):
+            raise _Unfit
         case cst.Comparison(comparisons=[_]):
             return _plain(test)
         case cst.Comparison(comparisons=[first, *rest]):
@@ -118,6 +118,32 @@ def _condition(test: Expression) -> Expression:
         case cst.Call() if callee_name(test) in _YIELD_BOOL:
             return test
     return expression("_0.bool()", test)
+
+
+def _is_pythons(test: Expression) -> bool:
+    """Such a test may be all that keeps the code after it from failing."""
+    if isinstance(test, cst.UnaryOperation):
+        return _is_pythons(test.expression)
+    checks = (cst.Is, cst.IsNot, cst.In, cst.NotIn)
+    is_check = any(isinstance(each.operator, checks) for each in getattr(test, "comparisons", ()))
+    return is_check or isinstance(test, cst.Name | cst.Attribute)
+
+
+def _write(node: cst.If) -> tuple[Expression, Expression] | None:
+    """The tensor and its new value, where an `if` does nothing but write into one."""
+    small = [each for line in node.body.body for each in getattr(line, "body", [line])]
+    match small if node.orelse is None and len(node.body.body) == 1 else []:
+        case [cst.AugAssign() as update]:
+            return update.target, spelt_out(update)
+        case [cst.Expr(value=cst.Call(func=cst.Attribute() as method) as call)]:
+            name = method.attr.value
+            if name in ("copy_", "fill_") and len(call.args) == 1:
+                return method.value, call.args[0].value
+            if name.endswith("_"):
+                return method.value, call.with_changes(
+                    func=method.with_changes(attr=cst.Name(name[:-1]))
+                )
+    return None
 
 
 class _Flattening:
@@ -130,24 +156,44 @@ class _Flattening:
         self._source, self._node, self._scope, self._select = source, node, scope, select
         self._block: Any = parent
         self._start = source.places[node].start.line
+        #: In `if self.training and ...`, the first part stays a test of Python's.
+        self._guard: Expression | None = None
+        self._test = test = node.test
+        is_alone = node.orelse is None and not inside(node, cst.Return)
+        is_both = isinstance(test, cst.BooleanOperation) and isinstance(test.operator, cst.And)
+        if is_alone and is_both and _is_pythons(test.left):  # type: ignore[attr-defined]
+            self._guard, self._test = test.left, test.right  # type: ignore[attr-defined]
 
     def replacements(self) -> dict[Any, Any]:
         node, siblings = self._node, list(self._block.body)
         taken = siblings[siblings.index(node) :] if inside(node, cst.Return) else [node]
-        values = self._run(taken, {})
-        if _RETURN in values:
-            small: cst.BaseSmallStatement = cst.Return(values[_RETURN])
-        elif values and not inside(node, cst.Return):
-            small = self._assignment({n: v for n, v in values.items() if self._is_read(n)})
-        else:
-            raise _Unfit
+        new: Any = cst.SimpleStatementLine([self._statement(taken)])
+        if self._guard is not None:
+            new = cst.If(self._guard, cst.IndentedBlock([new]))
         above = {each.comment for each in node.leading_lines}
         comments = [c for each in taken for c in inside(each, cst.Comment) if c not in above]
         lines = [*node.leading_lines, *(cst.EmptyLine(comment=each) for each in comments)]
-        return {node: [cst.SimpleStatementLine([small], lines)]} | {each: [] for each in taken[1:]}
+        return {node: [new.with_changes(leading_lines=lines)]} | {each: [] for each in taken[1:]}
+
+    def _statement(self, taken: list[Any]) -> cst.BaseSmallStatement:
+        write = _write(self._node)
+        if write and not (inside(self._node, cst.AugAssign) and self._is_own(code(write[0]))):
+            target, value = write
+            if not isinstance(target, cst.Name | cst.Attribute) or inside(target, cst.Call):
+                raise _Unfit
+            # A write broadcasts to its target's shape anyway, so the shapes need no check.
+            chosen = self._select(_condition(self._test), value, target, None)
+            return cst.Expr(expression("_0.copy_(_1)", target, chosen))
+        values = self._run(taken, {})
+        if _RETURN in values:
+            return cst.Return(values[_RETURN])
+        if inside(self._node, cst.Return):
+            raise _Unfit
+        return self._assignment({name: v for name, v in values.items() if self._is_read(name)})
 
     def _assignment(self, values: Values) -> cst.Assign:
-        if not values:
+        # Each of several values would repeat the test, and what they have in common.
+        if not values or (len(values) > 1 and not all(map(purity.is_pure, values.values()))):
             raise _Unfit
         names: Any = cst.parse_expression(", ".join(values))
         given = expression(", ".join(f"_{n}" for n in range(len(values))), *values.values())
@@ -172,7 +218,7 @@ class _Flattening:
         other = node.orelse
         otherwise = [other] if isinstance(other, cst.If) else other.body.body if other else []
         yes, no = (self._run([*side, *rest], values) for side in (node.body.body, otherwise))
-        test = _condition(inlined(node.test, values))
+        test = _condition(inlined(self._test if node is self._node else node.test, values))
         if node is not self._node and not purity.is_pure(test):
             raise _Unfit
         if _RETURN in yes or _RETURN in no:
@@ -190,6 +236,8 @@ class _Flattening:
         if isinstance(yes, cst.Tuple) and isinstance(no, cst.Tuple):
             if len(yes.elements) != len(no.elements):
                 raise _Unfit
+            if not all(map(purity.is_pure, (test, yes, no))):
+                raise _Unfit
             pairs = zip(yes.elements, no.elements, strict=True)
             chosen = [a.with_changes(value=self._choose(test, a.value, b.value)) for a, b in pairs]
             return yes.with_changes(elements=chosen)
@@ -203,13 +251,11 @@ class _Flattening:
                 return {_RETURN: inlined(value, values)}
             case cst.Assign(targets=[cst.AssignTarget(target=cst.Name(value=name))], value=value):
                 # Inlining repeats a value or drops it, which only a pure one allows.
-                if not purity.is_pure(value) and self._reads_inside(name, statement):
+                if not purity.is_pure(value) and not self._is_used_once(name, statement):
                     raise _Unfit
                 return {name: inlined(value, values)}
             case cst.AugAssign(target=cst.Name(value=name)) if self._is_own(name):
-                sign = code(statement.operator).strip().removesuffix("=")
-                whole = expression(f"_0 {sign} _1", statement.target, statement.value)
-                return {name: inlined(whole, values)}
+                return {name: inlined(spelt_out(statement), values)}
         raise _Unfit
 
     def _stores(self, name: str) -> list[cst.Assign]:
@@ -237,11 +283,16 @@ class _Flattening:
         own = set(variables(self._node))
         return any(each.value == name and each not in own for each in variables(self._scope))
 
-    def _reads_inside(self, name: str, statement: cst.CSTNode) -> bool:
+    def _is_used_once(self, name: str, statement: cst.CSTNode) -> bool:
         line = self._source.parents[statement]
         siblings = list(getattr(self._source.parents[line], "body", []))
-        later = siblings[siblings.index(line) + 1 :] if line in siblings else []
-        return not self._is_read(name) or sum(_names(each).count(name) for each in later) > 1
+        uses = 0
+        for each in siblings[siblings.index(line) + 1 :] if line in siblings else []:
+            stores = sum(_names(target).count(name) for target in inside(each, cst.AssignTarget))
+            uses += _names(each).count(name) - stores
+            if stores:
+                return uses == 1
+        return uses + self._is_read(name) == 1
 
 
 def _names(node: cst.CSTNode) -> list[str]:

@@ -16,6 +16,7 @@ from inspector.rerun.fix.edits.base import (
     code,
     expression,
     inside,
+    spelt_out,
     statements,
 )
 
@@ -78,11 +79,11 @@ class _InTensor(Edit):
         """`print` would show `tensor(3)` where it showed `3`."""
         for call in source.find(cst.Call):
             for each in call.args if callee_name(call) == "print" else ():
-                if self.is_printed_form(each.value):
-                    new[each.value] = expression("_0.item()", each.value)
+                if template := self.as_number(each.value):
+                    new[each.value] = expression(template, each.value)
 
-    def is_printed_form(self, node: cst.CSTNode) -> bool:
-        return self.is_target(node)
+    def as_number(self, node: cst.CSTNode) -> str:
+        return "_0.item()" * self.is_target(node)
 
 
 def _fill(target: cst.BaseExpression, value: cst.BaseExpression) -> cst.Expr:
@@ -90,7 +91,13 @@ def _fill(target: cst.BaseExpression, value: cst.BaseExpression) -> cst.Expr:
 
 
 class KeepInBuffer(_InTensor):
-    wording = "Keep `{self.target.code}` in a {self.kind} buffer, and update it in place."
+    #: Where the backward pass works the number out again, torch can read it after the update.
+    in_place: bool = True
+    wording = "Keep `{self.target.code}` in a {self.kind} buffer, and {self.update}."
+
+    @property
+    def update(self) -> str:
+        return "update it in place" if self.in_place else "replace it at each update"
 
     def apply(self, project: Project) -> Iterator[Project]:
         changes: Changes = defaultdict(dict)
@@ -103,8 +110,12 @@ class KeepInBuffer(_InTensor):
                 if function and function.name.value == "__init__":
                     call = expression(f"{register}persistent=False)", target.value, value)  # type: ignore[attr-defined]
                     changes[file][node], is_registered = cst.Expr(call), True
-                else:
+                elif self.in_place or not self.mentions_target(value):
                     changes[file][node] = _fill(target, value)
+            for each in () if self.in_place else source.find(cst.AugAssign):
+                if self.is_target(each.target):
+                    value = spelt_out(each)
+                    changes[file][each] = cst.Assign([cst.AssignTarget(each.target)], value)
             self.keep_printing_number(source, changes[file])
         if is_registered:
             yield project.edited(changes)
@@ -163,9 +174,11 @@ class TensorLearningRate(_InTensor):
         for call in filter(_makes_optimizer, source.find(cst.Call)):
             yield from (each.value for each in call.args[1:2] if not (each.keyword or each.star))
 
-    def is_printed_form(self, node: cst.CSTNode) -> bool:
+    def as_number(self, node: cst.CSTNode) -> str:
+        if code(node).endswith("get_last_lr()"):
+            return "[float(rate) for rate in _0]"
         is_last = isinstance(node, cst.Subscript) and code(node.value).endswith("get_last_lr()")
-        return is_last or self.is_target(node)
+        return "_0.item()" * (is_last or self.is_target(node))
 
 
 def _makes_optimizer(call: cst.Call) -> bool:

@@ -6,9 +6,8 @@ from typing import Any
 import libcst as cst
 from libcst import matchers as m
 
-from inspector.model import Location
 from inspector.rerun.fix.edits.base import (
-    Edit,
+    LineEdit,
     Project,
     Source,
     callee_name,
@@ -31,11 +30,10 @@ def printing_call(source: Source, line: int) -> cst.Call | None:
     return next((c for c in calls if isinstance(c, cst.Call) and callee_name(c) in _PRINTERS), None)
 
 
-class DeferPrinting(Edit):
+class DeferPrinting(LineEdit):
     """Dynamo can put off any function whose arguments are tensors and constants."""
 
-    at: Location
-    wording = "Move the printing at {self.at} into a function that runs after the graph."
+    wording = "Move {self.line} into a function that runs after the graph."
 
     def apply(self, project: Project) -> Iterator[Project]:
         source = project.source(self.at.file)
@@ -77,6 +75,8 @@ def _computed(node: cst.CSTNode, local: set[str], is_outer: bool = True) -> list
     if not any(each.value in local for each in variables(node)):
         return []
     waits = any(callee_name(each) in _READS for each in inside(node, cst.Call))
+    # Dynamo cannot hand on a `torch.Size`, so the function reads it from the tensor.
+    waits = waits or any(each.attr.value == "shape" for each in inside(node, cst.Attribute))
     is_text = m.findall(node, m.FormattedString() | m.SimpleString() | m.Dict())
     is_whole = isinstance(node, cst.Name | cst.Attribute | cst.Subscript) or not is_text
     if isinstance(node, cst.BaseExpression) and is_whole and not (is_outer or waits):

@@ -5,16 +5,14 @@ from typing import Any
 
 import libcst as cst
 
-from inspector.model import Location
-from inspector.rerun.fix.edits.base import Edit, Project, Source, callee_name, code, expression
+from inspector.rerun.fix.edits.base import LineEdit, Project, Source, callee_name, code, expression
 
 # `detach`, because no gradient flows through a Python number either.
-_CONVERSIONS = {"float": "_0.detach().float()", "int": "_0.detach().long()", "bool": "_0.bool()"}
+_CONVERSIONS = {"float": "_0.detach()", "int": "_0.detach().long()", "bool": "_0.bool()"}
 
 
-class KeepTensor(Edit):
-    at: Location
-    wording = "Keep the value at {self.at} a tensor."
+class KeepTensor(LineEdit):
+    wording = "Keep the value a tensor in {self.line}."
 
     def apply(self, project: Project) -> Iterator[Project]:
         if (source := project.source(self.at.file)) is None:
@@ -34,9 +32,8 @@ def _as_tensor(source: Source, call: Any) -> cst.BaseExpression:
     return call.func.value if is_tested else expression("_0.detach()", call.func.value)
 
 
-class RemoveBreak(Edit):
-    at: Location
-    wording = "Remove the `graph_break()` at {self.at}."
+class RemoveBreak(LineEdit):
+    wording = "Remove {self.line}."
 
     def apply(self, project: Project) -> Iterator[Project]:
         source = project.source(self.at.file)

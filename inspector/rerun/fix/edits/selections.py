@@ -5,10 +5,9 @@ from typing import Any
 
 import libcst as cst
 
-from inspector.model import Location
 from inspector.rerun.fix.edits import purity
 from inspector.rerun.fix.edits.base import (
-    Edit,
+    LineEdit,
     Project,
     Source,
     atom,
@@ -24,10 +23,9 @@ from inspector.rerun.fix.edits.base import (
 Expression = cst.BaseExpression
 
 
-class MaskInstead(Edit):
-    at: Location
+class MaskInstead(LineEdit):
     has_gradients: bool
-    wording = "Mask with `torch.where` at {self.at}, so that the shape stays fixed."
+    wording = "Mask with `torch.where` for {self.line}, so that the shape stays fixed."
 
     def apply(self, project: Project) -> Iterator[Project]:
         if (source := project.source(self.at.file)) is None:
