@@ -1,7 +1,9 @@
 """How true a profile is, and what profiling a long run costs."""
 
+import ctypes
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -84,17 +86,26 @@ def long_run(step: Step, calls: int) -> tuple[float, float]:
     return sum(profiled) / sum(bare), parts(rec.profiles[0]) / statistics.median(bare)
 
 
-def rounds(compiled: Any, x: torch.Tensor, trains: bool) -> tuple[list[float], list[float]]:
-    """The parts of a profile against the loops around it, and those loops against each other."""
-    step, shares, drifts = step_of(compiled, x, trains), [], []
-    before = statistics.median(loop(step, 60))
-    for _ in range(7):
-        (profile,) = inspector.profile(compiled, x, backward=trains).profiles
-        after = statistics.median(loop(step, 60))
-        shares.append(parts(profile) / statistics.mean([before, after]))
-        drifts.append(after / before)
+def rounds(steps: tuple[Step, Step], profile: Callable[[], Any]) -> dict[str, list[float]]:
+    """Each profile is set against the plain loops just before and after it."""
+
+    def plain() -> tuple[float, float]:
+        turns = [[statistics.median(loop(step, 8)) for step in steps] for _ in range(7)]
+        speedup = statistics.median(theirs / ours for theirs, ours in turns)
+        return statistics.median(ours for _, ours in turns), speedup
+
+    found: dict[str, list[float]] = defaultdict(list)
+    before = plain()
+    for _ in range(5):
+        (measured,), after = profile().profiles, plain()
+        call, speedup = map(statistics.mean, zip(before, after, strict=True))
+        found["call, ms"].append(call * 1e3)
+        found["parts / call"].append(parts(measured) / call)
+        found["call / the call of the loop before"].append(after[0] / before[0])
+        found["speed-up"].append(measured.speedup)
+        found["speed-up / the loop's"].append(measured.speedup / speedup)
         before = after
-    return shares, drifts
+    return found
 
 
 def spread(ratios: list[float]) -> str:
@@ -106,24 +117,23 @@ def report(title: str, model: nn.Module, x: torch.Tensor, trains: bool) -> None:
     steps = step_of(model, x, trains), step_of(compiled, x, trains)
     with inspector.record():
         loop(steps[1], 3)
-    (profile,) = inspector.profile(compiled, x, backward=trains).profiles
-    turns = [[statistics.median(loop(step, 10)) for step in steps] for _ in range(9)]
-    plain = statistics.median(theirs / ours for theirs, ours in turns)
-    call = statistics.median(ours for _, ours in turns)
-    cost, share = long_run(steps[1], calls := round(6 / call))
-    shares, drifts = rounds(compiled, x, trains)
+    found = rounds(steps, lambda: inspector.profile(compiled, x, backward=trains))
+    cost, share = long_run(steps[1], calls := round(6e3 / statistics.median(found["call, ms"])))
     (planted,) = inspector.profile(Planted(model), x, backward=trains).profiles
     slowest_eager = max(planted.lines, key=lambda each: each.eager_seconds or 0)
     firsts = [each.location and each.location.code for each in (planted.lines[0], slowest_eager)]
-    print(f"{title}: {call * 1e3:.1f} ms a call, {len(profile.kernels)} kernels")
-    print(f"  parts / plain loop's call: profile {spread(shares)}, record {share:.3f}")
-    print(f"  a plain loop / the loop before it: {spread(drifts)}")
-    print(f"  speed-up: {profile.speedup:.2f}, plain loop {plain:.2f}")
+    print(title)
+    for name, values in found.items():
+        print(f"  {name}: {spread(values)}")
+    print(f"  parts of a recording's profile / call: {share:.3f}")
     print(f"  planted line first, compiled and eager: {['sort()' in str(c) for c in firsts]}")
     print(f"  a run of {calls} calls, profiled / bare: {cost:.3f}")
 
 
 if __name__ == "__main__":
+    # Whether glibc hands memory back after each call depends on what else is on the heap, and
+    # moves a call's time by a quarter. These are M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
+    ctypes.CDLL(None).mallopt(-1, 2**30), ctypes.CDLL(None).mallopt(-3, 2**25)
     torch.manual_seed(0)
     print("torch", torch.__version__)
     report("GPT-2 training step", Gpt2Loss(), torch.randint(1000, (4, 64)), trains=True)

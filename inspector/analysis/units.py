@@ -1,5 +1,15 @@
-"""Counts, times and sizes in words."""
+"""Counts, times, sizes and overheads in words."""
 
+from inspector.model import Overhead
+
+OVERHEADS = {
+    Overhead.GUARDS: "guards and call wrappers",
+    Overhead.WRAPPER: "allocating and checking between kernels",
+    Overhead.BETWEEN: "code that graph breaks leave uncompiled",
+    Overhead.AUTOGRAD: "autograd's engine",
+    Overhead.UNTIMED: "calls with no timed kernels",
+    Overhead.OTHER: "other work",
+}
 _TIMES = [("s", 1.0), ("ms", 1e-3), ("µs", 1e-6)]
 _PREFIXES = [("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3), ("", 1.0)]
 

@@ -19,6 +19,8 @@ _STANDARD_LIBRARY = re.compile(
     r"|^\w:(?i:/.*(python|conda|forge|/envs/)[^/]*(/[\d.]+(/x64)?)?/lib))"
     r"/(?!(site|dist)-packages/)"
 )
+# FX and inductor write these, and run them as the user's graphs.
+_GENERATED = re.compile(r"^<eval_with_key>|[/\\]c[a-z2-7]{51}\.py$")
 
 
 def locate(file: str, line: int) -> Location:
@@ -70,7 +72,7 @@ def is_users(file: str) -> bool:
 
 def is_editable(file: str) -> bool:
     """Whether advice may ask for a change to this file."""
-    return is_users(file) and not is_installed(file)
+    return is_users(file) and not (is_installed(file) or _GENERATED.search(file))
 
 
 def editable_frame(stack: Sequence[tuple[str, int]]) -> tuple[str, int] | None:

@@ -109,6 +109,8 @@ def html(child: Child) -> str:
     if not isinstance(child, list):
         return escape(encodable(child or ""))
     tag, attributes, *children = child
+    if attributes.get("class") == "ci-action":
+        return ""
     if tag == "button":
         # Nothing answers a click on a static page.
         attributes = {k: attributes[k] for k in ("class", "style") if k in attributes}

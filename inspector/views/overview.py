@@ -1,4 +1,4 @@
-"""The top of the dashboard: totals, findings, lanes, and what one call changed."""
+"""The top of the dashboard: totals, lanes, and what one call changed."""
 
 import math
 import time
@@ -21,15 +21,9 @@ from inspector.views.markup import (
     table,
 )
 
-_FINDINGS_OPEN = 4
-_MOST_FINDINGS = 100
 _MOST_LANES = 200
 _FIRST_SEGMENTS, _LAST_SEGMENTS = 12, 36
 _MOST_LINKED = 24
-_TONES = dict.fromkeys(["error", "failed_node", "differs_from_eager"], "error")
-_TONES |= dict.fromkeys(
-    ["slower_than_eager", "recompile_limit", "near_limit", "uncompiled", "ignored_hook"], "eager"
-)
 
 
 def summary(journal: Journal, static: bool = False) -> list[Element]:
@@ -66,38 +60,6 @@ def summary(journal: Journal, static: bool = False) -> list[Element]:
     if len(notes) > 2:
         notes = [fold(wording.counted(len(notes), "note"), *notes)]
     return [top, el("div", *compiling, role="status"), el(".notes", *notes)]
-
-
-def findings_list(findings: Sequence[Finding], journal: Journal) -> list[Element]:
-    first_calls = built_by(journal)
-    known = {each.id for each in journal.compilations}
-    rows = []
-    for finding in findings[:_MOST_FINDINGS]:
-        parts = (
-            chip(finding.kind.replace("_", " "), _TONES.get(finding.kind, "recompile")),
-            el("span.says", prose(finding.message), " ", prose(finding.fix, "span.dim")),
-            el("span.dim.cost", wording.duration(finding.seconds) if finding.seconds else ""),
-        )
-        site = next(
-            (s for s in journal.breaks if s.location and s.location == finding.location), None
-        )
-        is_break = site is not None and finding.kind in ("graph_break", "uncompiled")
-        if finding.compilation in known:
-            at: dict[str, object] = {
-                "call": first_calls.get(finding.compilation),
-                "compilation": finding.compilation,
-            }
-            if is_break and finding.location:
-                at |= {"file": finding.location.file, "line": finding.location.line}
-            rows.append(button("finding", at, *parts, data_tab="graph" * is_break))
-        elif is_break:
-            rows.append(button("finding", {}, *parts, data_tab="breaks"))
-        else:
-            rows.append(el(".finding", *parts))
-    if len(rows) > _FINDINGS_OPEN + 1:
-        rest = rows[_FINDINGS_OPEN:]
-        return [*rows[:_FINDINGS_OPEN], fold(f"{len(rest)} more findings", *rest)]
-    return rows
 
 
 def built_by(journal: Journal) -> dict[str, int]:

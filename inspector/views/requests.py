@@ -16,6 +16,7 @@ from inspector.analysis.profiles import profiles
 from inspector.errors import InspectorError
 from inspector.model import Compilation, Journal, Profile
 from inspector.views import overview, wording
+from inspector.views.findings import findings_list
 from inspector.views.graph.layout import lay_out
 from inspector.views.graph.linked import SOURCE, Line, Linked, lines_of
 from inspector.views.lanes import lanes
@@ -61,7 +62,7 @@ class RequestHandler:
         return {
             "revision": self._revise(compilations),
             "summary": overview.summary(journal),
-            "findings": overview.findings_list(found, journal),
+            "findings": findings_list(found, journal),
             "lanes": overview.lane_rows(all_lanes, journal),
             "entries": [
                 {

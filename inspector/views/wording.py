@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from inspector.analysis.units import OVERHEADS as OVERHEADS
 from inspector.analysis.units import amount, precise
 from inspector.analysis.units import counted as counted
 from inspector.analysis.units import duration as duration
@@ -15,14 +16,6 @@ HOW_TO_START = (
     "inside `%%inspect` or `with inspector.record():`."
 )
 
-OVERHEADS = {
-    Overhead.GUARDS: "guards and call wrappers",
-    Overhead.WRAPPER: "allocating and checking between kernels",
-    Overhead.BETWEEN: "Python between graphs",
-    Overhead.AUTOGRAD: "autograd's engine",
-    Overhead.UNTIMED: "calls with no timed kernels",
-    Overhead.OTHER: "other work",
-}
 _ORDER = (Outcome.HIT, Outcome.COMPILE, Outcome.RECOMPILE, Outcome.EAGER, Outcome.ERROR)
 
 
@@ -78,7 +71,7 @@ def setting(journal: Journal) -> str:
         ", ".join(dict.fromkeys(each.backend for each in compilations if each.backend)),
         ", ".join(dict.fromkeys(each.device for each in compilations if each.device)),
     ]
-    if seconds := sum(each.seconds for each in compilations):
+    if seconds := sum(each.seconds for each in compilations if not journal.is_earlier(each)):
         parts.append(f"{duration(seconds)} compiling")
     return " · ".join(filter(None, parts))
 

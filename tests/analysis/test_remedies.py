@@ -105,7 +105,7 @@ def counter(fixed, calls=3):
                 self.seen = 0
 
         def forward(self, x):
-            self.seen += 1
+            self.seen = self.seen + 1
             return x / self.seen
 
     compiled = torch.compile(Warmup(), backend="eager")

@@ -74,10 +74,10 @@ HARMFUL = {
                 super().__init__()
                 self.step = 0
             def forward(self, x):
-                self.step += 1
                 return x * self.step
         count, steps = Count(), []
-        for _ in range(3):
+        for number in (1, 2, 3):
+            count.step = number
             torch.compile(count, backend="eager")(torch.ones(2))
             steps.append(count.step)
         """,

@@ -212,6 +212,12 @@ def test_python_between_graphs_is_told_apart():
     assert_adds_up(profile)
 
 
+def test_eager_code_after_the_last_graph_is_not_called_guards():
+    eagerly = torch.compiler.disable(lambda y: spend(y, 1.0, 0.0))
+    (profile,) = inspector.profile(lambda x: eagerly(x.sin()), X).profiles
+    assert max(profile.outside, key=lambda each: each.seconds).kind == "between"
+
+
 def test_memory_at_the_peak_and_saved_for_backward():
     def chain(x, w):
         hidden = x @ w

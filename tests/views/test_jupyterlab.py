@@ -261,3 +261,24 @@ def test_a_saved_notebook_shows_totals_findings_and_a_picture_without_its_kernel
     assert still.locator("img").evaluate("image => image.naturalWidth") > 0
     expect(lab.page.get_by_text("model not found").first).to_be_hidden()
     expect(lab.page.locator(".ci-root", has_text="501 calls")).to_be_visible()
+
+
+def test_a_proven_fix_shows_its_diff_and_its_button_adds_a_cell_that_works(lab):
+    lab.run(
+        "@torch.compile(backend='eager')\ndef clip(x):\n    if x.sum() > 1:  # <b>long</b>\n"
+        "        x = x / 2\n    return x + 1"
+    )
+    cell = lab.run("%%inspect --fix\nclip(torch.ones(3)); clip(torch.zeros(3));")
+    proof = cell.locator(".ci-dashboard .ci-proof")
+    expect(proof).to_contain_text("3 graphs became 1, 1 break became 0, same results")
+    expect(proof.locator("del").first).to_contain_text("if x.sum() > 1:  # <b>long</b>")
+    expect(cell.locator(".ci-dashboard .ci-finding")).to_contain_text("proven")
+    expect(cell).not_to_contain_text("Looking for fixes")
+    cells = lab.page.locator(".jp-Notebook .jp-Cell")
+    count = cells.count()
+    proof.get_by_role("button", name="Put the mended code in a new cell").click()
+    expect(cells.nth(count)).to_contain_text("torch.where(x.sum() > 1, x / 2, x)")
+    cells.nth(count).locator(".cm-content").click()
+    lab.command("notebook:run-cell")
+    totals = lab.finish(cells.nth(count)).locator(".ci-dashboard .ci-totals")
+    expect(totals).to_contain_text(re.compile("1 hit.*1 compile"))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from inspector.analysis.remedies.base import Remedy
-from inspector.analysis.units import amount, duration, precise
+from inspector.analysis.units import OVERHEADS, amount, counted, duration, precise
 from inspector.model import Finding, Journal, Overhead, Profile
 
 # Less than this is not worth a finding, whatever the ratio.
@@ -78,7 +78,7 @@ def _slower(journal: Journal, profile: Profile) -> Finding | None:
         remedy = (
             CompileMore if any(g.backend in ("inductor", "jax") for g in graphs) else UseInductor
         )
-    elif worst and behind > outside:
+    elif worst and behind > min(outside, lost * 0.75):
         kernel = next((k for k in profile.kernels if k.location == worst.location), None)
         why = (
             f" {worst.location} takes {precise(worst.seconds or 0)}"
@@ -87,14 +87,18 @@ def _slower(journal: Journal, profile: Profile) -> Finding | None:
         )
         shown, where = worst.compilation, worst.location
         remedy = TryStaticSizes if any(each.symbols for each in graphs) else KeepLineEager
-    elif between and len(graphs) > 1:
+    elif between:
         why = (
-            f" Graph breaks cut it into {len(graphs)} graphs, and {precise(outside)} is spent "
-            f"outside their kernels, {precise(between)} of it between them."
+            f" Graph breaks leave it {counted(len(graphs), 'graph')}, and {precise(outside)} is "
+            f"spent outside the kernels, {precise(between)} of it in code that is not compiled."
         )
         remedy = RemoveBreaks
-    elif outside >= lost / 2:
-        why = f" The call is small: {precise(outside)} of it goes to guards and wrappers."
+    elif outside >= max(lost / 2, ours / 10):
+        most = max(profile.outside, key=lambda each: each.seconds)
+        why = (
+            f" The call is small: {precise(outside)} of it is outside the kernels, "
+            f"{precise(most.seconds)} of that for {OVERHEADS[most.kind]}."
+        )
         remedy = CompileMore
     else:
         why, remedy = " No one line stands out.", RunEagerly

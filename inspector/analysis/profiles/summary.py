@@ -92,6 +92,8 @@ class Summary:
             ]
         if not self._used:
             notes.append("It ran no compiled graph, so there are no kernels.")
+        if any(_varies(each.samples.seconds) for each in self._graphs):
+            notes.append("Its time varies widely, with sizes or with load, so the shares are rough.")
         if is_queued:
             notes.append("The time is the device's, inside the graphs.")
         return " ".join(notes)
@@ -100,6 +102,11 @@ class Summary:
         others = (s * seconds for c, s, seconds in self._runs if timed.isdisjoint(c.compilations))
         untimed = min(sum(others), rest)
         between = min(self._waiting(lambda each: each.gaps), rest - untimed)
+        if any(each.ends_at or each.split_at for each in self._used):
+            # Code that a break leaves eager may also follow the last graph, or precede the first.
+            starts_compiled = any(not (each.split_at or each.continues) for each in self._used)
+            guards = self._waiting(lambda each: each.leads) * starts_compiled
+            between = max(rest - untimed - guards, between)
         parts = {
             Overhead.GUARDS: rest - untimed - between,
             Overhead.WRAPPER: wrapper,
@@ -173,6 +180,11 @@ def _launched(graph: TimedGraph) -> bool:
 def _is_after(graph: TimedGraph) -> bool:
     """Whether it runs once the call has returned, as a backward graph mostly does."""
     return graph.samples.inside * 2 < graph.samples.runs
+
+
+def _varies(seconds: Iterable[float]) -> bool:
+    times = sorted(seconds)
+    return len(times) >= 8 and times[-1 - len(times) // 4] > 3 * times[len(times) // 4]
 
 
 def _typical(waits: Iterable[float]) -> float:

@@ -97,7 +97,7 @@ class KeepInBuffer(CauseRemedy, kind=VALUE, role=Role.ATTRIBUTE, **_FOR_ARITHMET
     wording = (
         "Keep it in a tensor buffer: replace its first assignment with "
         "`{self.target.parent.code}.register_buffer('{self.target.leaf}', torch.tensor({old}))`, "
-        "and update it in place."
+        "and update it with `=`: after `+=`, torch's backward pass can read the wrong value."
     )
 
 

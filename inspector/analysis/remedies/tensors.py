@@ -62,6 +62,11 @@ class OneDtype(CauseRemedy, kind=DTYPE, held=True):
     wording = "Give `{target}` one dtype before the call: `{target}.to(torch.{old})`."
 
 
+class MoveModule(CauseRemedy, kind=CauseKind.DEVICE, role=(Role.PARAMETER, Role.BUFFER)):
+    new: Value
+    wording = "Move the module to `{new}` before its first call."
+
+
 class OneDevice(CauseRemedy, kind=CauseKind.DEVICE, held=True):
     old: Value
     wording = "Move `{target}` to one device before the call: `{target}.to('{old}')`."

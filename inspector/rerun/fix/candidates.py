@@ -164,7 +164,6 @@ def _for_number(change: Change, remedy: Remedy, function: str, sites: Sites) -> 
             break
         elif change.role == Role.ATTRIBUTE:
             yield numbers.KeepInBuffer(target, dtype), isinstance(remedy, scalars.KeepInBuffer)
-            yield numbers.KeepInBuffer(target, dtype, in_place=False), False
             yield in_tensor, False
         elif target.root in _ARGUMENTS and not target.steps:
             wrap = WrapArguments((target.code,), in_tensor.template, sites, is_number=True)

@@ -25,7 +25,11 @@ def marked_code(text: str, file: str, line: int) -> str:
     frame = rf'File "{re.escape(file)}", line {line}, in .+\n'
     quoted = re.findall(rf"{frame}(.*)(?:\n( +)([~^]+)$)?", text, re.MULTILINE)
     code, indent, marks = quoted[-1] if quoted else ("", "", "")
-    return code[len(indent) :][: len(marks) or None].strip(" :")
+    part = code[len(indent) :][: len(marks) or None].strip(" :")
+    # Torch underlines a call together with the bracket of the call around it.
+    while marks and part.endswith(")") and part.count(")") > part.count("("):
+        part = part[:-1]
+    return part
 
 
 def plain_function(name: str) -> str:

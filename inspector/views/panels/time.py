@@ -2,6 +2,7 @@
 
 from inspector.model import Compilation
 from inspector.views import wording
+from inspector.views.graph.heat import percent
 from inspector.views.markup import (
     Element,
     el,
@@ -30,7 +31,7 @@ def time_spent(compilation: Compilation) -> list[Element]:
             el("span", phase),
             el("span", el("span.bar", style=f"width:{100 * seconds / total:.1f}%")),
             el("span.cost", wording.duration(seconds)),
-            el("span.cost.dim", f"{seconds / total:.0%}"),
+            el("span.cost.dim", percent(seconds / total)),
         )
         for phase, seconds in compilation.timings.items()
     ]

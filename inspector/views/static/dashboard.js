@@ -2,7 +2,7 @@
 
 import { Client, Unanswered } from "./client.js";
 import { fill, h, patch, same, say, STEPS, Turns } from "./dom.js";
-import { claimKeys } from "./host.js";
+import { claimKeys, insertCell } from "./host.js";
 import { Tabs } from "./tabs.js";
 
 const PANELS = {
@@ -132,9 +132,23 @@ export class Dashboard {
   #click({ target }) {
     const { select, tab, copy } = target.closest("[data-select], [data-copy]")?.dataset ?? {};
     if (copy) this.#copy(target, copy);
+    if (target.matches(".ci-action")) this.#offer(target, target.parentElement.dataset.cell);
     if (!select || this.panel === "live") return;
     if (tab) this.tabs?.open(tab, target);
     if (select !== "{}") this.select(JSON.parse(select));
+  }
+
+  async #offer(button, source) {
+    if (insertCell(this.model, source)) {
+      button.textContent = "Added below this cell";
+      return;
+    }
+    // Only JupyterLab lets an output add a cell. Elsewhere the code is opened, and copied if possible.
+    const fold = button.closest(".ci-proof").querySelector(".ci-fold");
+    fold.open = true;
+    getSelection().selectAllChildren(fold.lastElementChild);
+    const isCopied = await navigator.clipboard?.writeText(source).then(() => true, () => false);
+    button.textContent = isCopied ? "Copied: paste it into a new cell" : "Copy the code below into a new cell";
   }
 
   async #copy(button, text) {

@@ -46,6 +46,18 @@ export function keepCopy(model) {
   return () => model.off("change:_copy", write);
 }
 
+/** Adds a cell below the one that shows this widget. Says whether the host let it. */
+export function insertCell(model, source) {
+  const notebook = model.widget_manager?.context?.model;
+  const shows = ({ outputs }) =>
+    Array.from({ length: outputs?.length ?? 0 }, (_, index) => outputs.get(index).data["text/html"]).some((html) =>
+      String(html).includes(model.get("_replaces")),
+    );
+  const index = [...(notebook?.cells ?? [])].findIndex(shows);
+  if (index >= 0) notebook.sharedModel.insertCell(index + 1, { cell_type: "code", source });
+  return index >= 0;
+}
+
 /** Plain keys are ours while the focus is in `root`. Shortcuts such as Ctrl+S stay JupyterLab's. */
 export function claimKeys(root) {
   // JupyterLab reads the attribute as the event passes the document, just after the window.

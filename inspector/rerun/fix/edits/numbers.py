@@ -75,6 +75,12 @@ class _InTensor(Edit):
     def mentions_target(self, node: cst.CSTNode) -> bool:
         return any(map(self.is_target, inside(node, cst.BaseExpression)))  # type: ignore[type-abstract]
 
+    def replace_updates(self, source: Source, new: dict[Any, Any]) -> None:
+        """After `+=` on a tensor, torch's backward pass can read the new value for the old."""
+        for each in source.find(cst.AugAssign):
+            if self.is_target(each.target):
+                new[each] = cst.Assign([cst.AssignTarget(each.target)], spelt_out(each))
+
     def keep_printing_number(self, source: Source, new: dict[Any, Any]) -> None:
         """`print` would show `tensor(3)` where it showed `3`."""
         for call in source.find(cst.Call):
@@ -91,13 +97,7 @@ def _fill(target: cst.BaseExpression, value: cst.BaseExpression) -> cst.Expr:
 
 
 class KeepInBuffer(_InTensor):
-    #: Where the backward pass works the number out again, torch can read it after the update.
-    in_place: bool = True
-    wording = "Keep `{self.target.code}` in a {self.kind} buffer, and {self.update}."
-
-    @property
-    def update(self) -> str:
-        return "update it in place" if self.in_place else "replace it at each update"
+    wording = "Keep `{self.target.code}` in a {self.kind} buffer."
 
     def apply(self, project: Project) -> Iterator[Project]:
         changes: Changes = defaultdict(dict)
@@ -110,12 +110,9 @@ class KeepInBuffer(_InTensor):
                 if function and function.name.value == "__init__":
                     call = expression(f"{register}persistent=False)", target.value, value)  # type: ignore[attr-defined]
                     changes[file][node], is_registered = cst.Expr(call), True
-                elif self.in_place or not self.mentions_target(value):
+                elif not self.mentions_target(value):
                     changes[file][node] = _fill(target, value)
-            for each in () if self.in_place else source.find(cst.AugAssign):
-                if self.is_target(each.target):
-                    value = spelt_out(each)
-                    changes[file][each] = cst.Assign([cst.AssignTarget(each.target)], value)
+            self.replace_updates(source, changes[file])
             self.keep_printing_number(source, changes[file])
         if is_registered:
             yield project.edited(changes)
@@ -139,6 +136,7 @@ class KeepInTensor(_InTensor):
                     changes[file][value] = expression(self.template, value)
             self._convert_loop_variables(source, changes[file])
             if changes[file]:
+                self.replace_updates(source, changes[file])
                 self.keep_printing_number(source, changes[file])
         if any(changes.values()):
             yield project.edited(changes)
