@@ -17,7 +17,7 @@ from IPython.core.magic import (
     no_var_expand,
 )
 from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
-from IPython.display import Pretty, display
+from IPython.display import display
 from traitlets import Int, Unicode, observe
 from traitlets.config import Configurable
 
@@ -192,8 +192,8 @@ class InspectorMagics(Magics):
 
 def _progress() -> Callable[[str], None]:
     """Shows a text in one place of the cell's output, over the one before it."""
-    status = display(Pretty(""), display_id=True)
-    return lambda text: status.update(Pretty(text))
+    status = display({}, raw=True, display_id=True)
+    return lambda text: status.update({"text/plain": text} if text else {}, raw=True)
 
 
 def register(shell: Any) -> None:

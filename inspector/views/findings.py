@@ -49,7 +49,9 @@ def _row(finding: Finding, journal: Journal, first_calls: dict[str, int]) -> Ele
             at |= {"file": finding.location.file, "line": finding.location.line}
         row = button("finding", at, *parts, data_tab="graph" * is_break)
     else:
-        row = button("finding", {}, *parts, data_tab="breaks") if is_break else el(".finding", *parts)
+        row = (
+            button("finding", {}, *parts, data_tab="breaks") if is_break else el(".finding", *parts)
+        )
     if not finding.rejected:
         return row
     reasons = (prose(f"{each.edit} {each.objection}", "p") for each in finding.rejected)
@@ -59,7 +61,7 @@ def _row(finding: Finding, journal: Journal, first_calls: dict[str, int]) -> Ele
 
 def _proof(repair: Repair, patch: str, proof: Proof) -> Element:
     action = el("button.action", "Put the mended code in a new cell", type="button")
-    figures = [[name, old, el("b", new)] for name, old, new in repairs.figures(proof)]
+    figures = [(name, old, el("b", new)) for name, old, new in repairs.figures(proof)]
     return el(
         ".proof",
         el(

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 
-from inspector.model import Call, Cause, CauseKind, Compilation, Finding, Journal, Outcome
+from inspector.model import Call, Cause, CauseKind, Compilation, Journal, Outcome
 from inspector.observe.privacy import shorten
 from inspector.views import wording
 from inspector.views.lanes import Lane, Segment

@@ -7,7 +7,7 @@ from inspector.analysis.units import OVERHEADS as OVERHEADS
 from inspector.analysis.units import amount, precise
 from inspector.analysis.units import counted as counted
 from inspector.analysis.units import duration as duration
-from inspector.model import Journal, Outcome, Overhead, Profile
+from inspector.model import Journal, Outcome, Profile
 from inspector.model.calls import Run
 
 EMPTY = "No compiled function was called."

@@ -50,7 +50,11 @@ def found(journal):
     [
         ({"guards": 0.1, "autograd": 1.5}, "1.50 s of that for autograd's engine", "larger piece"),
         ({"guards": 2.5}, "The call is small", "larger piece"),
-        ({"guards": 0.5, "between": 2.0, "graphs": 3}, "leave it 3 graphs", "Remove the graph breaks"),
+        (
+            {"guards": 0.5, "between": 2.0, "graphs": 3},
+            "leave it 3 graphs",
+            "Remove the graph breaks",
+        ),
         ({"guards": 0.1}, "in `cpp_fused_0`", "max-autotune"),
         ({"guards": 0.1, "symbols": {"s0": "dimension 0"}}, "model.py line 3", "dynamic=False"),
     ],

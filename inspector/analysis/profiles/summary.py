@@ -93,7 +93,9 @@ class Summary:
         if not self._used:
             notes.append("It ran no compiled graph, so there are no kernels.")
         if any(_varies(each.samples.seconds) for each in self._graphs):
-            notes.append("Its time varies widely, with sizes or with load, so the shares are rough.")
+            notes.append(
+                "Its time varies widely, with sizes or with load, so the shares are rough."
+            )
         if is_queued:
             notes.append("The time is the device's, inside the graphs.")
         return " ".join(notes)
