@@ -1,6 +1,7 @@
 """Edits that look harmless and are not, and what a cell's namespace holds afterwards."""
 
 import json
+import logging
 
 import numpy as np
 import pytest
@@ -242,6 +243,15 @@ class TestCell:
         source = '@torch.compile(backend="eager")\ndef f(x):\n    print(x + 1)\n    return x * 2\n'
         assert "reorderable" in notebook.fix(f"{source}f(torch.ones(1))").patch
         assert print not in torch._dynamo.config.reorderable_logging_functions
+
+    def test_torchs_warnings_come_only_from_the_real_run(self, notebook, caplog):
+        logger = logging.getLogger("torch._dynamo")
+        logger.addHandler(caplog.handler)
+        try:
+            notebook.fix('logging.getLogger("torch._dynamo").warning("slow")')
+        finally:
+            logger.removeHandler(caplog.handler)
+        assert caplog.messages == ["slow"]
 
     def test_the_runs_stay_out_of_an_open_recording(self, notebook):
         notebook.run(CLIP)

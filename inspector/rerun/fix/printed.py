@@ -23,7 +23,9 @@ class Printed:
         def keep(logger: logging.Logger, record: logging.LogRecord) -> None:
             # Torch's own messages are about the compiles, which an edit is meant to change.
             if record.name.partition(".")[0] == "torch":
-                hand_on(logger, record)
+                # The recording itself listens to torch's structured trace, which is below this.
+                if record.levelno < logging.INFO:
+                    hand_on(logger, record)
             elif record.levelno >= logging.WARNING or sources.is_editable(record.pathname):
                 parts["the log"].append(f"{record.levelname} {record.getMessage()}\n")
 
