@@ -144,13 +144,13 @@ def test_a_child_that_is_busy_and_gets_nowhere_is_ended():
 @pytest.mark.portable
 @pytest.mark.parametrize("name", ["a b.py", "größe.py", 'q"\t.py'])
 def test_git_takes_any_name_and_a_byte_order_mark(tmp_path, need, name):
-    old = Project({name: '\ufeff"""Doc."""\nimport torch\n\f\nx = 1'.encode()}, name)
+    old = Project({name: '\ufeff"""Doc."""\nimport os, torch\n\f\nx = 1'.encode()}, name)
     (new,) = Configure(("torch.flag = 1",)).apply(old)
     (tmp_path / name).write_bytes(old.texts[name])
     diff = patch.unified(old, new, str)
     subprocess.run([need("git"), "apply"], input=diff, cwd=tmp_path, check=True)
     text = (tmp_path / name).read_text(encoding="utf-8")
-    assert text == '\ufeff"""Doc."""\nimport torch\n\ntorch.flag = 1\n\f\nx = 1'
+    assert text == '\ufeff"""Doc."""\nimport os, torch\n\ntorch.flag = 1\n\f\nx = 1'
 
 
 @pytest.mark.portable

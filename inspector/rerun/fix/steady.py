@@ -34,7 +34,7 @@ class LastCall:
         return cls(compiled, args, dict(kwargs), *modes, autocast)
 
     def seconds(self) -> float | None:
-        """None if the call compiles again, or raises. It changes the program's state for good."""
+        """None if the call compiles again and again, or raises. It changes the program's state for good."""
         times: list[float] = []
         built: list[CodeType] = []
 
@@ -49,8 +49,10 @@ class LastCall:
             stack.enter_context(private.on_compiled(note))
             while len(times) < _CALLS.start or (sum(times) < _SECONDS and len(times) in _CALLS):
                 times.append(self._once())
-                if built:
+                # The first may find the program's state a little changed, and compile for that.
+                if built and len(times) > 1:
                     return None
+                built.clear()
         # Other work on the machine only ever adds time, so a low quantile is the steadiest.
         return sorted(times)[len(times) // 4] if len(times) >= _CALLS.start else None
 

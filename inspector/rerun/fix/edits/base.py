@@ -100,7 +100,7 @@ class Project:
 
     def _importing_torch(self, module: cst.Module, before: bytes) -> cst.Module:
         is_needed = module.bytes.count(b"torch.") > before.count(b"torch.")
-        if not is_needed or "torch" in self.imported or any(map(_binds_torch, module.body)):
+        if not is_needed or "torch" in self.imported or any(map(binds_torch, module.body)):
             return module
         return after_imports(module, statements("import torch"))
 
@@ -115,7 +115,7 @@ def _imports(statement: cst.CSTNode) -> list[tuple[str, bool]]:
     return [(code(each.name), each.asname is None) for each in first.names]
 
 
-def _binds_torch(statement: cst.CSTNode) -> bool:
+def binds_torch(statement: cst.CSTNode) -> bool:
     return any(name.partition(".")[0] == "torch" and binds for name, binds in _imports(statement))
 
 
@@ -123,7 +123,7 @@ def after_imports(module: cst.Module, new: Sequence[cst.BaseStatement]) -> cst.M
     """Not above torch's own import, since a program may set the environment before that."""
     body = list(module.body)
     torchs = [n for n, s in enumerate(body) if any(i.startswith("torch") for i, _ in _imports(s))]
-    torchs = [n for n, s in enumerate(body) if _binds_torch(s)] or torchs
+    torchs = [n for n, s in enumerate(body) if binds_torch(s)] or torchs
     index = torchs[0] if torchs else int(module.get_docstring() is not None)
     while index < len(body) and _imports(body[index]):
         index += 1

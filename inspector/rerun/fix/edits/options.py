@@ -12,6 +12,7 @@ from inspector.rerun.fix.edits.base import (
     Project,
     Source,
     after_imports,
+    binds_torch,
     code,
     inside,
     keyword,
@@ -37,8 +38,10 @@ class Configure(Edit):
         if (source := project.source(project.main)) is None:
             return
         present = {code(each).strip() for line in source.module.body for each in line.children}
-        needed = [f"import {name}" for name in ("torch",) if name not in project.imported]
-        lines = [line for line in (*needed, *self.lines) if line not in present]
+        lines = [line for line in self.lines if line not in present]
+        has_torch = "torch" in project.imported or any(map(binds_torch, source.module.body))
+        if not has_torch and any(line.startswith("torch.") for line in lines):
+            lines.insert(0, "import torch")
         module, imports = source.module, [line for line in lines if line.startswith("import ")]
         if settings := [line for line in lines if line not in imports]:
             for part in filter(None, (imports, settings)):
