@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import sys
+import weakref
 from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
@@ -46,7 +47,9 @@ class _Child:
 
     def run(self) -> None:
         request = self._request
-        # Handlers run in reverse, so this one sees the program's threads and handlers end.
+        # Handlers run in reverse, so ours comes after the program's threads and handlers end. The
+        # first finalizer registers one too, which drops dynamo's entries and must come after ours.
+        weakref.finalize(self, int)
         atexit.register(self._finish)
         _read_from(request.edited)
         random.seed(0)

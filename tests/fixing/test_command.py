@@ -64,6 +64,17 @@ def test_a_patch_across_modules_applies_in_a_folder_of_a_repository(tmp_path, ne
 
 
 @pytest.mark.portable
+def test_a_module_that_runs_to_the_end_has_its_steady_call_timed(tmp_path, command):
+    (tmp_path / "run.py").write_text(
+        "import atexit, torch\natexit.register(lambda: 1 / 0)\n"
+        "model = torch.compile(torch.nn.Sequential(torch.nn.ReLU()), backend='eager')\n"
+        "print(model(torch.ones(2)), model(torch.ones(3)))"
+    )
+    said = command("fix", "run.py").stdout
+    assert "2 graphs became 1" in said and "not measured" not in said
+
+
+@pytest.mark.portable
 @pytest.mark.parametrize(
     ("source", "status", "said"),
     [

@@ -43,7 +43,8 @@ class _Stderr:
         self._stream, self._parts = stream, parts
 
     def write(self, text: str) -> Any:
-        if sources.is_editable(sys._getframe(1).f_code.co_filename):
+        # Python itself writes with no frame, as for an error in an exit handler.
+        if (caller := sys._getframe().f_back) and sources.is_editable(caller.f_code.co_filename):
             self._parts.append(text)
         return self._stream.write(text)
 

@@ -34,7 +34,7 @@ class LastCall:
         return cls(compiled, args, dict(kwargs), *modes, autocast)
 
     def seconds(self) -> float | None:
-        """None if the call compiles again and again, or raises. It changes the program's state for good."""
+        """None if the call keeps compiling, or raises. It changes the program's state for good."""
         times: list[float] = []
         built: list[CodeType] = []
 
