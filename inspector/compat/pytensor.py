@@ -9,3 +9,4 @@ rewrite = Private("pytensor.compile.maker", "FunctionMaker.prepare_fgraph", form
 link = Private("pytensor.compile.maker", "FunctionMaker.create", formerly=_IN_VERSION_2)
 core_node = Private("pytensor.tensor.blockwise", "Blockwise._create_dummy_core_node")
 check_broadcast = Private("pytensor.tensor.elemwise", "Elemwise._check_runtime_broadcast")
+check_batch_broadcast = Private("pytensor.tensor.blockwise", "Blockwise._check_runtime_broadcast")

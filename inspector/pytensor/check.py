@@ -66,7 +66,7 @@ class _PyTensorChecker(Checker):
         self.past = history.of(fn.maker.fgraph)
         self.plain_inputs = inputs
         self.random: set[Variable] = set()
-        if not self.on_torch:
+        if not self.on_torch or getattr(fn.vm.jit_fn, "draws", False):
             self._allow_other_draws()
         rewrites = StageRunner(
             "rewritten",
@@ -98,7 +98,8 @@ class _PyTensorChecker(Checker):
                 for variable, value in zip(self.rewritten.inputs, self.inputs, strict=True)
             ]
             self.notes.append(
-                "JAX draws other random numbers than NumPy, so results that depend on a draw "
+                f"{'Torch' if self.on_torch else 'JAX'} draws other random numbers than NumPy, so "
+                "results that depend on a draw "
                 "are compared in shape and dtype only."
             )
 

@@ -55,6 +55,10 @@ class ConversionError(GraphError, NotImplementedError):
     """Some Ops have no conversion for the linker."""
 
 
+class NoConversion(NotImplementedError):
+    """We have none for this Op, or for these options of it."""
+
+
 def unconvertible(graph: Graph, convert: Callable[[Apply], object]) -> dict[Path, Mark]:
     """Every node that `convert` refuses. Inside an inner graph, the innermost that it refuses."""
     marks: dict[Path, Mark] = {}
@@ -84,7 +88,7 @@ def raises(error: BaseException) -> str:
 
 def refusal(error: BaseException) -> str:
     """Why a conversion failed, as a clause."""
-    if "conversion for the given" in str(error):
+    if isinstance(error, NoConversion) or "conversion for the given" in str(error):
         return "has no conversion"
     return f"cannot be converted ({error_text(error, lines=1).rstrip('.')})"
 

@@ -82,9 +82,9 @@ def _failed_build(maker: Any, error: Exception) -> None:
     if isinstance(error, failures.GraphError):
         marks, error.recorded = error.marks, True
     elif on_torch:
-        from inspector.pytensor.torch.code import convert_alone
+        from inspector.pytensor.torch.code import stock_conversion
 
-        marks = failures.unconvertible(Graph.of(fgraph), convert_alone)
+        marks = failures.unconvertible(Graph.of(fgraph), stock_conversion)
     else:
         from inspector.pytensor.jax.linker import convert_alone
 

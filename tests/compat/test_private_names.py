@@ -232,7 +232,11 @@ def functional_op():
 
 def compare_in_pytensor():
     left, right = pt.vector(), pt.vector()
-    fn = pytensor.function([left, right], pt.eq(left, right), mode=inspector.mode())
+    fn = pytensor.function(
+        [left, right],
+        [pt.eq(left, right), pt.linalg.det(pt.stack([pt.outer(left, right)] * 2))],
+        mode=inspector.mode(),
+    )
     return inspector.peek(fn)
 
 

@@ -8,7 +8,10 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
+from pytensor.graph.basic import Apply
+from pytensor.graph.op import Op
 from pytensor.graph.traversal import ancestors
+from pytensor.link.pytorch.dispatch import pytorch_funcify
 
 try:
     from pytensor.conditional.op import ifelse  # PyTensor 3.4
@@ -153,14 +156,21 @@ def shared_updates():
 
 
 def if_else():
-    """GRAPH BREAK: a two-output IfElse branches on a tensor. Calls: true, false, true."""
+    """A two-output IfElse branches on a tensor. Calls: true, false, true."""
     c, x = pt.dscalar("c"), pt.dvector("x")
     a, b = ifelse(c > 0, (pt.exp(x), x + 1), (pt.sin(x), x - 1))
     return [c, x], [a * b], [(np.array(v), np.arange(4.0)) for v in (1.0, -1.0, 2.0)]
 
 
+def uneven():
+    """GRAPH BREAK: the sides of an IfElse differ in shape. Calls: true, true, false."""
+    c, x = pt.dscalar("c"), pt.dvector("x")
+    a, b = ifelse(c > 0, (pt.exp(x), x + 1), (pt.sin(x[1:]), x[1:] - 1))
+    return [c, x], [a * b], [(np.array(v), np.arange(4.0)) for v in (1.0, 2.0, -1.0)]
+
+
 def checked():
-    """GRAPH BREAK: Assert branches on a tensor."""
+    """Assert branches on a tensor."""
     from pytensor.raise_op import Assert
 
     x = pt.dvector("x")
@@ -169,7 +179,6 @@ def checked():
 
 
 def scan():
-    """UNCONVERTIBLE: Scan has no PyTorch conversion."""
     x = pt.dvector("x")
     out = pytensor.scan(
         lambda v, acc: 0.5 * acc + v,
@@ -181,9 +190,29 @@ def scan():
 
 
 def cholesky():
-    """UNCONVERTIBLE: Cholesky has no PyTorch conversion."""
     a = pt.dmatrix("a")
     return [a], [pt.linalg.cholesky(a)], _calls(lambda r, n: [_spd(r, n)])
+
+
+def owens_t():
+    """UNCONVERTIBLE: torch has no such function."""
+    x = pt.dvector("x")
+    return [x], [pt.owens_t(x, 2.0)], _calls(lambda r, n: [r.normal(size=n)])
+
+
+class InSingle(Op):
+    """Divides a vector by 3. Its conversion does so in single precision."""
+
+    __props__ = ()
+
+    def make_node(self, v):
+        return Apply(self, [v], [pt.dvector()])
+
+    def perform(self, node, inputs, outputs):
+        outputs[0][0] = inputs[0] / 3
+
+
+pytorch_funcify.register(InSingle)(lambda op, **kwargs: lambda v: v.float() / 3)
 
 
 WORKING = [
@@ -202,10 +231,14 @@ WORKING = [
     blockwise,
     op_from_graph,
     join_and_cumsum,
+    if_else,
+    checked,
+    scan,
+    cholesky,
     shared_updates,
 ]
-GRAPH_BREAKS = [if_else, checked]
-UNCONVERTIBLE = [scan, cholesky]
+GRAPH_BREAKS = [uneven]
+UNCONVERTIBLE = [owens_t]
 
 
 def build(graph, mode, **options):

@@ -7,7 +7,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 import torch
-from linker_graphs import build, checked, if_else, logistic_gradient, shared_updates
+from linker_graphs import InSingle, build, checked, if_else, logistic_gradient, shared_updates
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
@@ -28,9 +28,9 @@ def failed(stage):
 
 
 def three_problems():
-    factor = pt.linalg.cholesky(a)
-    remainder = x % 2.5
-    inner = OpFromGraph([y], [pt.argmax(y) + 1], inline=False, name="best")
+    factor = pt.owens_t(a, 2.0)
+    remainder = pt.jv(2.5, x)
+    inner = OpFromGraph([y], [pt.hyp2f1(1, 2, 3, y) + 1], inline=False, name="best")
     return [factor, pt.exp(remainder), inner(x)]
 
 
@@ -38,16 +38,17 @@ def test_one_error_names_every_unconvertible_node_and_its_line():
     with pytest.raises(inspector.InspectorError) as caught:
         pytensor.function([a, x], three_problems(), mode=eager())
     message = str(caught.value)
-    for part in ("`Cholesky`", "factor = pt.linalg", "`Mod`", "x % 2.5", "`Argmax`", "`best`"):
+    for part in ("`Owens_t`", "factor = pt.owens", "`Jv`", "jv(2.5, x)", "`Hyp2F1`", "`best`"):
         assert part in message
     assert "fallback=True" in message and "Exp" not in message
-    assert failed(caught.value.graph) == ["Argmax", "Cholesky", "Mod", "OpFromGraph"]
+    assert failed(caught.value.graph) == ["Hyp2F1", "Jv", "OpFromGraph", "Owens_t"]
     assert str(pickle.loads(pickle.dumps(caught.value))) == message
 
 
 def test_a_node_that_a_rewrite_made_is_told_as_what_was_written():
-    with pytest.raises(inspector.InspectorError, match="rewritten from `Pow`"):
-        pytensor.function([x], x**3, mode=eager())
+    bessel = node_rewriter([pt.sin])(lambda fgraph, node: [pt.jv(0.5, node.inputs[0])])
+    with pytest.raises(inspector.InspectorError, match="rewritten from `Sin`"):
+        pytensor.function([x], pt.sin(x), mode=eager().register((in2out(bessel), 5)))
 
 
 @pytest.mark.parametrize("ours", [True, False])
@@ -59,7 +60,7 @@ def test_a_failed_build_is_recorded_with_its_marked_graph(ours):
     (call,) = rec.calls
     assert (call.function, call.outcome) == ("broken", "error")
     for stage in ("pytensor", "rewritten"):
-        assert {"Cholesky", "Mod"} <= set(failed(call.compilations[0].stages[stage]))
+        assert {"Owens_t", "Jv"} <= set(failed(call.compilations[0].stages[stage]))
     assert len([each for each in rec.findings if each.kind == "failed_node"]) == 3
 
 
@@ -67,9 +68,9 @@ def test_a_cell_that_ends_in_the_error_shows_the_graph(monkeypatch):
     shown = []
     monkeypatch.setattr("IPython.display.display", shown.append)
     with pytest.raises(NotImplementedError) as caught:
-        pytensor.function([x], pt.argmax(x), mode=eager())
-    assert "Argmax" in caught.value._render_traceback_()[-1]
-    assert failed(shown[0]) == ["Argmax"]
+        pytensor.function([x], pt.owens_t(x, 1), mode=eager())
+    assert "Owens_t" in caught.value._render_traceback_()[-1]
+    assert failed(shown[0]) == ["Owens_t"]
 
 
 class AnyPositive(Op):
@@ -87,9 +88,16 @@ def _(op, **kwargs):
     return lambda v: torch.equal(v > 0, v > 0)
 
 
+class Refused(AnyPositive):
+    pass
+
+
+pytorch_funcify.register(Refused)(lambda op, **kwargs: lambda v: torch.where(v, v, v))
+
+
 CALLS = {
     "Dot": (lambda: [pt.exp(x), pt.dot(a, x) + 1], False),
-    "Switch": (lambda: [pt.exp(x), pt.switch(k, x, 0) * 2], True),
+    "Refused": (lambda: [pt.exp(x), Refused()(k) * 2], True),
     # This gives a Python bool, and it is a later node that raises.
     "AnyPositive": (lambda: [pt.exp(x), AnyPositive()(k).sum()], True),
 }
@@ -143,12 +151,13 @@ def test_check_passes_what_is_right(graph):
 
 @pytest.mark.parametrize("ours", [True, False])
 def test_check_finds_a_conversion_that_loses_precision(ours):
-    share = k / (k + 3)
+    share = InSingle()(k) if ours else k / (k + 3)
+    op = "InSingle" if ours else "TrueDiv"
     fn = pytensor.function([k, x], pt.exp(x) * share, mode=eager() if ours else "PYTORCH")
     result = inspector.check(fn, [1, 2, 4], kwargs={"x": np.ones(3)})
-    assert (result.ok, result.stage, result.node.op) == (False, "funcified", "TrueDiv")
-    assert result.node.location.code == "share = k / (k + 3)"
-    assert "float32" in result.message and failed(result.graph) == ["TrueDiv"]
+    assert (result.ok, result.stage, result.node.op) == (False, "funcified", op)
+    assert result.node.location.code.startswith("share = ")
+    assert "float32" in result.message and failed(result.graph) == [op]
     assert bool(result.notes) != ours
 
 
@@ -224,7 +233,7 @@ def test_check_says_what_it_compared():
         return result.ok, result.compared
 
     assert compared(pt.exp(a)) == (True, ["dynamo"])
-    assert compared(pt.argmax(a), fallback=True) == (True, ["funcified"])
+    assert compared(pt.owens_t(a, a), fallback=True) == (True, ["funcified"])
     nothing = pytensor.function([], [], mode=eager())
     assert (inspector.check(nothing).ok, inspector.check(nothing).compared) == (False, [])
 

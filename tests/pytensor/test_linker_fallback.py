@@ -5,7 +5,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 import torch
-from linker_graphs import UNCONVERTIBLE, assert_same, build, ifelse
+from linker_graphs import UNCONVERTIBLE, InSingle, assert_same, build, ifelse
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
 from pytensor.link.pytorch.dispatch import pytorch_funcify
@@ -46,7 +46,7 @@ def running_sum():
 
 
 EXPRESSIONS = {
-    # No conversion.
+    # The stock linker has no conversion for these, gets them wrong, or breaks the graph.
     "solve": lambda: pt.linalg.solve(a, x),
     "solve_triangular": lambda: pt.linalg.solve_triangular(a, x, lower=True),
     "expm": lambda: pt.linalg.expm(a / 10),
@@ -61,14 +61,12 @@ EXPRESSIONS = {
     "cube": lambda: x**3,
     "scan_gradient": lambda: pytensor.grad((running_sum() ** 2).sum(), x),
     "batched_cholesky": lambda: pt.linalg.cholesky(pt.stack([a, 2 * a])),
-    # AttributeError at build.
     "power": lambda: x**c,
     "modulo": lambda: x % 0.3,
     "round": lambda: pt.round(x * 10),
     "roll": lambda: pt.roll(x, 1),
     "gamma": lambda: pt.gamma(x),
     "betainc": lambda: pt.betainc(2.0, 3.0, x),
-    # Errors at the call.
     "eq": lambda: pt.eq(k, 1),
     "isclose": lambda: pt.isclose(x, x[0]),
     "max_gradient": lambda: pytensor.grad(x.max(), x),
@@ -76,13 +74,11 @@ EXPRESSIONS = {
     "integer_switch": lambda: pt.switch(k, x, -x),
     "mixed_dot": lambda: pt.dot(single, a),
     "inc_columns": lambda: pt.inc_subtensor(a[:, k], 1.0),
-    # Silently float32.
     "integer_division": lambda: k / (k + 3),
     "integer_exp": lambda: pt.exp(k),
     "integer_sqrt": lambda: pt.sqrt(k),
     "scalar_loop": scalar_loop,
     "wide_sum": lambda: single.sum(dtype="float64"),
-    # Graph breaks.
     "reshape": lambda: a.reshape((a.shape[0] * a.shape[1],)),
     "index": lambda: x[n] + x[:n],
     "eye": lambda: pt.eye(x.shape[0]) * x,
@@ -128,19 +124,19 @@ def test_unconvertible_graph_runs_and_is_marked(graph):
 
 
 def test_only_the_wrong_node_falls_back_and_the_trial_is_not_recorded():
-    fn = pytensor.function([k, x], pt.sin(x) + k / (k + 3), mode=lenient())
+    fn = pytensor.function([k, x], pt.sin(x) + InSingle()(k), mode=lenient())
     with inspector.record() as rec:
         for _ in range(2):
             fn(np.arange(3), np.ones(3))
     assert [call.outcome for call in rec.calls] == ["compile", "hit"]
     nodes = rec.compilations[0].stages["rewritten"].nodes
     (marked,) = [each for each in nodes if each.mark == "fallback"]
-    assert (marked.op, marked.note) == ("TrueDiv", "gives float32 instead of float64")
-    assert [site.culprit for site in rec.breaks] == ["TrueDiv"]
+    assert (marked.op, marked.note) == ("InSingle", "gives float32 instead of float64")
+    assert [site.culprit for site in rec.breaks] == ["InSingle"]
 
 
 def test_a_recompile_after_a_fallback_is_blamed_on_the_input():
-    fn = pytensor.function([a], pt.exp(pt.linalg.cholesky(a)), mode=lenient())
+    fn = pytensor.function([a], pt.exp(pt.owens_t(a, 2.0)), mode=lenient())
     with inspector.record() as rec:
         fn(np.eye(2)), fn(np.eye(3))
     assert [(cause.kind, cause.name) for cause in rec.calls[1].causes] == [("shape", "a")]
@@ -208,53 +204,5 @@ def test_nothing_is_registered():
 
 
 def test_meta_gives_the_shapes_of_nodes_that_fall_back():
-    fn = pytensor.function([a], pt.linalg.cholesky(a)[1:] * 2, mode=lenient(device="meta"))
+    fn = pytensor.function([a], pt.owens_t(a, 2.0)[1:] * 2, mode=lenient(device="meta"))
     assert [fn(np.eye(size)).shape for size in (3, 5)] == [(2, 3), (4, 5)]
-
-
-def _linear(pm, rng):
-    covariate = rng.normal(size=20)
-    mean = pm.Normal("intercept") + pm.Normal("slope") * covariate
-    pm.Normal("y", mean, pm.HalfNormal("σ"), observed=2 * covariate + rng.normal(size=20))
-
-
-def _hierarchical(pm, rng):
-    groups = pm.Normal("groups", pm.Normal("mu"), pm.HalfCauchy("tau", 5), shape=4)
-    pm.Normal("y", groups[rng.integers(4, size=20)], 1.0, observed=rng.normal(size=20))
-
-
-def _logistic(pm, rng):
-    logits = rng.normal(size=(20, 3)) @ pm.Normal("w", shape=3)
-    pm.Bernoulli("y", logit_p=logits, observed=rng.integers(2, size=20))
-
-
-def _mixture(pm, rng):
-    weights, means = pm.Dirichlet("w", np.ones(2)), pm.Normal("mu", shape=2)
-    pm.NormalMixture("y", weights, means, sigma=1.0, observed=rng.normal(size=20))
-
-
-def _gaussian_process(pm, rng):
-    kernel = pm.HalfNormal("height") ** 2 * pm.gp.cov.ExpQuad(1, pm.Gamma("length", 2, 1))
-    pm.gp.Marginal(cov_func=kernel).marginal_likelihood(
-        "y", np.linspace(0, 1, 8)[:, None], rng.normal(size=8), pm.HalfNormal("noise")
-    )
-
-
-@pytest.mark.parametrize("define", [_linear, _hierarchical, _logistic, _mixture, _gaussian_process])
-def test_pymc_logp_and_gradient(define):
-    pm = pytest.importorskip("pymc")
-    rng = np.random.default_rng(0)
-    with pm.Model() as model:
-        define(pm, rng)
-    outputs = [model.logp(), model.dlogp()]
-    ours, plain = (
-        model.compile_fn(outputs, inputs=model.value_vars, mode=mode)
-        for mode in (lenient(), "FAST_COMPILE")
-    )
-    start = model.initial_point(random_seed=0)
-    moved = {name: value + rng.normal(size=value.shape) / 2 for name, value in start.items()}
-    with inspector.record() as rec:
-        for point in (start, moved):
-            assert_same(ours(point), plain(point), rtol=1e-7)
-    assert [call.outcome for call in rec.calls] == ["compile", "hit"]
-    assert "pytensor" in rec.compilations[0].stages

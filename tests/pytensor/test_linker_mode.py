@@ -156,7 +156,7 @@ def test_nothing_leaks():
         with pytest.raises(RuntimeError):
             fn(np.ones(2), np.ones(3))
         with pytest.raises(NotImplementedError):
-            pytensor.function([x], pt.argmax(x), mode=mode)
+            pytensor.function([x], pt.owens_t(x, x), mode=mode)
         found["flag"] = torch._dynamo.config.capture_dynamic_output_shape_ops
         found["attributes"] = set(vars(pytensor.link.utils)) - before
         found["functors"] = mode.linker.gen_functors
@@ -242,8 +242,8 @@ def test_cuda(graph, backend):
 def test_cuda_with_fallback():
     a = pt.dmatrix("a")
     mode = eager(device="cuda:0", fallback=True)
-    fn = pytensor.function([a], pt.linalg.cholesky(a * 4) + 1, mode=mode)
-    assert fn(np.eye(2)).tolist() == [[3, 1], [1, 3]]
+    fn = pytensor.function([a], pt.owens_t(a * 0, a) * 8 + 1, mode=mode)
+    assert np.allclose(fn(np.eye(2)), [[2, 1], [1, 2]])
 
 
 def test_relink_keeps_shared_variables_and_starts_empty():

@@ -7,7 +7,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
-from linker_graphs import blockwise, build, checked, if_else, op_from_graph, rewritten
+from linker_graphs import blockwise, build, checked, op_from_graph, rewritten, uneven
 from pytensor.scalar import ScalarLoop, float64
 from pytensor.tensor.elemwise import Elemwise
 
@@ -84,11 +84,11 @@ def test_causes_and_guards_use_the_inputs_names(mode):
 
 
 def test_a_break_is_told_as_the_op_on_the_users_line(mode):
-    fn, calls = build(if_else, mode)
+    fn, calls = build(uneven, mode)
     with inspector.record() as rec:
         fn(*calls[0])
     (site,) = rec.breaks
-    assert (site.kind, site.culprit, site.function) == ("data_branch", "IfElse", "if_else")
+    assert (site.kind, site.culprit, site.function) == ("data_branch", "IfElse", "uneven")
     assert "IfElse" in site.reason and "ifelse(c > 0" in site.location.code
 
 

@@ -145,7 +145,7 @@ def test_the_jit_table_tells_objects_apart():
 def split_function():
     x = pt.dmatrix("x")
     before = pt.exp(x)
-    factor = pt.linalg.cholesky(before + 9 * np.eye(1))
+    factor = pt.owens_t(before, 9.0)
     after = pt.tanh(factor).sum()
     mode = inspector.mode(backend="aot_eager", fallback=True)
     return pytensor.function([x], after, mode=mode, name="split")

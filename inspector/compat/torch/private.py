@@ -13,6 +13,8 @@ __all__ = ["TorchDispatchMode", "no_torch_function", "pytree"]
 
 #: Reading a tensor needs this everywhere, so it cannot be a feature that turns off.
 no_torch_function = torch._C.DisableTorchFunction
+#: Our conversions of PyTensor's Ops call these, and dynamo must see the functions themselves.
+check_size, standard_gamma = torch._check, torch._standard_gamma
 
 # Observing dynamo.
 trace_log = Private("torch._logging._internal", "trace_log")

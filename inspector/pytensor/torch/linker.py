@@ -1,4 +1,4 @@
-"""Our PyTorch linker: PyTensor's conversions, under `torch.compile` with the user's options."""
+"""Our PyTorch linker: our conversions, under `torch.compile` with the user's options."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from pytensor.link.pytorch.linker import PytorchLinker
+from pytensor.tensor.random.type import RandomType
 
 from inspector.analysis.remedies.base import Remedy
 from inspector.analysis.remedies.others import AllowBreaks, AllowFallback, UseRealDevice
@@ -17,12 +18,11 @@ from inspector.pytensor.own_linker import OwnLinker
 from inspector.pytensor.source_map import Mark, Path, map_source
 from inspector.pytensor.torch import code as torch_code
 from inspector.pytensor.torch import stepping
-from inspector.pytensor.torch.tensors import to_array, to_tensor
+from inspector.pytensor.torch.conversions.base import conversion_of
+from inspector.pytensor.torch.tensors import to_array, to_generator, to_tensor
 
-# The sizes of these Ops' results follow from the sizes of their operands.
-_PLAIN_SHAPES = {"Elemwise", "DimShuffle", "CAReduce", "Dot", "BatchedDot", "DeepCopyOp"}
-_PLAIN_SHAPES |= {"Shape", "Shape_i", "MakeVector", "Join", "OpFromGraph", "Blockwise"}
-_PLAIN_SHAPES |= {"Softmax", "LogSoftmax", "Subtensor", "IncSubtensor", "CumOp", "SortOp"}
+# The sizes of these Ops' results depend on the values of their operands.
+_SIZED_BY_DATA = {"Nonzero", "Repeat"}
 
 
 @dataclass(frozen=True)
@@ -49,21 +49,21 @@ class Program:
         self._fgraph = fgraph
         self._build(fallbacks or {})
         if self.fallbacks and not options.fallback:
-            marks = failures.unconvertible(self._code.graph, torch_code.convert_alone) or {
+            marks = failures.unconvertible(self._code.graph, self._code.convert_alone) or {
                 (index,): Mark("failed", reason) for index, reason in self.fallbacks.items()
             }
             raise failures.conversion_error(
                 map_source(fgraph), marks, "PyTorch", AllowFallback(None)
             )
         self._sizes_from_data = _may_size_from_data(self._code.graph)
-        self._plain = options.device.type == "cpu" and not self._sizes_from_data
+        self._plain = self._code.takes_tensors and not self._sizes_from_data
 
     def _build(self, fallbacks: Mapping[int, str]) -> None:
         options = self.options
-        self._code = torch_code.Code(self._fgraph, options.device, fallbacks)
+        self._code = torch_code.Code(self._fgraph, options.device, fallbacks, not options.fallback)
         #: The nodes that run through `perform`, by index, each with the reason.
         self.fallbacks = self._code.fallbacks
-        self.fn = self._code.function
+        self.fn, self.draws = self._code.function, self._code.draws
         if options.backend is not None:
             self.fn = torch.compile(
                 self.fn,
@@ -73,7 +73,7 @@ class Program:
             )
 
     def tensors(self, inputs: Sequence[Any]) -> list[Any]:
-        return list(map(to_tensor, inputs, self._code.input_devices))
+        return [read(each) for read, each in zip(self._code.readers, inputs, strict=True)]
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         if self.on_trial:
@@ -88,6 +88,9 @@ class Program:
             outputs = self.fn(*map(to_tensor, inputs)) or ()
         else:
             outputs = self._run_with_care(inputs)
+        if self.draws:
+            pairs = zip(self._fgraph.outputs, outputs, strict=True)
+            outputs = [to_generator(v) if isinstance(o.type, RandomType) else v for o, v in pairs]
         try:
             return [each.numpy() for each in outputs]
         except (AttributeError, TypeError, RuntimeError):
@@ -181,8 +184,8 @@ def _may_size_from_data(graph: Graph) -> bool:
         classes = graphs.op_classes(node)
         indexes = any(name.startswith("Advanced") for name in classes)
         masks = any(getattr(each.type, "dtype", "") == "bool" for each in node.inputs[1:])
-        scalar = "ScalarOp" in classes
-        if masks if indexes else not (scalar or classes & _PLAIN_SHAPES):
+        is_known = conversion_of(node.op) or "DeepCopyOp" in classes
+        if (indexes and masks) or classes & _SIZED_BY_DATA or not is_known:
             return True
     return False
 

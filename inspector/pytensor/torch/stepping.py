@@ -23,6 +23,10 @@ def _perform(step: Step) -> list[Any]:
     return reference.Perform(step.node)([to_array(each) for each in step.operands])
 
 
+def _gives_numbers(step: Step) -> bool:
+    return bool(getattr(step.functor, "gives_numbers", False))
+
+
 @contextmanager
 def _aside() -> Iterator[None]:
     """Keeps a run that the user did not ask for out of recordings, warnings and random state."""
@@ -81,6 +85,8 @@ def _compare(step: Step, expected: list[Any]) -> str:
     except Exception as error:
         return raises(error)
     values = not reference.has_arbitrary_values(step.node)
+    if _gives_numbers(step):
+        return reference.difference(np.array(step.results[0], expected[0].dtype), expected[0])
     return _malformed(step) or next(
         (
             problem
@@ -100,7 +106,7 @@ def _malformed(step: Step) -> str:
     if len(step.results) != len(step.node.outputs):
         return f"gives {len(step.results)} results instead of {len(step.node.outputs)}"
     for variable, result in zip(step.node.outputs, step.results, strict=True):
-        if reference.is_array(variable):
+        if reference.is_array(variable) and not _gives_numbers(step):
             if not isinstance(result, torch.Tensor | np.generic):
                 return f"gives a Python {type(result).__name__} instead of a tensor"
             if result.ndim != variable.type.ndim:
@@ -126,7 +132,7 @@ def find_fault(
                 return Fault((step.index,), problem, error, avoidable=True)
             for variable, result in zip(step.node.outputs, step.results, strict=True):
                 dtype = dtype_name(getattr(result, "dtype", ""))
-                if reference.is_array(variable) and dtype != variable.type.dtype:
+                if reference.is_array(variable) and dtype and dtype != variable.type.dtype:
                     note = f"gives {dtype} instead of {variable.type.dtype}"
                     mistyped[variable] = inherited or (step.index, note)
     # Every node runs eagerly, so it was the compiler that failed.

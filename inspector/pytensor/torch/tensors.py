@@ -1,5 +1,6 @@
 """NumPy values as torch tensors, and back."""
 
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -31,3 +32,20 @@ def to_array(value: Any) -> Any:
         return value.numpy(force=True)
     dtype = np.dtype(dtype_name(value.dtype))
     return np.broadcast_to(np.array(np.nan if dtype.kind in "fc" else 0, dtype), tuple(value.shape))
+
+
+def from_number(value: Any, dtype: Any, device: Any) -> Any:
+    """A size or a tuple of them, in a way that keeps a symbolic one symbolic."""
+    if not isinstance(value, tuple):
+        return torch.full((), value, dtype=dtype, device=device)
+    elements = [torch.full((), each, dtype=dtype, device=device) for each in value]
+    return torch.stack(elements) if elements else torch.zeros(0, dtype=dtype, device=device)
+
+
+def to_seed(generator: Any) -> Any:
+    """It stays on the CPU, where it is read. The generator does not advance."""
+    return torch.tensor(deepcopy(generator).integers(2**62))
+
+
+def to_generator(seed: Any) -> Any:
+    return np.random.default_rng(int(seed))
