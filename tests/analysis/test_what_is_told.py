@@ -9,6 +9,7 @@ from inspector.analysis.profiles import summary
 from inspector.model import Finding, Journal
 from inspector.views import markup
 from inspector.views.findings import findings_list
+from inspector.views.panels.diff import diff
 
 
 def test_a_break_quotes_a_whole_expression():
@@ -46,6 +47,14 @@ def test_a_module_that_moved_is_told_to_move_first():
         layer.to("meta")
         compiled(x.to("meta"))
     assert "Move the module to `meta` before its first call." in [f.fix for f in rec.findings]
+
+
+def test_a_diff_tells_of_another_backend():
+    with inspector.record() as rec:
+        for backend in ("eager", "aot_eager"):
+            torch.compile(lambda x: x + 1, backend=backend)(torch.ones(2))
+    told = "".join(map(markup.html, diff(*rec.compilations, "dynamo")["body"]))
+    assert "The backend went from <code>eager</code> to <code>aot_eager</code>" in told
 
 
 @pytest.mark.portable

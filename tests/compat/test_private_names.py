@@ -17,9 +17,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import inspector
 import inspector.compat
-from inspector.compat.torch import hits
+from inspector.compat.torch import configs, hits
 from inspector.observe import hub
 from inspector.observe.upstream import MissingUpstream, Private
+from inspector.rerun.fix.watcher import Watcher
 
 for module in pkgutil.walk_packages(inspector.compat.__path__, "inspector.compat."):
     importlib.import_module(module.name)
@@ -208,6 +209,19 @@ def profile():
     return inspector.profile(compiled, X)
 
 
+def fresh():
+    with inspector.record(fresh=True) as rec:
+        torch.compile(lambda x: x + 1, backend="eager")(X)
+    return rec
+
+
+def watch_for_a_proof():
+    watcher = Watcher()
+    with configs.restored(), inspector.record(), watcher.watching():
+        torch.compile(lambda x: x + 1, backend="eager")(X.clone().requires_grad_())
+    return watcher.fault
+
+
 def record_profile():
     with inspector.record(profile=True) as rec:
         assert torch.compile(lambda x: x + 1)(X).sum() == 8
@@ -249,6 +263,7 @@ RECORDINGS += [
     record_jax,
 ]
 TOOLS = [trace, jit, check, predict, functional_op, compare_in_pytensor, profile]
+TOOLS += [fresh, watch_for_a_proof]
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from inspector.analysis.units import counted
 from inspector.errors import InspectorError
 from inspector.model import Attempt, Proof, Repair
 from inspector.rerun.fix import transcript
-from inspector.rerun.fix.edits.base import Project
+from inspector.rerun.fix.edits.base import LineEdit, Project
 from inspector.rerun.fix.runs import Candidate, Run
 
 MOST_RUNS = 30
@@ -17,6 +17,10 @@ MOST_RUNS = 30
 _LOOKAHEAD = 3
 # Times from separate runs differ by this much for no reason.
 _NOISE = 1.25
+
+
+#: An edit in words, what it is meant to mend, and the number of the way in which it is made.
+_Variant = tuple[str, tuple[str, ...], int]
 
 
 class Unprovable(InspectorError):
@@ -70,9 +74,8 @@ class Search:
     runs: int = 0
     _references: dict[object, _Reference] = field(default_factory=dict)
     _tried: dict[object, Run] = field(default_factory=dict)
-    #: By an edit and the number of its variant.
-    _rejected: dict[tuple[str, int], Attempt] = field(default_factory=dict)
-    _harmful: set[tuple[str, int]] = field(default_factory=set)
+    _rejected: dict[_Variant, Attempt] = field(default_factory=dict)
+    _harmful: set[_Variant] = field(default_factory=set)
 
     def repair(self, first: Run | None = None) -> tuple[Repair, Project, Run]:
         """The outcome without its patch, the edited source, and the unedited program's run."""
@@ -144,11 +147,13 @@ class Search:
                 return found
         return None
 
-    def _variants(self, base: _Version) -> Iterator[tuple[tuple[str, int], Candidate, Project]]:
+    def _variants(self, base: _Version) -> Iterator[tuple[_Variant, Candidate, Project]]:
         for candidate in base.run.candidates:
             for index, project in enumerate(candidate.edit.apply(base.project)):
-                key = str(candidate.edit), index
-                is_repeat = any(each.edit == key[0] for each in base.edits)
+                key = str(candidate.edit), candidate.subjects, index
+                # Two lines may read alike, but the same argument is never wrapped twice.
+                is_repeat = any((each.edit, each.subjects) == key[:2] for each in base.edits)
+                is_repeat = is_repeat and not isinstance(candidate.edit, LineEdit)
                 if not (key in self._harmful or is_repeat or project.texts == base.project.texts):
                     yield key, candidate, project
 

@@ -40,6 +40,8 @@ def diff(before: Compilation, after: Compilation, stage: str) -> dict[str, objec
     first = "dynamo" if "dynamo" in stages else next(iter(stages), "")
     stage = stage if stage in stages else first
     parts = []
+    if before.backend != after.backend and before.backend and after.backend:
+        parts.append(message(f"The backend went from `{before.backend}` to `{after.backend}`."))
     if dropped := [each.id for each in (before, after) if each.dropped]:
         parts.append(message(f"`{dropped[0]}` cannot be compared. {DROPPED}"))
     else:
