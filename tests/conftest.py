@@ -72,6 +72,7 @@ def facts():
             "compilations": [_fields(c) | _fields(c._build()[0]) for c in journal.compilations],
             "rest": _plain([journal.breaks, journal.limits, journal.reported, journal.notes]),
             "problems": _plain([journal.skips, journal.hazards, journal.profiles]),
+            "fixes": _plain([journal.repair, journal.began]),
             "origin": journal.origin,
             "environment": {k: v for k, v in journal.environment.items() if k != "rank"},
         }

@@ -245,10 +245,10 @@ def functional_op():
 
 
 def compare_in_pytensor():
-    left, right = pt.vector(), pt.vector()
+    left, right, stack = pt.vector(), pt.vector(), pt.tensor3()
     fn = pytensor.function(
-        [left, right],
-        [pt.eq(left, right), pt.linalg.det(pt.stack([pt.outer(left, right)] * 2))],
+        [left, right, stack],
+        [pt.eq(left, right), pt.linalg.cholesky(stack)],
         mode=inspector.mode(),
     )
     return inspector.peek(fn)

@@ -8,7 +8,7 @@ from pytensor.link.pytorch.dispatch import pytorch_funcify
 from pytensor.scalar import ScalarOp
 
 from inspector.pytensor.torch.conversions import elementwise
-from inspector.pytensor.torch.conversions.base import CONVERSIONS
+from inspector.pytensor.torch.conversions.base import CONVERSIONS, is_pytensors
 
 MANUAL = Path(__file__).parents[2] / "docs" / "pytensor.md"
 
@@ -26,7 +26,8 @@ def test_the_manual_names_every_op_that_is_left():
     pytest.importorskip("jax")
     from pytensor.link.jax.dispatch import jax_funcify
 
-    kinds = [k for k in jax_funcify.registry if issubclass(k, Op) and "JAX" not in k.__name__]
+    kinds = [k for k in jax_funcify.registry if issubclass(k, Op) and is_pytensors(k)]
+    kinds = [kind for kind in kinds if "JAX" not in kind.__name__]
     table = {kind.__name__: converter(kind) for kind in kinds}
     left = sorted(name for name, how in table.items() if how == "none")
     print(*(f"{name:24}{how}" for name, how in sorted(table.items())), sep="\n")

@@ -156,7 +156,7 @@ def test_check_finds_a_conversion_that_loses_precision(ours):
     fn = pytensor.function([k, x], pt.exp(x) * share, mode=eager() if ours else "PYTORCH")
     result = inspector.check(fn, [1, 2, 4], kwargs={"x": np.ones(3)})
     assert (result.ok, result.stage, result.node.op) == (False, "funcified", op)
-    assert result.node.location.code.startswith("share = ")
+    assert ("Apply(self" if ours else "k / (k + 3)") in result.node.location.code
     assert "float32" in result.message and failed(result.graph) == [op]
     assert bool(result.notes) != ours
 

@@ -22,6 +22,7 @@ from inspector.model import (
     Limit,
     Outcome,
     Profile,
+    Repair,
     Skip,
 )
 from inspector.model.compilation import Detail
@@ -85,6 +86,7 @@ def invent_record(rng, kind, pool, depth=0):
 
 def invent_recording(rng):
     journal = Journal(origin=rng.choice(["live", "peek", "log"]))
+    journal.repair, journal.began = invent_record(rng, Repair, []), rng.random()
     for number in range(rng.randint(1, 4)):
         compilation = invent_record(rng, Compilation, [])
         compilation.id, compilation.dropped = f"{number}/0", False
@@ -149,7 +151,7 @@ def test_every_field_of_every_record_is_in_the_round_trip():
     """`invent` and `facts` go by type hints, and so see new fields, except those of a journal."""
     assert {each.name for each in dataclasses.fields(Journal)} == {
         *("calls", "compilations", "breaks", "limits", "reported", "notes"),
-        *("skips", "hazards", "profiles", "origin", "environment"),
+        *("skips", "hazards", "profiles", "origin", "environment", "repair", "began"),
         # These are about the recording itself, and not the program.
         *("compiling", "live", "raised", "samples"),
     }

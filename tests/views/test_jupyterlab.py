@@ -226,7 +226,7 @@ def test_a_profile_that_comes_later_shades_the_open_panes(lab):
     lab.run(
         "from inspector import Profile, Timing, last\n"
         "ids = [each.id for each in last().compilations]\n"
-        "at = last().compilations[0].stages['aten'].node('tanh').location\n"
+        "at = last().compilations[-1].stages['aten'].node('tanh').location\n"
         "spent = [Timing('tanh', at, 0.25, compilation=each, stage='aten') for each in ids]\n"
         "timed = Profile('f', 1.0, kernels=spent, lines=spent, compilations=ids)\n"
         "last()._journal.profiles = [timed]\n"
@@ -251,18 +251,6 @@ def test_tabs_open_and_say_that_they_wait_while_the_kernel_is_busy(lab):
         expect(cell.get_by_role("tabpanel")).to_have_text("Waiting for the kernel…", timeout=15_000)
 
 
-def test_a_saved_notebook_shows_totals_findings_and_a_picture_without_its_kernel(lab, main):
-    lab.command("docmanager:save")
-    lab.page.evaluate("() => window.jupyterapp.serviceManager.sessions.shutdownAll()")
-    lab.page.reload()
-    still = lab.page.locator(".ci-root", has_text="5 calls")
-    expect(still.locator(".ci-finding").first).to_contain_text("signal")
-    expect(still.locator("img")).to_be_visible()
-    assert still.locator("img").evaluate("image => image.naturalWidth") > 0
-    expect(lab.page.get_by_text("model not found").first).to_be_hidden()
-    expect(lab.page.locator(".ci-root", has_text="501 calls")).to_be_visible()
-
-
 def test_a_proven_fix_shows_its_diff_and_its_button_adds_a_cell_that_works(lab):
     lab.run(
         "@torch.compile(backend='eager')\ndef clip(x):\n    if x.sum() > 1:  # <b>long</b>\n"
@@ -282,3 +270,15 @@ def test_a_proven_fix_shows_its_diff_and_its_button_adds_a_cell_that_works(lab):
     lab.command("notebook:run-cell")
     totals = lab.finish(cells.nth(count)).locator(".ci-dashboard .ci-totals")
     expect(totals).to_contain_text(re.compile("1 hit.*1 compile"))
+
+
+def test_a_saved_notebook_shows_totals_findings_and_a_picture_without_its_kernel(lab, main):
+    lab.command("docmanager:save")
+    lab.page.evaluate("() => window.jupyterapp.serviceManager.sessions.shutdownAll()")
+    lab.page.reload()
+    still = lab.page.locator(".ci-root", has_text="5 calls")
+    expect(still.locator(".ci-finding").first).to_contain_text("signal")
+    expect(still.locator("img")).to_be_visible()
+    assert still.locator("img").evaluate("image => image.naturalWidth") > 0
+    expect(lab.page.get_by_text("model not found").first).to_be_hidden()
+    expect(lab.page.locator(".ci-root", has_text="501 calls")).to_be_visible()
