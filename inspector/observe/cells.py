@@ -31,9 +31,7 @@ def cell_number(file: str) -> int | None:
 
 def earlier(file: str) -> list[str]:
     """The files of the other cells, in the order in which they last ran."""
-    # IPython keeps a cell in linecache with no time of change, so that it is never dropped.
-    kept = [name for name, entry in list(linecache.cache.items()) if entry[1:2] == (None,)]
-    numbers = {name: cell_number(name) for name in kept if name != file}
+    numbers = {name: cell_number(name) for name in list(linecache.cache) if name != file}
     return sorted((n for n in numbers if numbers[n] is not None), key=lambda n: numbers[n] or 0)
 
 

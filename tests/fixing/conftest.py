@@ -1,3 +1,4 @@
+import linecache
 from textwrap import dedent
 
 import pytest
@@ -31,6 +32,10 @@ def notebook(shell, monkeypatch):
     monkeypatch.setattr(steady, "_SECONDS", 0.001)
     monkeypatch.setattr(inspector.Recording, "_ipython_display_", lambda self: None)
     monkeypatch.setattr("inspector.magics._progress", lambda: lambda text: None)
+    # IPython 7 knows a cell by its name alone, and so would take other tests' cells for its own.
+    for cache in (linecache.cache, getattr(linecache, "_ipython_cache", {})):
+        for name in [each for each in cache if each.startswith("<ipython-input-")]:
+            del cache[name]
     with configs.restored():
         notebook = Notebook(shell)
         notebook.run(START)
