@@ -182,9 +182,9 @@ LINALG = {
     "triangular": lambda: [
         linalg.solve_triangular(a, z, lower=True),
         linalg.solve_triangular(stack, m),
-        linalg.cho_solve((a, True), m),
     ],
     "unit diagonal": lambda: linalg.solve_triangular(a, m, unit_diagonal=True),
+    "by a factor": lambda: [linalg.cho_solve((a, lower), m) for lower in (True, False)],
     "determinants": lambda: [linalg.det(stack), *linalg.slogdet(-a)],
     "inverses": lambda: [linalg.inv(stack), linalg.pinv(m), linalg.matrix_power(a, 3)],
     "eigh": lambda: [*eigen(*linalg.eigh(a + a.T)), linalg.eigvalsh(a + a.T, stack[0])],
