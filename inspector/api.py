@@ -1,6 +1,6 @@
 """The public functions that take any compiled thing."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -26,12 +26,20 @@ def check(fn: Any, /, *args: object, kwargs: Mapping[str, object] | None = None)
 
 
 def profile(
-    fn: Any, /, *args: object, kwargs: Mapping[str, object] | None = None, backward: bool = False
+    fn: Any,
+    /,
+    *args: object,
+    kwargs: Mapping[str, object] | None = None,
+    backward: bool = False,
+    backends: Iterable[str] | None = None,
 ) -> Recording:
-    """Compiles if need be, and measures time and memory beside eager. The state is put back."""
+    """Compiles if need be, and measures time and memory beside eager. The state is put back.
+
+    A PyTensor function is also built on `backends`, which are all that are installed by default.
+    """
     from inspector.rerun.profile.measuring import measure
 
-    with adapter_for(fn).trials(args, dict(kwargs or {}), backward) as trials:
+    with adapter_for(fn).trials(args, dict(kwargs or {}), backward, backends) as trials:
         return Recording(measure(trials, partial(observed, profile=True), backward))
 
 

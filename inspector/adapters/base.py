@@ -1,7 +1,7 @@
 """What the public functions can ask of a thing, and finding the adapter that answers."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from importlib import import_module
 from pathlib import Path
@@ -13,6 +13,7 @@ from inspector.model import Check, Forecast, Journal
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
+Backends = Iterable[str] | None
 
 _COMPILED = "a function or module from torch.compile, a PyTensor function, or a function from jit"
 _VIEWABLE = "a compiled function or module, a PyTensor function or variable, an op or a recording"
@@ -44,10 +45,14 @@ class Adapter:
 
         return check(self.thing, args, kwargs)
 
-    def trials(self, args: Args, kwargs: Kwargs, backward: bool) -> AbstractContextManager[Any]:
+    def trials(
+        self, args: Args, kwargs: Kwargs, backward: bool, backends: Backends
+    ) -> AbstractContextManager[Any]:
         """The calls that `profile` times."""
         from inspector.rerun.profile.trials import of_torch
 
+        if backends is not None:
+            raise InspectorError("`backends` is for a PyTensor function or a PyMC model.")
         return of_torch(self.thing, args, kwargs, backward)
 
     def view(self) -> object:

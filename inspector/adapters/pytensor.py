@@ -5,15 +5,16 @@ from importlib import import_module
 from typing import Any
 
 from pytensor.graph.basic import Constant, Variable
-from pytensor.graph.traversal import graph_inputs, io_toposort
+from pytensor.graph.traversal import graph_inputs
 
-from inspector.adapters.base import Adapter, Args, Kwargs
+from inspector.adapters.base import Adapter, Args, Backends, Kwargs
 from inspector.errors import InspectorError
 from inspector.model import Cause, CauseKind, Check, Forecast, Journal, Stage
 from inspector.observe import sources
 from inspector.pytensor import check, functions, reporting
 from inspector.pytensor.graph_to_stage import GraphStage
 from inspector.pytensor.graphs import Graph
+from inspector.pytensor.native import entries
 from inspector.pytensor.translation import Translator
 
 
@@ -28,8 +29,7 @@ class Variables(Adapter):
     def view(self) -> Stage:
         outputs = list(self.thing) if isinstance(self.thing, list | tuple) else [self.thing]
         inputs = [each for each in graph_inputs(outputs) if not isinstance(each, Constant)]
-        graph = Graph(inputs, outputs, list(io_toposort(inputs, outputs)))
-        stage = GraphStage("pytensor", graph).stage
+        stage = GraphStage("pytensor", Graph.between(inputs, outputs)).stage
         stage.sources = sources.read({node.location.file for node in stage.nodes if node.location})
         return stage
 
@@ -39,10 +39,10 @@ class Function(Adapter):
 
     def peek(self) -> Journal:
         """With nothing compiled, the function still holds PyTensor's stages."""
-        fn = self.thing
-        journal = _peek_torch(fn) if functions.target(fn) == "torch" else _peek_jax(fn)
+        fn, target = self.thing, functions.target_of(self.thing.maker.linker)
+        journal = {"torch": _peek_torch, "jax": _peek_jax, None: entries.peek}[target](fn)
         name, source_map = functions.name(fn), functions.source_map(fn)
-        failure = getattr(fn.vm.jit_fn, "failure", {})
+        failure = getattr(fn.vm.jit_fn, "failure", {}) if target else {}
         marks = {**functions.fallbacks(fn), **failure}
         for compilation in journal.compilations if failure else ():
             source_map.mark(compilation, failure)
@@ -57,22 +57,26 @@ class Function(Adapter):
     view = peek
 
     def forecast(self, args: Args, kwargs: Kwargs) -> Forecast:
-        fn = self.thing
-        if functions.target(fn) == "torch":
-            return _predict_torch(fn, functions.bind(fn, args, kwargs))
-        return Forecast.of(_predict_jax(fn, functions.bind(fn, args, kwargs)))
+        fn, target = self.thing, functions.target_of(self.thing.maker.linker)
+        inputs = functions.bind(fn, args, kwargs)
+        if target == "torch":
+            return _predict_torch(fn, inputs)
+        return Forecast.of((_predict_jax if target else entries.forecast)(fn, inputs))
 
-    def trials(self, args: Args, kwargs: Kwargs, backward: bool) -> AbstractContextManager[Any]:
+    def trials(
+        self, args: Args, kwargs: Kwargs, backward: bool, backends: Backends
+    ) -> AbstractContextManager[Any]:
         from inspector.pytensor.trials import of_function
 
         if backward:
             raise InspectorError(
                 "A PyTensor function has no backward pass. Add `pytensor.grad` to its outputs."
             )
-        return nullcontext(of_function(self.thing, args, kwargs))
+        return nullcontext(of_function(self.thing, args, kwargs, backends))
 
     def check(self, args: Args, kwargs: Kwargs) -> Check:
-        linker = import_module(f"inspector.pytensor.{functions.target(self.thing)}.check")
+        package = functions.target_of(self.thing.maker.linker) or "native"
+        linker = import_module(f"inspector.pytensor.{package}.check")
         return check.check(
             self.thing, functions.bind(self.thing, args, kwargs), linker.stage_runners
         )

@@ -8,6 +8,7 @@ OVERHEADS = {
     Overhead.BETWEEN: "code that graph breaks leave uncompiled",
     Overhead.AUTOGRAD: "autograd's engine",
     Overhead.UNTIMED: "calls with no timed kernels",
+    Overhead.FUNCTION: "PyTensor's work around the graph",
     Overhead.OTHER: "other work",
 }
 _TIMES = [("s", 1.0), ("ms", 1e-3), ("µs", 1e-6)]

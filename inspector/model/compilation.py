@@ -13,7 +13,7 @@ from inspector.model.source import Location
 
 # Any other stage stays behind the one that it was added after.
 _USUAL_ORDER = (
-    *("pytensor", "rewritten", "funcified", "jaxpr", "stablehlo", "traced", "dynamo", "aten"),
+    *("pytensor", "rewritten", "funcified", "c", "jaxpr", "stablehlo", "traced", "dynamo", "aten"),
     *("backward", "inductor", "kernels", "backward_inductor", "backward_kernels"),
 )
 

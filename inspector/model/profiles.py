@@ -35,6 +35,8 @@ class Overhead(StrEnum):
     AUTOGRAD = "autograd"
     #: Calls that ran a graph with no kernels to time, or none at all.
     UNTIMED = "untimed"
+    #: PyTensor's checks of the arguments, and its way into the graph and out.
+    FUNCTION = "function"
     OTHER = "other"
 
 
@@ -51,6 +53,26 @@ class Allocation:
     location: Location | None
     bytes: int
     count: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Backend:
+    """A PyTensor graph on one backend."""
+
+    name: str
+    #: What to pass as `mode`, as code.
+    mode: str
+    #: Rewriting, linking, and what the first call takes beyond a later one.
+    compile_seconds: float | None = None
+    seconds: float | None = None
+    #: Whether its results are those of the Python backend.
+    agrees: bool | None = None
+    #: Why it could not run, or how its results differ.
+    problem: str = ""
+    #: The first and the last number of calls at which it is the quickest, compile included.
+    wins: tuple[int, int | None] | None = None
+    #: True for the one that the function is on.
+    in_use: bool = False
 
 
 @dataclass(slots=True)
@@ -88,6 +110,9 @@ class Profile:
     rank: int | None = None
     #: What is missing, and why.
     note: str = ""
+    #: For a PyTensor function.
+    ops: list[Timing] = field(default_factory=list)
+    backends: list[Backend] = field(default_factory=list)
 
     @property
     def is_tie(self) -> bool:

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import pytensor
-from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.type import RandomType
 
@@ -20,7 +19,7 @@ from inspector.errors import InspectorError
 from inspector.model import Check
 from inspector.observe import hub
 from inspector.observe.values import error_text
-from inspector.pytensor import failures, functions, history, reference
+from inspector.pytensor import failures, functions, history, rebuild, reference
 from inspector.pytensor.functions import Function
 from inspector.pytensor.graphs import Graph, Variable
 from inspector.pytensor.source_map import Mark, Path, told
@@ -28,6 +27,8 @@ from inspector.rerun.check.stages import Checker, NotCompared
 
 # Errors add up along a graph, so its outputs get more room than one node does.
 SLACK = 10
+
+_DRAWS = {"torch": "Torch draws", "jax": "JAX draws", None: "Numba may draw"}
 
 Culprit = tuple[Path, str]
 
@@ -61,12 +62,15 @@ class _PyTensorChecker(Checker):
     ) -> None:
         super().__init__()
         self.fn, self.inputs, self.name = fn, inputs, functions.name(fn)
-        self.on_torch = functions.target_of(fn.maker.linker) == "torch"
+        self.target = functions.target_of(fn.maker.linker)
+        self.on_torch = self.target == "torch"
         self.rewritten = Graph.of(fn.maker.fgraph)
         self.past = history.of(fn.maker.fgraph)
         self.plain_inputs = inputs
         self.random: set[Variable] = set()
-        if not self.on_torch or getattr(fn.vm.jit_fn, "draws", False):
+        if hasattr(fn.vm, "jit_fn") and (
+            not self.on_torch or getattr(fn.vm.jit_fn, "draws", False)
+        ):
             self._allow_other_draws()
         rewrites = StageRunner(
             "rewritten",
@@ -98,9 +102,8 @@ class _PyTensorChecker(Checker):
                 for variable, value in zip(self.rewritten.inputs, self.inputs, strict=True)
             ]
             self.notes.append(
-                f"{'Torch' if self.on_torch else 'JAX'} draws other random numbers than NumPy, so "
-                "results that depend on a draw "
-                "are compared in shape and dtype only."
+                f"{_DRAWS[self.target]} other random numbers than NumPy, so "
+                "results that depend on a draw are compared in shape and dtype only."
             )
 
     def stages(self) -> Iterable[str]:
@@ -126,7 +129,7 @@ class _PyTensorChecker(Checker):
         source_map = functions.source_map(self.fn)
         culprit = self.runners[stage].blame(deepcopy(self.inputs))
         marks = {culprit[0]: Mark("failed", culprit[1])} if culprit else {}
-        shown = "rewritten" if stage == "rewritten" else "funcified"
+        shown = "funcified" if stage != "rewritten" and self.target else "rewritten"
         graph = result.graph = source_map.marked(marks)[shown]
         if culprit:
             names = [e.name if shown == "rewritten" else e.origins[0][1] for e in graph.nodes]
@@ -182,17 +185,7 @@ class _PyTensorChecker(Checker):
 
 
 def _fast_compile(graph: Graph, values: list[Any], rewrite: bool = True) -> list[Any]:
-    """Shared variables become plain inputs, so that none is read or updated."""
-    inputs = [each.type() for each in graph.inputs]
-    outputs = clone_replace(graph.outputs, dict(zip(graph.inputs, inputs, strict=True)))
     mode = pytensor.compile.mode.get_mode("FAST_COMPILE")
-    # An OpFromGraph links its inner graph with the default mode.
+    chosen = mode if rewrite else mode.excluding("canonicalize", "stabilize", "specialize")
     with pytensor.config.change_flags(mode=mode):
-        function = pytensor.function(
-            inputs,
-            outputs,
-            mode=mode if rewrite else mode.excluding("canonicalize", "stabilize", "specialize"),
-            on_unused_input="ignore",
-            accept_inplace=True,
-        )
-        return list(function(*values))
+        return list(rebuild.build(graph, chosen)(*values))

@@ -4,18 +4,20 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 from pytensor.link.jax.linker import JAXLinker
 from pytensor.link.pytorch.linker import PytorchLinker
 
-from inspector.compat.pytensor import function_class
+from inspector.compat.pytensor import function_class, purpose, wrapped_function
 from inspector.errors import InspectorError
 from inspector.observe import sources
 from inspector.observe.values import error_text
-from inspector.pytensor import generated
+from inspector.pytensor import generated, native_stages
 from inspector.pytensor.graph_to_stage import input_labels
+from inspector.pytensor.graphs import is_users
 from inspector.pytensor.own_linker import OwnLinker
 from inspector.pytensor.source_map import Mark, Path, SourceMap, map_source
 
@@ -24,6 +26,7 @@ Target = Literal["torch", "jax"]
 
 # A Function cannot be referred to weakly, but its `vm` and its generated function can.
 _names: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+_purposes: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 _source_maps: WeakKeyDictionary[Any, SourceMap] = WeakKeyDictionary()
 
 
@@ -58,13 +61,26 @@ def labels(fn: Function) -> list[str]:
 
 
 def name(fn: Function) -> str:
-    """Its `name=`; else the global variable that holds it; else a name made of its inputs."""
+    """Its `name=`; else the global variable that holds it; else its purpose or its inputs."""
     if given := given_name(fn):
         return given
     if fn.vm not in _names:
-        explicit = [spec.variable for spec in fn.maker.inputs if not spec.implicit]
-        _names[fn.vm] = _variable_holding(fn) or nameless(explicit)
+        _names[fn.vm] = _variable_holding(fn) or name_at_build(fn)
     return _names[fn.vm]
+
+
+def name_at_build(fn: Function) -> str:
+    """No variable holds a function yet when it is built."""
+    explicit = [spec.variable for spec in fn.maker.inputs if not spec.implicit]
+    return given_name(fn) or _purposes.get(fn.vm) or nameless(explicit)
+
+
+def note_purpose(fn: Function) -> None:
+    """Names a function that PyMC is building after what PyMC wants it for."""
+    frames = takewhile(
+        lambda f: not is_users(f.f_code.co_filename), sources.frames(sys._getframe())
+    )
+    _purposes[fn.vm] = next(filter(None, map(purpose, frames)), "")
 
 
 def given_name(function_or_maker: Any) -> str:
@@ -80,11 +96,11 @@ def nameless(inputs: Sequence[Any]) -> str:
 
 def _variable_holding(fn: Function) -> str | None:
     callers = sources.frames(sys._getframe(1))
-    ours = "inspector", "pytensor"
+    ours = "inspector", "pytensor", "pymc"
     frame = next((f for f in callers if not sources.in_package(f.f_code.co_filename, *ours)), None)
     for namespace in (frame.f_globals if frame else {}, vars(sys.modules["__main__"])):
         for key, value in list(namespace.items()):
-            if value is fn and not key.startswith("_"):
+            if not key.startswith("_") and (value is fn or wrapped_function(value) is fn):
                 return key
     return None
 
@@ -99,6 +115,10 @@ def source_function(fn: Function) -> Any:
 
 
 def source_map(fn: Function) -> SourceMap:
+    if target_of(fn.maker.linker) is None:
+        if fn.vm not in _source_maps:
+            _source_maps[fn.vm] = native_stages.read(fn, labels(fn))
+        return _source_maps[fn.vm]
     function = source_function(fn)
     if function not in _source_maps:
         _source_maps[function] = map_source(fn.maker.fgraph, function, labels(fn))
@@ -107,7 +127,7 @@ def source_map(fn: Function) -> SourceMap:
 
 def fallbacks(fn: Function) -> dict[Path, Mark]:
     """The nodes that run through their `perform`."""
-    reasons = getattr(fn.vm.jit_fn, "fallbacks", {})
+    reasons = getattr(getattr(fn.vm, "jit_fn", None), "fallbacks", {})
     return {(index,): Mark("fallback", reason) for index, reason in reasons.items()}
 
 

@@ -114,6 +114,7 @@ class GraphStage:
         operands = [self._operand(variable, scope, module) for variable in apply.inputs]
         op, options = graphs.op_name(apply), graphs.op_options(apply)
         label = next((each.name for each in apply.outputs if each.name), "")
+        label = label or graphs.model_variable(apply.outputs[0])
         inner = graphs.inner_graph(apply)
         wanted = options if inner and options.isidentifier() else graphs.snake_case(op)
         node = Node(

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from pytensor.graph.basic import Constant
 from pytensor.graph.op import HasInnerGraph
+from pytensor.graph.traversal import io_toposort
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
 
@@ -22,6 +23,13 @@ from inspector.observe.values import describe, shorten
 # PyTensor's classes differ between the supported versions, so they go untyped here.
 Apply = Any
 Variable = Any
+
+#: A frame of a variable's trace: its file, line, function and code.
+Frame = tuple[str, int, str, str | None]
+#: The user's frame and the model variable that a derived variable is for.
+Origin = tuple[Frame | None, str]
+#: The attribute of a variable's tag that holds its `Origin`.
+ORIGIN = "derived_from"
 
 _RUNNERS = ("pytensor", "inspector", "numpy", "IPython", "ipykernel", "_pytest", "pluggy")
 
@@ -37,6 +45,10 @@ class Graph:
     @classmethod
     def of(cls, fgraph: Any) -> "Graph":
         return cls(list(fgraph.inputs), list(fgraph.outputs), list(fgraph.toposort()))
+
+    @classmethod
+    def between(cls, inputs: list[Variable], outputs: list[Variable]) -> "Graph":
+        return cls(inputs, outputs, list(io_toposort(inputs, outputs)))
 
 
 def core_op(node: Apply) -> Any:
@@ -129,19 +141,42 @@ def expression(variable: Variable, numbers: Set[Any], depth: int = 3) -> str:
     return f"{op_name(node)}({', '.join(operands + ['…'] * (len(node.inputs) > 4))})"
 
 
-def written_at(variable: Variable) -> Location | None:
-    """The user's line that made a variable; failing that, a line of a library such as PyMC."""
+def _best_frame(variable: Variable) -> Frame | None:
+    if origin := getattr(variable.tag, ORIGIN, None):
+        return origin[0]  # type: ignore[no-any-return]
     traces = getattr(variable.tag, "trace", None) or ()
     frames = [frame for trace in traces if isinstance(trace, list) for frame in reversed(trace)]
     best = min(frames, key=lambda frame: _distance(frame[0]), default=None)
-    if best is None or _distance(best[0]) == 2:
+    return None if best is None or _distance(best[0]) == 2 else best
+
+
+def users_frame(variable: Variable) -> Frame | None:
+    best = _best_frame(variable)
+    return best if best and is_users(best[0]) else None
+
+
+def is_users(file: str) -> bool:
+    return _distance(file) == 0
+
+
+def written_at(variable: Variable) -> Location | None:
+    """The user's line that made a variable; failing that, a line of a library such as PyMC."""
+    if (best := _best_frame(variable)) is None:
         return None
     file, line, _, code = best
     return Location(file, line, code or "", cells.cell_number(file))
 
 
+def model_variable(variable: Variable) -> str:
+    """The name of the random variable whose log-density or gradient this is a part of."""
+    return str(getattr(variable.tag, ORIGIN, (None, ""))[1])
+
+
 def node_written_at(node: Apply) -> Location | None:
-    return next(filter(None, map(written_at, node.outputs)), None)
+    found = next(filter(None, map(written_at, node.outputs)), None)
+    # The sum of one term of a model is work for that term's line.
+    is_of_term = len(node.inputs) == 1 and hasattr(node.outputs[0].tag, ORIGIN)
+    return found or (written_at(node.inputs[0]) if is_of_term else None)
 
 
 @cache

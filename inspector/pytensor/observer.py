@@ -1,5 +1,6 @@
-"""Records the builds and calls of PyTensor functions on the PyTorch and JAX linkers."""
+"""Records the builds and calls of PyTensor functions."""
 
+import time
 from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any
@@ -12,25 +13,32 @@ from inspector.analysis.remedies.base import Remedy
 from inspector.analysis.remedies.others import AllowFallback
 from inspector.compat import pytensor as private
 from inspector.model import Compilation
+from inspector.model.compilation import Span
 from inspector.observe import hub, sources
 from inspector.observe.patches import Patches
 from inspector.observe.values import error_text
-from inspector.pytensor import failures, functions, history, reporting
+from inspector.pytensor import failures, functions, history, lineage, reporting, samplers
 from inspector.pytensor.functions import Function
 from inspector.pytensor.graphs import Graph
+from inspector.pytensor.native import calls as native
 from inspector.pytensor.source_map import Mark, Path, map_source
 from inspector.pytensor.translation import Translator
 
 # By generated function: what shows its graph when torch compiled none of it.
 _uncompiled: WeakKeyDictionary[Any, Compilation] = WeakKeyDictionary()
+# By graph: when it was rewritten, until it is linked.
+_rewrites: WeakKeyDictionary[Any, Span] = WeakKeyDictionary()
 
 
 def install(patches: Patches) -> None:
     for journal in hub.journals:
         journal.environment["pytensor"] = str(pytensor_version)
+    lineage.install(patches)
+    native.install(patches)
+    patches.when_imported("pymc", lambda: samplers.install(patches))
     with hub.contained("Recording PyTensor calls"):
         patches.replace(private.call, _recording_calls)
-    with hub.contained("Recording failed PyTensor builds"):
+    with hub.contained("Recording PyTensor builds"):
         patches.replace(private.link, _recording_builds)
     with hub.contained("Following the rewrites of stock PyTensor modes"):
         maker, name = private.rewrite.locate()
@@ -45,10 +53,13 @@ def _following_rewrites(original: Callable[..., None]) -> Callable[..., None]:
     def prepare_fgraph(
         inputs: Any, outputs: Any, additional_outputs: Any, fgraph: Any, mode: Any, profile: Any
     ) -> None:
-        if hub.listening() and functions.target_of(mode.linker):
+        if hub.listening() and (functions.target_of(mode.linker) or native.is_outermost()):
             history.begin(fgraph)
+        started = time.time()
         try:
-            original(inputs, outputs, additional_outputs, fgraph, mode, profile)
+            with native.building():
+                original(inputs, outputs, additional_outputs, fgraph, mode, profile)
+            _rewrites[fgraph] = Span("rewrite", started, time.time() - started)
         finally:
             history.end(fgraph)
 
@@ -58,17 +69,25 @@ def _following_rewrites(original: Callable[..., None]) -> Callable[..., None]:
 def _recording_builds(original: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def create(maker: Any, *args: Any, **kwargs: Any) -> Any:
+        started = time.time()
         try:
-            fn = original(maker, *args, **kwargs)
+            with native.building() as c_compiles:
+                fn = original(maker, *args, **kwargs)
         except Exception as error:
             if hub.listening() and functions.target_of(maker.linker):
                 with hub.contained("Recording a failed PyTensor build"):
                     _failed_build(maker, error)
             raise
-        if hub.listening() and functions.target_of(maker.linker) == "jax":
-            with hub.contained("Noting copied random generators"):
-                if note := reporting.generator_note(fn):
+        link = Span("link", started, time.time() - started)
+        if hub.listening():
+            with hub.contained("Recording a PyTensor build"):
+                functions.note_purpose(fn)
+                target = functions.target_of(maker.linker)
+                if target == "jax" and (note := reporting.generator_note(fn)):
                     hub.note(note)
+                elif target is None and native.is_outermost():
+                    phases = filter(None, [_rewrites.pop(maker.fgraph, None), link])
+                    native.built(fn, list(phases), c_compiles)
         return fn
 
     return create
@@ -102,8 +121,10 @@ def _recording_calls(original: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def __call__(fn: Function, /, *args: Any, **kwargs: Any) -> Any:
         target = functions.target_of(fn.maker.linker)
-        if target is None or not hub.listening():
+        if not hub.listening() or (target is None and not native.is_outermost()):
             return original(fn, *args, **kwargs)
+        if target is None:
+            return native.call(original, fn, args, kwargs)
         if target == "jax":
             from inspector.pytensor.jax.calls import recorded
 

@@ -94,13 +94,18 @@ class SourceMap:
                     wanted["pytensor", source.name] = mark
         for name in self.stages.keys() & stages.keys():
             for node in stages[name].nodes:
-                key = node.origins[0] if name == "funcified" else (name, node.name)
+                key = node.origins[0] if name in ("funcified", "c") else (name, node.name)
                 if key in wanted:
                     node.mark, node.note = wanted[key].kind, wanted[key].note
 
 
-def map_source(fgraph: Any, function: Any = None, labels: Sequence[str] | None = None) -> SourceMap:
-    """Reads a rewritten graph, and the function generated from it if there is one."""
+def map_source(
+    fgraph: Any, function: Any = None, labels: Sequence[str] | None = None, inner: bool = True
+) -> SourceMap:
+    """Reads a rewritten graph, and the function generated from it if there is one.
+
+    With `inner`, the functions generated from inner graphs are read too.
+    """
     past = history.of(fgraph)
     graph_stage = GraphStage("rewritten", Graph.of(fgraph), labels, past.numbers if past else None)
     source_map = SourceMap(withheld=graph_stage.withheld)
@@ -113,7 +118,7 @@ def map_source(fgraph: Any, function: Any = None, labels: Sequence[str] | None =
     source_map.stages["rewritten"] = graph_stage.stage
     _number(graph_stage.converted, (), source_map.applies)
     if function is not None:
-        source_map.stages["funcified"] = _Funcified(source_map, graph_stage).read(function)
+        source_map.stages["funcified"] = _Funcified(source_map, graph_stage, inner).read(function)
     return source_map
 
 
@@ -131,8 +136,8 @@ def _number(converted: list[ApplyNode], above: Path, applies: dict[Path, Node]) 
 class _Funcified:
     """Mirrors each node of `rewritten` that generated code has a name for."""
 
-    def __init__(self, source_map: SourceMap, graph_stage: GraphStage) -> None:
-        self.source_map = source_map
+    def __init__(self, source_map: SourceMap, graph_stage: GraphStage, inner: bool) -> None:
+        self.source_map, self.reads_inner = source_map, inner
         self.graph_stage = graph_stage
         self.names = Names()
         self.text: list[str] = []
@@ -176,7 +181,7 @@ class _Funcified:
             if outermost:
                 self.source_map.variables.update(dict.fromkeys(statement.targets, mirror))
             callee = function.__globals__.get(statement.callee)
-            for inner in generated.inside(callee) if each.inner else ():
+            for inner in generated.inside(callee) if each.inner and self.reads_inner else ():
                 inner_listing = generated.Listing.of(inner)
                 arities = [len(one.arguments) for one in inner_listing.statements]
                 if arities == [len(one.operands) for one in each.inner]:

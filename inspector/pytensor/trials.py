@@ -1,52 +1,42 @@
 """A PyTensor function with and without its compiler, for `profile`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from copy import deepcopy
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+from tqdm.auto import tqdm
 
+from inspector.analysis.profiles.backends import with_wins
 from inspector.errors import InspectorError
+from inspector.model import Journal, Profile
 from inspector.observe import hub
 from inspector.observe.values import error_text
-from inspector.pytensor import functions
+from inspector.pytensor import backends, functions, history, node_times
 from inspector.pytensor.functions import Function
+from inspector.pytensor.native import timing
+from inspector.pytensor.native_stages import backend_of
 from inspector.rerun import random_state
 from inspector.rerun.profile.trials import Call, Trials
 
+_NOT_AS_WRITTEN = (
+    "It was built outside a recording, so its lines are rough, and the other backends were given "
+    "the graph as rewritten for this one."
+)
+_BY_NODE = "Eager is the Python backend. A fused node's time is shared by its Ops' usual costs."
 
-def of_function(fn: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trials:
-    """Eager is the same generated code, run by torch or by JAX one operation at a time."""
-    on_torch, name = functions.target(fn) == "torch", functions.name(fn)
-    functions.bind(fn, args, kwargs)
-    if on_torch:
-        import torch
 
-        uncompiled: Any = partial(torch.compiler.set_stance, "force_eager")
-    else:
-        import jax
-
-        uncompiled = jax.disable_jit
-
-    @contextmanager
-    def trial(mode: Callable[[], AbstractContextManager[Any]]) -> Iterator[Call]:
-        pairs = zip(fn.maker.inputs, fn.input_storage, strict=True)
-        updated = [cell.storage for spec, cell in pairs if spec.update is not None]
-        before = [cell[0] for cell in updated]
-        own_args, own_kwargs = deepcopy((args, kwargs))
-        try:
-            for cell in updated:
-                cell[0] = deepcopy(cell[0])
-            with random_state.restored(), mode():
-                yield lambda: _finished(fn(*own_args, **own_kwargs))
-        finally:
-            for cell, value in zip(updated, before, strict=True):
-                cell[0] = value
-
+def of_function(
+    fn: Function, args: Sequence[Any], kwargs: Mapping[str, Any], wanted: Iterable[str] | None
+) -> Trials:
+    subject = _Subject(fn, args, kwargs, backends.chosen(wanted))
+    name = functions.name(fn)
     try:
-        with hub.muted(), trial(uncompiled) as call:
+        with hub.muted(), subject.eager() as call:
             call()
     except Exception as error:
         reason = error_text(error, lines=3)
@@ -56,12 +46,115 @@ def of_function(fn: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     lines = {at: node.location for at, node in functions.source_map(fn).lines.items()}
     return Trials(
         name,
-        partial(trial, nullcontext),
-        partial(trial, uncompiled),
+        subject.compiled,
+        subject.eager,
         repeats=True,
         lines=lines,
-        uses_torch=on_torch,
+        uses_torch=subject.backend == "torch",
+        finish=subject.finish,
     )
+
+
+class _Subject:
+    def __init__(
+        self, fn: Function, args: Sequence[Any], kwargs: Mapping[str, Any], others: list[str]
+    ) -> None:
+        self.fn, self.arguments, self.others = fn, (args, kwargs), others
+        self.inputs = functions.bind(fn, args, kwargs)
+        self.backend = functions.target_of(fn.maker.linker) or backend_of(fn)
+
+    @cached_property
+    def task(self) -> backends.Task:
+        return backends.Task.of(self.fn, self.inputs)
+
+    @cached_property
+    def in_python(self) -> Call:
+        with warnings.catch_warnings(action="ignore"):
+            return self.task.built("python")
+
+    @contextmanager
+    def compiled(self) -> Iterator[Call]:
+        fn = self.fn
+        pairs = zip(fn.maker.inputs, fn.input_storage, strict=True)
+        updated = [cell.storage for spec, cell in pairs if spec.update is not None]
+        before = [cell[0] for cell in updated]
+        args, kwargs = deepcopy(self.arguments)
+        try:
+            for cell in updated:
+                cell[0] = deepcopy(cell[0])
+            with random_state.restored():
+                call = partial(fn, *args, **kwargs)
+                yield (lambda: _finished(call())) if self.backend == "jax" else call
+        finally:
+            for cell, value in zip(updated, before, strict=True):
+                cell[0] = value
+
+    @contextmanager
+    def eager(self) -> Iterator[Call]:
+        """Torch and JAX run the same generated code, one operation at a time."""
+        if self.backend not in ("torch", "jax"):
+            with random_state.restored():
+                yield self.in_python
+            return
+        with _uncompiled(self.backend), self.compiled() as call:
+            yield call
+
+    def finish(self, profile: Profile, journal: Journal) -> None:
+        notes = self._add_nodes(profile, journal)
+        self._add_backends(profile)
+        notes += [_NOT_AS_WRITTEN] * (history.of(self.fn.maker.fgraph) is None)
+        profile.note = " ".join(filter(None, notes))
+
+    def _add_nodes(self, profile: Profile, journal: Journal) -> list[str]:
+        source_map = functions.source_map(self.fn)
+        if self.backend == "torch":
+            node_times.add_from_kernels(
+                profile, source_map, {c.id: c for c in journal.compilations}
+            )
+            return [profile.note]
+        if self.backend == "jax":
+            from inspector.pytensor.jax.timing import by_node
+
+            node_times.add_eager(profile, source_map, by_node(self.fn, self.inputs))
+            return [profile.note, "Its lines and Ops are timed uncompiled."]
+        with self.compiled() as call, warnings.catch_warnings(action="ignore"):
+            timed = timing.by_node(self.fn, call, self.inputs)
+        if timed is None:
+            return ["Its linker gives no way to time single nodes."]
+        node_times.add_measured(profile, source_map, *timed)
+        return [_BY_NODE]
+
+    def _add_backends(self, profile: Profile) -> None:
+        expected = None
+        with suppress(Exception), random_state.restored():
+            expected = deepcopy(self.task.built("python")())
+        rows = []
+        for name in (bar := tqdm(self.others, delay=2, leave=False, disable=None)):
+            bar.set_description(f"Building on {name}", refresh=False)
+            with self.compiled() as call:
+                row = backends.measured(self.task, name, expected, (call, profile.seconds or 0.0))
+            if self._is_on(name) and row.compile_seconds is not None:
+                # Its own compile has filled the disk cache, so building it again is no fair test.
+                compiling = max(row.compile_seconds, profile.compile_seconds)
+                row = replace(row, compile_seconds=compiling, seconds=profile.seconds, in_use=True)
+            rows.append(row)
+        profile.backends = with_wins(rows)
+
+    def _is_on(self, backend: str) -> bool:
+        if self.backend != "torch":
+            return backend == self.backend
+        options = getattr(self.fn.maker.linker, "options", None)
+        return backend == "torch" and options is not None and options.backend == "inductor"
+
+
+def _uncompiled(backend: str) -> AbstractContextManager[Any]:
+    if backend == "jax":
+        import jax
+
+        return jax.disable_jit()  # type: ignore[no-any-return]
+    import torch
+
+    return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
 
 
 def _finished(results: Any) -> Any:

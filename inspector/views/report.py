@@ -63,7 +63,7 @@ def _repair(repair: Repair | None) -> list[str]:
 def _profile(profile: Profile) -> Iterator[str]:
     yield wording.verdict(profile)
     yield from filter(None, ["; ".join(wording.profile_facts(profile)), profile.note])
-    for noun in ("line", "module", "kernel"):
+    for noun in ("line", "module", "op", "kernel"):
         for timing in getattr(profile, f"{noun}s")[:_MOST_TIMINGS]:
             yield _timing(noun, timing)
     for part in profile.outside:
@@ -71,6 +71,11 @@ def _profile(profile: Profile) -> Iterator[str]:
     for title, found in (("at the peak", profile.at_peak), ("saved", profile.saved_for_backward)):
         for each in found[:3]:
             yield f"{title}: {amount(each.bytes)} from {each.location or 'no source line'}"
+    for backend in profile.backends:
+        compiling, call, agrees, _ = wording.backend_cells(backend)
+        times = f"{compiling} to compile, {call} a call, " if call else ""
+        yield f"backend: {backend.name}{' (in use)' * backend.in_use}: {times}{agrees}"
+    yield from filter(None, [wording.backend_advice(profile)])
 
 
 def _timing(noun: str, timing: Timing) -> str:

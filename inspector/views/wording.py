@@ -9,6 +9,7 @@ from inspector.analysis.units import counted as counted
 from inspector.analysis.units import duration as duration
 from inspector.model import Journal, Outcome, Profile
 from inspector.model.calls import Run
+from inspector.model.profiles import Backend
 
 EMPTY = "No compiled function was called."
 HOW_TO_START = (
@@ -124,3 +125,29 @@ def profile_facts(profile: Profile) -> list[str]:
         beside = "" if theirs is None else f", eager {amount(theirs)}"
         facts.append(f"peak memory {amount(profile.peak_bytes)}{beside}")
     return facts
+
+
+def backend_cells(backend: Backend) -> list[str]:
+    """Its compile time, its call time, whether it agrees, and when it is the quickest."""
+    if backend.seconds is None or backend.compile_seconds is None:
+        return ["", "", f"cannot run: {backend.problem}", ""]
+    agrees = {True: "agrees", False: f"differs: {backend.problem}", None: "not compared"}
+    times = [duration(backend.compile_seconds), precise(backend.seconds)]
+    return [*times, agrees[backend.agrees], _calls(backend.wins) if backend.wins else "never"]
+
+
+def _calls(wins: tuple[int, int | None]) -> str:
+    first, last = wins
+    if last is None:
+        return "any number of calls" if first == 1 else f"{first:,} calls or more"
+    return f"{first:,} to {last:,} calls" if last > first else counted(first, "call")
+
+
+def backend_advice(profile: Profile) -> str:
+    winners = sorted((each.wins, each.mode) for each in profile.backends if each.wins)
+    told = [f"`mode={mode}` for {_calls(wins)}" for wins, mode in winners]
+    return (
+        f"Quickest with its compile, on the disk caches as they are: {'; '.join(told)}."
+        if len(profile.backends) > 1 and told
+        else ""
+    )

@@ -33,6 +33,10 @@ class UseInductor(Remedy):
     wording = "Use the default backend, inductor: the others generate no faster code."
 
 
+class ChooseBackend(Remedy):
+    wording = "Build it with the mode that the profile's table of backends gives for your calls."
+
+
 class RunEagerly(Remedy):
     wording = "Run it uncompiled, unless it will be called far more often or on larger inputs."
 
@@ -73,7 +77,10 @@ def _slower(journal: Journal, profile: Profile) -> Finding | None:
     )
     behind = (worst.seconds or 0) - (worst.eager_seconds or 0) if worst and worst.location else 0
     remedy: type[Remedy]
-    if not profile.kernels:
+    if any(each.generated and each.backend in ("numba", "c", "python") for each in graphs):
+        why = f" {profile.lines[0].name} takes the most." if profile.lines else ""
+        remedy = ChooseBackend
+    elif not profile.kernels:
         why = ""
         remedy = (
             CompileMore if any(g.backend in ("inductor", "jax") for g in graphs) else UseInductor

@@ -104,6 +104,13 @@ class ConvertOp(Remedy):
     )
 
 
+class ImplementInNumba(Remedy):
+    wording = (
+        "Write that step with PyTensor's own Ops, or give the Op Numba code with "
+        "`pytensor.link.numba.dispatch.basic.register_funcify_default_op_cache_key`."
+    )
+
+
 class SamePathOnEveryRank(Remedy):
     wording = "Have every rank take the same path through the compiled code."
 

@@ -14,6 +14,17 @@ class CloneToOffsetZero(CauseRemedy, kind=STRIDE, part=Part.OFFSET, held=True):
     wording = "Pass `{target}.clone()` in every call, since a clone starts where its memory does."
 
 
+class OneNumbaLayout(CauseRemedy, kind=STRIDE):
+    wording = (
+        'Numba compiles for each layout. Pass `np.require({target}, requirements="CW")` in every '
+        "call."
+    )
+
+    @staticmethod
+    def applies(change: Change) -> bool:
+        return change.compilation.backend == "numba"
+
+
 class ContiguousArray(CauseRemedy, kind=STRIDE, held=True):
     wording = "Pass `np.ascontiguousarray({target})` in every call."
 

@@ -1,7 +1,7 @@
 """The stages that `check` tries for a function on the JAX linker."""
 
-from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from inspector.pytensor import failures, functions, generated, reference
 from inspector.pytensor.check import SLACK, Culprit, StageRunner
 from inspector.pytensor.functions import Function
 from inspector.pytensor.graphs import Graph
+from inspector.pytensor.jax import signatures
 
 
 def stage_runners(fn: Function, notes: list[str]) -> list[StageRunner]:
@@ -18,11 +19,7 @@ def stage_runners(fn: Function, notes: list[str]) -> list[StageRunner]:
     static = fn.maker.linker.scalar_shape_inputs
     device = getattr(fn.vm.jit_fn, "device", None)
 
-    def arguments(inputs: Sequence[Any]) -> list[Any]:
-        return [
-            int(value) if index in static else jax.tree.map(jax.numpy.asarray, value)
-            for index, value in enumerate(inputs)
-        ]
+    arguments = partial(signatures.arguments, static=static)
 
     def run(runner: Any, inputs: list[Any]) -> list[Any]:
         with jax.default_device(device) if device else nullcontext():

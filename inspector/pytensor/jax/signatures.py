@@ -50,6 +50,14 @@ def _argument(value: Any) -> Argument:
     return Argument(None, tree, tuple(Array(t.shape, t.dtype, t.weak_type) for t in types))
 
 
+def arguments(inputs: Sequence[Any], static: Sequence[int]) -> list[Any]:
+    """The inputs as the generated function takes them outside `jit`."""
+    return [
+        int(value) if index in static else jax.tree.map(jax.numpy.asarray, value)
+        for index, value in enumerate(inputs)
+    ]
+
+
 def stand_ins(key: Signature) -> list[Any]:
     """Arguments without data that JAX traces as it would the real ones."""
     return [

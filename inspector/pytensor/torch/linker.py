@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from pytensor.link.pytorch.linker import PytorchLinker
 from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.sharedvar import TensorSharedVariable
 
 from inspector.analysis.remedies.base import Remedy
 from inspector.analysis.remedies.others import AllowBreaks, AllowFallback, UseRealDevice
@@ -19,6 +20,7 @@ from inspector.pytensor.source_map import Mark, Path, map_source
 from inspector.pytensor.torch import code as torch_code
 from inspector.pytensor.torch import stepping
 from inspector.pytensor.torch.conversions.base import conversion_of
+from inspector.pytensor.torch.shared import DeviceCopy
 from inspector.pytensor.torch.tensors import to_array, to_generator, to_tensor
 
 # The sizes of these Ops' results depend on the values of their operands.
@@ -64,6 +66,11 @@ class Program:
         #: The nodes that run through `perform`, by index, each with the reason.
         self.fallbacks = self._code.fallbacks
         self.fn, self.draws = self._code.function, self._code.draws
+        # On the CPU a tensor shares the array's memory.
+        self._readers = [
+            DeviceCopy(read) if _is_shared_array(each) and options.device.type != "cpu" else read
+            for read, each in zip(self._code.readers, self._fgraph.inputs, strict=True)
+        ]
         if options.backend is not None:
             self.fn = torch.compile(
                 self.fn,
@@ -73,7 +80,7 @@ class Program:
             )
 
     def tensors(self, inputs: Sequence[Any]) -> list[Any]:
-        return [read(each) for read, each in zip(self._code.readers, inputs, strict=True)]
+        return [read(each) for read, each in zip(self._readers, inputs, strict=True)]
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         if self.on_trial:
@@ -110,10 +117,12 @@ class Program:
         for variable, array in zip(self._fgraph.outputs, arrays, strict=True):
             if reference.is_array(variable) and not isinstance(array, np.ndarray | np.generic):
                 raise TypeError(f"an output is a Python {type(array).__name__}, not a tensor")
-        if self.options.device.type == "meta":
-            # Shared variables must not be overwritten with values that were never computed.
-            for output, shared in (self._fgraph.update_mapping or {}).items():
+        for output, shared in (self._fgraph.update_mapping or {}).items():
+            if self.options.device.type == "meta":
+                # Shared variables must not be overwritten with values that were never computed.
                 arrays[output] = inputs[shared]
+            elif isinstance(copy := self._readers[shared], DeviceCopy):
+                copy.updated(arrays[output], outputs[output])
         return arrays
 
     def _prepare_fallbacks(self, inputs: Sequence[Any]) -> None:
@@ -177,6 +186,11 @@ class Program:
         explained = failures.call_error(source_map, fault.path, fault.note, fault.error, advice)
         self.failure = explained.marks
         raise explained from fault.error
+
+
+def _is_shared_array(variable: Any) -> bool:
+    """A scalar may be read as a Python number, and costs little to send."""
+    return isinstance(variable, TensorSharedVariable) and variable.ndim > 0
 
 
 def _may_size_from_data(graph: Graph) -> bool:

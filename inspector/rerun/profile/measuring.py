@@ -64,6 +64,7 @@ def measure(
         beside_eager.compare(
             profile, pairs, eager.measure(trials, _count(range(1, 10), theirs * 3))
         )
+        trials.finish(profile, journal)
     profile.trial_calls = len(journal.calls)
     _share(profile)
     return journal

@@ -9,7 +9,7 @@ import torch
 
 from inspector.compat.torch import callables, private
 from inspector.errors import InspectorError
-from inspector.model import Location
+from inspector.model import Journal, Location, Profile
 from inspector.observe import hub
 from inspector.observe.functions import closure_of
 from inspector.observe.values import error_text
@@ -35,6 +35,8 @@ class Trials:
     #: The name that dynamo's graph has for each module, by the module's `id`.
     modules: Mapping[int, str] | None = None
     uses_torch: bool = True
+    #: Adds what only this kind of callable has to a measured profile.
+    finish: Callable[[Profile, Journal], None] = lambda profile, journal: None
 
 
 @contextmanager

@@ -37,7 +37,7 @@ _MOST_MATCHES = 30
 _SCREEN = 12
 # A line number past this comes from a damaged file.
 _LAST_LINE = 200_000
-_TEXT_STAGES = ("funcified", "stablehlo", "kernels", "backward_kernels")
+_TEXT_STAGES = ("funcified", "c", "stablehlo", "kernels", "backward_kernels")
 _ARITHMETIC = re.compile(r"\btmp\d+ = ")
 
 Line = tuple[str, int]

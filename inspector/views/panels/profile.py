@@ -13,6 +13,7 @@ from inspector.views.markup import (
     Child,
     Element,
     button,
+    chip,
     el,
     fold,
     left_out,
@@ -67,9 +68,26 @@ def _card(profile: Profile, journal: Journal) -> Element:
         el(".heading.topic", el("h4", "Time by line"), legend) if lines else None,
         *_bars(lines, "line", journal),
         fold("By module", *_bars(profile.modules, "module", journal)) if profile.modules else None,
+        fold("By Op", *_bars(profile.ops, "Op", journal)) if profile.ops else None,
+        *_backends(profile),
         *_memory(profile),
         *_kernels(profile.kernels, profile.seconds or 0.0),
     )
+
+
+def _backends(profile: Profile) -> list[Child]:
+    rows: list[list[Child]] = [
+        [
+            el("span", el("b", each.name), " ", chip("in use") if each.in_use else None),
+            el("code", each.mode),
+            *wording.backend_cells(each),
+        ]
+        for each in profile.backends
+    ]
+    head = ["backend", "mode", "compile", "one call", "against Python's results", "quickest for"]
+    advice = wording.backend_advice(profile)
+    parts = [el(".heading.topic", el("h4", "Backends")), advice and prose(advice, "p")]
+    return [*parts, table(head, rows)] if rows else []
 
 
 def _longer(timing: Timing) -> float:
@@ -163,6 +181,7 @@ def _allocations(title: str, found: Sequence[Allocation]) -> Child:
 def _kernels(kernels: Sequence[Timing], whole: float) -> list[Child]:
     # The machine is measured only once the recording has ended.
     has_limits = any(each.of_limit is not None for each in kernels)
+    are_nodes = all(each.stage == "rewritten" for each in kernels)
 
     def number(value: float | None, text: str) -> Element:
         return el("td.cost", text if value is not None else "", data_value=value or 0)
@@ -171,18 +190,19 @@ def _kernels(kernels: Sequence[Timing], whole: float) -> list[Child]:
         seconds, share = kernel.seconds or 0.0, kernel.of_limit
         at = {"compilation": kernel.compilation, "stage": kernel.stage, "node": kernel.name}
         link = button("link", at, shorten(kernel.name, 44), title=kernel.name, data_tab="graph")
-        side = el("span.dim", " backward") if kernel.stage != "kernels" else None
+        side = el("span.dim", " backward") if kernel.stage == "backward_kernels" else None
         return el(
             "tr",
             el("td", link, side, data_value=kernel.name),
             el("td", place(kernel.location), data_value=kernel.location),
             number(seconds, f"{precise(seconds)} · {percent(seconds / (whole or 1))}"),
-            number(kernel.bytes, amount(kernel.bytes or 0)),
-            number(kernel.flops, amount(kernel.flops or 0, "").strip()),
+            None if are_nodes else number(kernel.bytes, amount(kernel.bytes or 0)),
+            None if are_nodes else number(kernel.flops, amount(kernel.flops or 0, "").strip()),
             number(share, f"{percent(share or 0)} of {kernel.limit}") if has_limits else None,
         )
 
-    names = ["kernel", "main line", "time", "bytes", "FLOPs"]
+    names = ["node" if are_nodes else "kernel", "main line", "time"]
+    names += [] if are_nodes else ["bytes", "FLOPs"]
     names += ["of this machine's limit"] * has_limits
     head = (
         el("th", el("button.sort", name, type="button"), aria_sort="descending" * (name == "time"))
@@ -192,4 +212,5 @@ def _kernels(kernels: Sequence[Timing], whole: float) -> list[Child]:
     hidden = len(kernels) - _MOST_KERNELS
     more = message(f"… and {hidden:,} quicker ones") if hidden > 0 else None
     listed = el("table.table.kernels", el("thead", el("tr", *head)), body)
-    return [el(".heading.topic", el("h4", "Kernels")), listed, more] if kernels else []
+    title = el("h4", "Nodes" if are_nodes else "Kernels")
+    return [el(".heading.topic", title), listed, more] if kernels else []

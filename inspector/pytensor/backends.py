@@ -1,0 +1,171 @@
+"""One graph built and timed on each installed backend."""
+
+import pickle
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import redirect_stdout
+from copy import deepcopy
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import pytensor
+from pytensor.compile.mode import get_mode
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.type import RandomType
+
+from inspector.errors import InspectorError
+from inspector.model.profiles import Backend
+from inspector.observe.values import error_text
+from inspector.pytensor import modes, rebuild, reference
+from inspector.pytensor.check import SLACK
+from inspector.pytensor.functions import Function
+from inspector.pytensor.graphs import Graph
+from inspector.pytensor.native.timing import turn
+
+#: Each backend, and the mode that chooses it.
+MODES = {
+    "python": '"FAST_COMPILE"',
+    "c": '"CVM"',
+    "numba": '"NUMBA"',
+    "jax": '"JAX"',
+    "torch": "inspector.mode()",
+}
+_FEWEST_TURNS, _SECONDS = 3, 0.5
+
+
+def chosen(wanted: Iterable[str] | None) -> list[str]:
+    """By default, all that are installed."""
+    built_in = {"python": True, "c": bool(pytensor.config.cxx)}
+    installed = [n for n in MODES if (built_in[n] if n in built_in else find_spec(n))]
+    if wanted is None:
+        return installed
+    names = [wanted] if isinstance(wanted, str) else list(wanted)
+    if absent := [each for each in names if each not in installed]:
+        raise InspectorError(
+            f"{absent[0]!r} is not an installed backend. These are: {', '.join(installed)}."
+        )
+    return names
+
+
+@dataclass
+class Task:
+    """A graph, the values of its inputs, and what the function's mode asks for besides."""
+
+    graph: Graph
+    inputs: list[Any]
+    rewrites: list[str]
+    trust_input: bool
+
+    @classmethod
+    def of(cls, fn: Function, inputs: Sequence[Any]) -> "Task":
+        query = getattr(get_mode(fn.maker.mode), "provided_optimizer", None)
+        # PyMC's rewrites turn a parameter that is out of bounds into a log-density of -inf.
+        rewrites = [name for name in getattr(query, "include", ()) if name.startswith("local_")]
+        graph = rebuild.for_any_backend(fn)
+        plain = [
+            np.random.default_rng(0) if isinstance(variable.type, RandomType) else value
+            for variable, value in zip(graph.inputs, inputs, strict=True)
+        ]
+        return cls(graph, [_on_host(each) for each in plain], rewrites, bool(fn.trust_input))
+
+    def built(self, backend: str) -> Callable[[], list[Any]]:
+        mode = modes.mode() if backend == "torch" else get_mode(MODES[backend].strip('"'))
+        function = rebuild.build(self.graph, mode.including(*self.rewrites))
+        function.trust_input, inputs = self.trust_input, deepcopy(self.inputs)
+        if backend == "jax":
+            # JAX returns before it has computed, and keeps a generator in a form of its own.
+            return lambda: list(map(_on_host, function(*inputs)))
+        return lambda: function(*inputs)
+
+    def difference(self, results: Sequence[Any], expected: Sequence[Any]) -> str:
+        for index, variable in enumerate(self.graph.outputs):
+            via = list(ancestors([variable]))
+            is_random = any(isinstance(each.type, RandomType) for each in via)
+            if problem := reference.difference(
+                results[index],
+                expected[index],
+                values=not is_random,
+                slack=SLACK,
+                via=via,
+                quote=False,
+            ):
+                return f"output {index} {problem}"
+        return ""
+
+
+def _on_host(value: Any) -> Any:
+    return np.asarray(value) if hasattr(value, "block_until_ready") else value
+
+
+#: A call to take turns with, and its known seconds, so that a change in load cancels out.
+Yardstick = tuple[Callable[[], object], float]
+
+
+def measured(
+    task: Task, backend: str, expected: Sequence[Any] | None, beside: Yardstick
+) -> Backend:
+    """`expected` is what the Python backend gives, if it runs."""
+    # Loading PyTensor's JAX conversions turns on 64 bits for good, and JAX's threads make it
+    # unsafe for a sampler to fork.
+    is_apart = backend == "jax" and "pytensor.link.jax.dispatch" not in sys.modules
+    try:
+        compiling, seconds, results = (
+            _in_child(task, backend) if is_apart else _measure(task, backend, beside)
+        )
+    except Exception as error:
+        told = str(error) if isinstance(error, ChildProcessError) else error_text(error, lines=1)
+        return Backend(backend, MODES[backend], problem=told.rstrip(".:"))
+    problem = "" if expected is None else task.difference(results, expected)
+    agrees = None if expected is None else not problem
+    return Backend(backend, MODES[backend], compiling, seconds, agrees, problem)
+
+
+def _measure(
+    task: Task, backend: str, beside: Yardstick | None = None
+) -> tuple[float, float, list[Any]]:
+    with warnings.catch_warnings(action="ignore"):
+        began = perf_counter()
+        call = task.built(backend)
+        results = deepcopy([each if reference.is_comparable(each) else None for each in call()])
+        first, turns = perf_counter() - began, list[float]()
+        end = perf_counter() + _SECONDS
+        while len(turns) < _FEWEST_TURNS or perf_counter() < end:
+            turns.append(turn(call) * (beside[1] / turn(beside[0]) if beside else 1))
+    return max(first - median(turns), 0.0), median(turns), results
+
+
+def _in_child(task: Task, backend: str) -> tuple[float, float, list[Any]]:
+    settings = {name: getattr(pytensor.config, name) for name in ("floatX", "cxx")}
+    sent = pickle.dumps((sys.path, settings, cloudpickle.dumps((task, backend))))
+    child = subprocess.run([sys.executable, "-m", __name__], input=sent, capture_output=True)
+    if child.returncode:
+        raise ChildProcessError(f"its process ended with status {child.returncode}")
+    answer = pickle.loads(child.stdout)
+    if isinstance(answer, str):
+        raise ChildProcessError(answer)
+    return answer  # type: ignore[no-any-return]
+
+
+def _answer_parent() -> None:
+    sys.path[:], settings, sent = pickle.load(sys.stdin.buffer)
+    answer: object
+    with redirect_stdout(sys.stderr), pytensor.config.change_flags(**settings):
+        try:
+            # A user pays for this import only once, and not for each function.
+            import_module("pytensor.link.jax.dispatch")
+            answer = _measure(*pickle.loads(sent))
+        except Exception as error:
+            answer = error_text(error, lines=1)
+    pickle.dump(answer, sys.stdout.buffer)
+
+
+if __name__ == "__main__":
+    _answer_parent()

@@ -1,0 +1,1 @@
+"""Functions on PyTensor's own backends: Numba, C and Python."""
