@@ -16,7 +16,7 @@ link = Private("pytensor.compile.maker", "FunctionMaker.create", formerly=_IN_VE
 core_node = Private("pytensor.tensor.blockwise", "Blockwise._create_dummy_core_node")
 check_broadcast = Private("pytensor.tensor.elemwise", "Elemwise._check_runtime_broadcast")
 check_batch_broadcast = Private("pytensor.tensor.blockwise", "Blockwise._check_runtime_broadcast")
-new_variable = Private("pytensor.graph.utils", "add_tag_trace")
+new_variable = Private("pytensor.graph.type", "Type.make_variable")
 compile_c = Private("pytensor.link.c.basic", "CLinker.compile_cmodule")
 object_mode = Private("pytensor.link.numba.dispatch.basic", "generate_fallback_impl")
 start_process = Private("multiprocessing.process", "BaseProcess.start", optional=True)

@@ -39,6 +39,8 @@ MODES = {
     "torch": "inspector.mode()",
 }
 _FEWEST_TURNS, _SECONDS = 3, 0.5
+# Each backend has its own special functions, and C's digamma is right to only eight digits.
+_AGREEMENT = 1e-6
 
 
 def chosen(wanted: Iterable[str] | None) -> list[str]:
@@ -96,6 +98,7 @@ class Task:
                 slack=SLACK,
                 via=via,
                 quote=False,
+                within=_AGREEMENT,
             ):
                 return f"output {index} {problem}"
         return ""

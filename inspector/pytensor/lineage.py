@@ -21,16 +21,18 @@ def install(patches: Patches) -> None:
 
 
 def _noting_origins(original: Callable[..., Any]) -> Callable[..., Any]:
+    """This returns before PyTensor takes its own trace, which a frame of ours would cut short."""
+
     @wraps(original)
-    def add_tag_trace(variable: Variable, *args: Any, **kwargs: Any) -> Any:
-        original(variable, *args, **kwargs)
+    def make_variable(*args: Any, **kwargs: Any) -> Variable:
+        variable = original(*args, **kwargs)
         with hub.contained("Tracing derived nodes to their lines"):
             if (origin := _origin_on_stack()) is not None:
                 # Clones share the tag's values, and a plain tuple can be pickled without us.
                 setattr(variable.tag, graphs.ORIGIN, origin)
         return variable
 
-    return add_tag_trace
+    return make_variable
 
 
 def _origin_on_stack() -> Origin | None:

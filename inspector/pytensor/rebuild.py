@@ -1,5 +1,6 @@
 """Building the graph of a function again, in another mode and apart from the user's state."""
 
+from collections.abc import Callable
 from typing import Any
 
 import pytensor
@@ -14,6 +15,21 @@ from pytensor.tensor.random.type import RandomType
 from inspector.pytensor import history
 from inspector.pytensor.functions import Function
 from inspector.pytensor.graphs import Apply, Graph, Variable
+
+
+def _scaled(factor: Variable, array: Variable) -> Variable:
+    """With a factor of 0, BLAS is given memory that may hold NaN."""
+    return pt.switch(pt.eq(factor, 0), 0, factor * array)
+
+
+# The Ops that the C backend's rewrites put in for BLAS, which the others do not all convert.
+_PRODUCTS: dict[str, Callable[..., Variable]] = {
+    "Gemv": lambda y, alpha, a, x, beta: _scaled(beta, y) + alpha * pt.dot(a, x),
+    "Gemm": lambda z, alpha, a, b, beta: _scaled(beta, z) + alpha * pt.dot(a, b),
+    "Ger": lambda a, alpha, x, y: a + alpha * pt.outer(x, y),
+    "Dot22": pt.dot,
+    "Dot22Scalar": lambda a, b, alpha: alpha * pt.dot(a, b),
+}
 
 
 def build(graph: Graph, mode: Any) -> Function:
@@ -69,6 +85,8 @@ def _unfused(graph: Graph, inputs: list[Variable], of_scalars: bool = False) -> 
 def _applied(op: Any, node: Apply, operands: list[Variable]) -> list[Variable]:
     if isinstance(op, OpFromGraph):
         return _unfused(Graph.of(op.fgraph), operands)
+    if product := _PRODUCTS.get(type(op).__name__.removeprefix("C")):
+        return [product(*operands).astype(node.outputs[0].dtype)]
     if not isinstance(op, Elemwise):
         return list(op.make_node(*operands).outputs)
     if not isinstance(op.scalar_op, Composite):

@@ -118,11 +118,13 @@ def difference(
     slack: float = 1,
     via: Iterable[Variable] = (),
     quote: bool = True,
+    within: float = 0,
 ) -> str:
     """How a result departs from the expected array, as a clause. Empty if it does not.
 
     A result is only as exact as the coarsest of the variables `via` which it was computed.
     Without `quote` the clause holds no value, as it must if a recording is to keep it.
+    A relative error of up to `within` is accepted in any case.
     """
     if not is_comparable(expected):
         return ""
@@ -141,7 +143,7 @@ def difference(
         scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=1))
         rtol, atol = _RELATIVE[width] * slack, _ABSOLUTE[width] * slack * scale
         with np.errstate(all="ignore"):
-            agree = np.isclose(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
+            agree = np.isclose(actual, expected, rtol=max(rtol, within), atol=atol, equal_nan=True)
     else:
         agree = actual == expected
     if agree.all():

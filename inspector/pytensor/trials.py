@@ -24,8 +24,8 @@ from inspector.rerun import random_state
 from inspector.rerun.profile.trials import Call, Trials
 
 _NOT_AS_WRITTEN = (
-    "It was built outside a recording, so its lines are rough, and the other backends were given "
-    "the graph as rewritten for this one."
+    "It was built outside a recording, so a gradient's time may be on the line that asked for "
+    "it, and the other backends were given the graph as rewritten for this one."
 )
 _BY_NODE = "Eager is the Python backend. A fused node's time is shared by its Ops' usual costs."
 

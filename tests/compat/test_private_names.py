@@ -176,6 +176,13 @@ def record_jax():
     return record_pytensor("JAX")
 
 
+def record_numba():
+    vector = pt.vector("vector")
+    with inspector.record() as rec:
+        assert pytensor.function([vector], -vector, mode="NUMBA")([1.0]) == -1
+    return rec
+
+
 def trace():
     weight = torch.ones(4)
     step = torch.func.grad(lambda x: (x * weight).sin().sum())
@@ -261,6 +268,7 @@ RECORDINGS += [
     record_profile,
     record_pytensor,
     record_jax,
+    record_numba,
 ]
 TOOLS = [trace, jit, check, predict, functional_op, compare_in_pytensor, profile]
 TOOLS += [fresh, watch_for_a_proof]

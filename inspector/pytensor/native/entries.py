@@ -122,7 +122,9 @@ def peek(fn: Function) -> Journal:
     journal, name = Journal(origin="peek"), functions.name(fn)
     journal.compilations += [compilation_for(fn, each) for each in signatures(fn)]
     if not journal.compilations:
-        journal.compilations.append(new_compilation(fn, name))
+        built = of(fn).unused
+        is_whole = built is not None and not built.dropped
+        journal.compilations.append(built if built and is_whole else new_compilation(fn, name))
         journal.note(f"Numba compiles `{name}` at its first call, which has not been made.")
     journal.reported += findings(fn, journal.compilations[-1].id)
     return journal

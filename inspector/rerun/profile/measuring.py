@@ -54,7 +54,7 @@ def measure(
     journal.profiles, profile.backward = [profile], profile.backward or backward
     if backward and trials.device == "cpu":
         beside_eager.add_autograd(profile, whole)
-    _add_unseen_compiles(profile, journal)
+    is_compile_known = _add_unseen_compiles(profile, journal)
     with hub.muted():
         theirs = _turn(trials, trials.eager, min(calls, 2))
         calls = min(calls, max(round(10 * _TURN_SECONDS / theirs), least))
@@ -65,6 +65,8 @@ def measure(
             profile, pairs, eager.measure(trials, _count(range(1, 10), theirs * 3))
         )
         trials.finish(profile, journal)
+    if not is_compile_known:
+        profile.note = f"{profile.note} The time of its compile is not known.".strip()
     profile.trial_calls = len(journal.calls)
     _share(profile)
     return journal
@@ -99,12 +101,12 @@ def _pair(trials: Trials, calls: int, eager_last: int) -> tuple[float, float]:
     return seconds[trials.eager], seconds[trials.compiled]
 
 
-def _add_unseen_compiles(profile: Profile, journal: Journal) -> None:
+def _add_unseen_compiles(profile: Profile, journal: Journal) -> bool:
+    """False if the time of one is not known."""
     unseen = [c for c in journal.compilations if c.id in profile.compilations and not c.started]
     remembered = [profiling.compile_seconds(each.id.partition(".")[0]) for each in unseen]
     profile.compile_seconds += sum(remembered) - sum(each.seconds for each in unseen)
-    if not all(remembered):
-        profile.note = f"{profile.note} The time of its compile is not known.".strip()
+    return all(remembered)
 
 
 def _share(profile: Profile) -> None:
