@@ -129,6 +129,11 @@ class Compilation:
     def rewrites(self) -> list[Rewrite]:
         return self._build()[0].rewrites
 
+    @property
+    def is_native(self) -> bool:
+        """Whether it is on one of PyTensor's own backends, which build before the first call."""
+        return self.generated and self.backend in ("numba", "c", "python")
+
     def related(self, stage: str, node_name: str) -> dict[str, list[Node]]:
         """The node itself and its counterparts in the other stages, by stage name."""
         return self._build()[1].related(stage, node_name)

@@ -12,7 +12,7 @@ from inspector.pytensor.source_map import SourceMap, map_source
 
 # The rest of a module, some 500 lines, only takes the arguments apart and counts references.
 _CODE_OF_OP = re.compile(r"^// Op class .*?(?=^__label_\d+:)", re.DOTALL | re.MULTILINE)
-_NO_SOURCE = "Each node runs through its own `perform`, in Python, so no code is generated."
+_NO_SOURCE = "Each node runs its own Python code, so no code is generated."
 
 
 def backend_of(fn: Any) -> str:

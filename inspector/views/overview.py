@@ -156,6 +156,8 @@ def call_details(call: Call, index: int, segment: Segment) -> list[Element]:
         )
         facts.append(f"one of {count:,} like it{mean}")
     if segment.builds:
+        built = [each.seconds for each in call.compilations if each.is_native and each.seconds]
+        facts += [f"{wording.duration(seconds)} of building and compiling" for seconds in built]
         facts += dict.fromkeys(wording.disk_cache(each.disk_cache) for each in call.compilations)
     entries = segment.compilations
     links = [

@@ -56,6 +56,10 @@ class RequestHandler:
         ids = [each.id for each in compilations if not each.dropped]
         worst = [each.compilation for each in found if each.compilation in ids]
         newest = [each.id for each in compilations if each.causes and not each.dropped][-1:]
+        if all(each.is_native for each in compilations):
+            # A sampler builds small helpers before the function that matters.
+            seconds = {each.id: each.seconds for each in compilations}
+            ids.sort(key=lambda name: -seconds[name])
         shown = self._default = next(iter(worst or newest or ids), None)
         all_lanes = lanes(journal)
         first_call = first_calls.get(shown) if shown else 0 if all_lanes else None

@@ -6,6 +6,7 @@ from linker_graphs import assert_same
 from pymc_models import MODELS, built
 
 import inspector
+from inspector.views.requests import RequestHandler
 
 pm = pytest.importorskip("pymc")
 
@@ -58,6 +59,7 @@ def test_sampling_shows_its_functions_at_the_lines_of_the_model():
     (gradient,) = [each for each in rec.compilations if each.function == "logp_dlogp"]
     assert gradient.backend == "numba" and not rec.notes
     assert sum(call.function == "logp_dlogp" for call in rec.calls) > 10
+    assert RequestHandler(rec._journal).overview()["default"]["compilation"] == gradient.id
     placed = [node for node in gradient.stages["rewritten"].nodes if node.location]
     assert any("pm.Poisson" in node.location.code for node in placed)
     assert not any("pm.sample" in node.location.code for node in placed)

@@ -77,7 +77,7 @@ def _slower(journal: Journal, profile: Profile) -> Finding | None:
     )
     behind = (worst.seconds or 0) - (worst.eager_seconds or 0) if worst and worst.location else 0
     remedy: type[Remedy]
-    if any(each.generated and each.backend in ("numba", "c", "python") for each in graphs):
+    if any(each.is_native for each in graphs):
         why = f" {profile.lines[0].name} takes the most." if profile.lines else ""
         remedy = ChooseBackend
     elif not profile.kernels:

@@ -54,10 +54,11 @@ def _card(profile: Profile, journal: Journal) -> Element:
     facts = wording.profile_facts(profile)
     facts += [] if is_paired else ["`inspector.profile` also measures eager mode"]
     outside = [Timing(wording.OVERHEADS[each.kind], None, each.seconds) for each in profile.outside]
+    has_eager_lines = any(each.eager_seconds is not None for each in profile.lines)
     legend = el(
         "span.legend",
         el("span", el("span.swatch.compiled"), "compiled"),
-        el("span", el("span.swatch.uncompiled"), "eager") if is_paired else None,
+        el("span", el("span.swatch.uncompiled"), "eager") if has_eager_lines else None,
     )
     lines = sorted([*profile.lines, *outside], key=lambda each: -_longer(each))
     return el(
