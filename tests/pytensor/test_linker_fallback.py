@@ -1,5 +1,7 @@
 """`fallback=True` makes every graph right, whatever torch does with its nodes."""
 
+from copy import deepcopy
+
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
@@ -111,9 +113,10 @@ def test_expression_matches_fast_compile(name):
 def test_unconvertible_graph_runs_and_is_marked(graph):
     ours, calls = build(graph, lenient())
     plain, _ = build(graph, "FAST_COMPILE")
+    expected = [deepcopy(plain(*args)) for args in calls]
     with inspector.record() as rec:
-        for args in calls:
-            assert_same(ours(*args), plain(*args))
+        for args, wanted in zip(calls, expected, strict=True):
+            assert_same(ours(*args), wanted)
     op = graph.__name__.capitalize()
     assert len(rec.calls) == len(calls)
     for compilation in rec.compilations:

@@ -42,7 +42,8 @@ def test_results_are_numpy_and_every_operation_is_linked(graph):
     plain, _ = build(graph, "FAST_COMPILE")
     assert isinstance(ours.maker.linker, JAXLinker)
     with inspector.record() as rec:
-        assert_same(ours(*calls[0]), plain(*calls[0]))
+        results = ours(*calls[0])
+    assert_same(results, plain(*calls[0]))
     (compilation,) = rec.compilations
     assert list(compilation.stages) == ["pytensor", "rewritten", "funcified", "jaxpr", "stablehlo"]
     for stage in ("jaxpr", "stablehlo"):

@@ -5,6 +5,7 @@ import os
 import pickle
 import sys
 import threading
+from copy import deepcopy
 
 import numpy as np
 import pytensor
@@ -38,9 +39,10 @@ def creations():
 def test_graph_matches_fast_compile_and_links_to_its_nodes(graph):
     ours, calls = build(graph, eager())
     plain, _ = build(graph, "FAST_COMPILE")
+    expected = [deepcopy(plain(*args)) for args in calls]
     with inspector.record() as rec:
-        for args in calls:
-            assert_same(ours(*args), plain(*args))
+        for args, wanted in zip(calls, expected, strict=True):
+            assert_same(ours(*args), wanted)
     assert [call.function for call in rec.calls] == [graph.__name__] * 3
     assert [call.outcome for call in rec.calls[:2]] == ["compile", "hit"]
     assert bool(rec.breaks) == (graph in GRAPH_BREAKS)
@@ -57,7 +59,8 @@ def test_inductor_is_the_default_and_links_reach_its_kernels():
     ours, calls = build(logistic_gradient, inspector.mode())
     plain, _ = build(logistic_gradient, "FAST_COMPILE")
     with inspector.record() as rec:
-        assert_same(ours(*calls[0]), plain(*calls[0]))
+        results = ours(*calls[0])
+    assert_same(results, plain(*calls[0]))
     (compilation,) = rec.compilations
     expected = ["pytensor", "rewritten", "funcified", "dynamo", "aten", "inductor", "kernels"]
     assert list(compilation.stages) == expected
@@ -232,9 +235,10 @@ def test_a_branch_on_meta_says_why_it_fails():
 def test_cuda(graph, backend):
     ours, calls = build(graph, inspector.mode(device="cuda", backend=backend))
     plain, _ = build(graph, "FAST_COMPILE")
+    expected = [deepcopy(plain(*args)) for args in calls]
     with inspector.record() as rec:
-        for args in calls:
-            assert_same(ours(*args), plain(*args))
+        for args, wanted in zip(calls, expected, strict=True):
+            assert_same(ours(*args), wanted)
     assert "cuda" in rec.compilations[0].device
 
 

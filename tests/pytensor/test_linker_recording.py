@@ -209,16 +209,6 @@ def test_would_recompile(mode):
             inspector.would_recompile(fn, *args)
 
 
-def test_other_linkers_pass_through():
-    x = pt.dvector("x")
-    with inspector.record() as rec:
-        fn = pytensor.function([x], x + 1, mode="FAST_COMPILE")
-        assert fn([1.0]) == [2]
-    assert not rec.calls
-    with pytest.raises(inspector.InspectorError, match=r"VMLinker.*inspector\.mode"):
-        inspector.peek(fn)
-
-
 def test_hooks_are_restored_and_no_graph_or_array_is_kept(mode):
     hooks = [dict(vars(each)) for each in (function_class.get(), link.locate()[0])]
     with inspector.record() as rec:

@@ -21,9 +21,10 @@ def test_logp_and_gradient_are_one_graph(define):
     )
     start = model.initial_point(random_seed=0)
     moved = {name: value + rng.normal(size=value.shape) / 2 for name, value in start.items()}
+    expected = [plain(start), plain(moved)]
     with inspector.record() as rec:
-        for point in (start, moved):
-            assert_same(ours(point), plain(point), rtol=1e-7)
+        for point, wanted in zip((start, moved), expected, strict=True):
+            assert_same(ours(point), wanted, rtol=1e-7)
     assert [call.outcome for call in rec.calls] == ["compile", "hit"] and not rec.breaks
     (compilation,) = rec.compilations
     assert "pytensor" in compilation.stages
