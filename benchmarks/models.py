@@ -72,7 +72,8 @@ if __name__ == "__main__":
     if not find_spec("pymc"):
         print("skipped: it needs PyMC")
     else:
-        with tempfile.TemporaryDirectory() as cache, warnings.catch_warnings(action="ignore"):
+        warnings.simplefilter("ignore")
+        with tempfile.TemporaryDirectory() as cache:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{cache}/inductor"
             os.environ["PYTENSOR_FLAGS"] = f"base_compiledir={cache}/pytensor"
             main()

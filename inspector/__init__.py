@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from inspector.explorer import explore
     from inspector.model.calls import Call
     from inspector.model.causes import Cause
+    from inspector.model.comparison import Comparison
     from inspector.model.compilation import Compilation
     from inspector.model.fixes import Proof
     from inspector.model.graph import Node, Stage
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from inspector.ops.functional_op import register_functional_op
     from inspector.ops.schemas import schema
     from inspector.pytensor.modes import mode
-    from inspector.recording import Recording, last, load, record
+    from inspector.recording import Recording, compare, last, load, record
     from inspector.tracing.specialize import jit
     from inspector.tracing.tracer import trace
 
@@ -38,6 +39,7 @@ _PUBLIC = {
     "explorer": ("explore",),
     "model.calls": ("Call",),
     "model.causes": ("Cause",),
+    "model.comparison": ("Comparison",),
     "model.compilation": ("Compilation",),
     "model.fixes": ("Proof",),
     "model.graph": ("Node", "Stage"),
@@ -48,7 +50,7 @@ _PUBLIC = {
     "ops.functional_op": ("register_functional_op",),
     "ops.schemas": ("schema",),
     "pytensor.modes": ("mode",),
-    "recording": ("Recording", "last", "load", "record"),
+    "recording": ("Recording", "compare", "last", "load", "record"),
     "tracing.specialize": ("jit",),
     "tracing.tracer": ("trace",),
 }

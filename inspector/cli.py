@@ -5,7 +5,8 @@ import io
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.metadata import version
 
 from inspector.errors import InspectorError
@@ -17,7 +18,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_args(ours)
     try:
         if options.command == "show":
-            return _show(options.file, options.html, options.json)
+            return _printing(partial(_show, options))
+        if options.command == "diff":
+            return _printing(partial(_diff, options.first, options.second))
         if not program:
             or_module = ", or a module after -m" * (options.command == "run")
             commands[options.command].error(f"name a script{or_module}")
@@ -95,7 +98,12 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     show = commands.add_parser("show", help=summary, description=summary)
     show.add_argument("file", metavar="FILE")
     show.add_argument("--html", metavar="OUT", help="also write the dashboard as one HTML file")
+    show.add_argument("--trace", metavar="OUT", help="also write Chrome trace JSON, for Perfetto")
     show.add_argument("--json", action="store_true", help="print the report as JSON")
+    summary = "say how run B differs from run A; the status is 1 if B compiles or breaks more"
+    diff = commands.add_parser("diff", help=summary, description=summary)
+    diff.add_argument("first", metavar="A", help="a recording, a log, or a folder of either")
+    diff.add_argument("second", metavar="B")
     return parser, {"run": run, "fix": fix}
 
 
@@ -121,17 +129,11 @@ def _escape_output() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-def _show(file: str, html: str | None, as_json: bool) -> int:
-    from inspector.recording import load
-    from inspector.storage.summary import summary
-
+def _printing(command: Callable[[], tuple[str, int]]) -> int:
+    """Runs a command that gives its report and its exit status."""
+    status = 0
     try:
-        recording = load(file)
-        if html is not None:
-            if os.path.exists(html) and os.path.exists(file) and os.path.samefile(html, file):
-                raise InspectorError(f"cannot write {html}: it is the file being shown")
-            recording.to_html(html)
-        report = json.dumps(summary(recording._journal), indent=2) if as_json else str(recording)
+        report, status = command()
         _escape_output()
         print(report, flush=True)
     except BrokenPipeError:
@@ -139,4 +141,24 @@ def _show(file: str, html: str | None, as_json: bool) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         return 130
-    return 0
+    return status
+
+
+def _show(options: argparse.Namespace) -> tuple[str, int]:
+    from inspector.recording import load
+    from inspector.storage.summary import summary
+
+    recording, file = load(options.file), options.file
+    for out, write in ((options.html, recording.to_html), (options.trace, recording.to_trace)):
+        if out is not None:
+            if os.path.exists(out) and os.path.exists(file) and os.path.samefile(out, file):
+                raise InspectorError(f"cannot write {out}: it is the file being shown")
+            write(out)
+    return json.dumps(summary(recording._journal), indent=2) if options.json else str(recording), 0
+
+
+def _diff(first: str, second: str) -> tuple[str, int]:
+    from inspector.recording import compare
+
+    comparison = compare(first, second)
+    return str(comparison), int(comparison.is_worse)

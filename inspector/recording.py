@@ -1,16 +1,19 @@
 """`Recording`, and the two ways to get one: `record` and `load`."""
 
 import os
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from inspector.analysis.findings import findings
+from inspector.analysis.findings import findings, toolchain
 from inspector.analysis.findings.changes import all_reused
 from inspector.analysis.profiles import profiles, unprofiled
 from inspector.errors import InspectorError
 from inspector.model import Break, Call, Compilation, Dispatch, Finding, Journal, Mutation, Profile
+from inspector.model.comparison import Comparison
 from inspector.model.profiles import Samples
 from inspector.observe import hub
 from inspector.observe.patches import Patches
@@ -18,10 +21,12 @@ from inspector.observe.patches import Patches
 if TYPE_CHECKING:
     from inspector.views.widget_group import WidgetGroup
 
-# Each compiler's module, and ours that observes it once it is imported.
+# Each compiler's module, and our function that observes it once it is imported.
 _OBSERVERS = {
-    "torch._dynamo": "inspector.dynamo.observer",
-    "pytensor": "inspector.pytensor.observer",
+    "torch._dynamo": "inspector.dynamo.observer:install",
+    "torch.export._trace": "inspector.dynamo.exports:install_export",
+    "torch._inductor.compile_fx": "inspector.dynamo.exports:install_aot",
+    "pytensor": "inspector.pytensor.observer:install",
 }
 _newest: "Recording | None" = None
 
@@ -81,6 +86,13 @@ class Recording:
 
         write(path, lambda: page(self._journal).encode(), "write")
 
+    def to_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes the calls and the phases of each compile as Chrome trace JSON, for Perfetto."""
+        from inspector.storage import chrome_trace
+        from inspector.storage.files import write
+
+        write(path, lambda: chrome_trace.to_json(self._journal), "write")
+
     def view(self, name: str) -> Any:
         """One panel as a widget. All widgets of a recording share the trait `selection`."""
         return self._shown().view(name)
@@ -135,9 +147,17 @@ def observed(*, fresh: bool = False, profile: bool = False) -> Iterator[Journal]
                 yield journal
         except BaseException as error:
             journal.raised = type(error).__name__
+            note_missing_tool(journal, error)
             raise
         finally:
             hub.stop(journal)
+
+
+def note_missing_tool(journal: Journal, error: BaseException) -> None:
+    if isinstance(error, OSError):
+        with hub.contained("Explaining an error"):
+            if finding := toolchain.of_error("".join(traceback.format_exception(error))):
+                journal.report(finding)
 
 
 @contextmanager
@@ -186,7 +206,7 @@ def _install(patches: Patches) -> None:
 
         def install(compiler: str = compiler, observer: str = observer) -> None:
             with hub.contained(f"Observing {compiler}"):
-                import_module(observer).install(patches)
+                resolve_name(observer)(patches)
 
         patches.when_imported(compiler, install)
 
@@ -196,3 +216,13 @@ def load(path: str | os.PathLike[str]) -> Recording:
     from inspector.storage.files import open_path
 
     return Recording(open_path(path))
+
+
+def compare(
+    a: Recording | str | os.PathLike[str], b: Recording | str | os.PathLike[str]
+) -> Comparison:
+    """How the run `b` differs from the run `a`. Each is a recording, or what `load` opens."""
+    from inspector.analysis import comparison
+
+    first, second = (each if isinstance(each, Recording) else load(each) for each in (a, b))
+    return comparison.compare(first._journal, second._journal)

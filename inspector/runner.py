@@ -13,7 +13,7 @@ from types import FrameType
 
 from inspector.errors import InspectorError
 from inspector.program import enter, execute, users_frames
-from inspector.recording import Recording, record
+from inspector.recording import Recording, note_missing_tool, record
 from inspector.storage import files, ranks
 
 #: How long the main thread has to answer a signal before it counts as stuck.
@@ -46,6 +46,7 @@ def run(
         ending = raised
     if ending is not None and not isinstance(ending, SystemExit):
         _print_traceback(ending)
+        note_missing_tool(saver._journal, ending)
 
     saved = saver.save()
     if any(not each.daemon for each in threading.enumerate() if each != threading.current_thread()):

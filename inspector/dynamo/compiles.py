@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from types import CodeType
 from typing import Any
 
@@ -15,7 +16,16 @@ import torch
 from inspector.compat.torch import callables, entries, frames
 from inspector.compat.torch.entries import Entry
 from inspector.compat.torch.traced_calls import TracedCall
-from inspector.dynamo import callers, capture, earlier_entries, frozen, global_state, limits
+from inspector.dynamo import (
+    bytecode,
+    callers,
+    capture,
+    disk_cache,
+    earlier_entries,
+    frozen,
+    global_state,
+    limits,
+)
 from inspector.dynamo.captured import Captured, recall, remember
 from inspector.dynamo.guards import comparison, forms, sizes
 from inspector.dynamo.guards.evaluate import Scope
@@ -102,6 +112,12 @@ class Compiles:
             running.attempt = event.attempt
             with hub.contained("Locating guards"):
                 _snapshot_guards(running.captured)
+        elif event.name == "fx_graph_cache_miss":
+            with hub.contained("Explaining misses of the disk cache"):
+                known_changes = compile_.compilation.cache_changes
+                compile_.compilation.cache_changes = known_changes or disk_cache.changes(
+                    compile_, event.payload
+                )
         elif event.name == "dynamo_output_graph":
             running.attempt, running.graph_module = event.attempt, capture.snapshot(compile_, event)
         else:
@@ -262,6 +278,11 @@ class Compiles:
             compilation.failure = replace(failure, location=sources.locate(at.file, at.line))
         if built:
             earlier_entries.find_mutations(compile_, running.graph_module)
+            if code and captured.breaks and not call.frontend:
+                # A copy, so that the recording does not keep a cache entry's own code alive.
+                hub.defer(
+                    compilation, "Reading bytecode", partial(bytecode.add_stage, code.replace())
+                )
             self._register(compilation)
             compilation.causes = tuple(
                 sizes.in_hindsight(each, captured) for each in compilation.causes

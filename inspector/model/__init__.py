@@ -2,7 +2,7 @@
 
 from inspector.model.calls import Call, CallLog, Forecast, Outcome
 from inspector.model.causes import Cause, CauseKind, Dimension, Part, Use
-from inspector.model.compilation import Compilation, Detail, Span
+from inspector.model.compilation import Compilation, Config, Detail, Span
 from inspector.model.fixes import Attempt, Proof, Repair
 from inspector.model.graph import Kernel, KernelKind, Node, NodeKind, Stage
 from inspector.model.journal import Journal
@@ -14,8 +14,12 @@ from inspector.model.problems import (
     FailureKind,
     Hazard,
     HazardKind,
+    KeyChange,
+    KeyPart,
     Skip,
     SkipKind,
+    Specialization,
+    Tool,
 )
 from inspector.model.profiles import Allocation, Outside, Overhead, Profile, Timing
 from inspector.model.records import (

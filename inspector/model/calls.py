@@ -1,10 +1,12 @@
 """Calls, and a log that holds a repeated call in sixteen bytes."""
 
+import operator
 import threading
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from itertools import groupby, repeat
 from typing import NamedTuple, overload
 
 from inspector.model.causes import Cause, CauseKind
@@ -81,6 +83,15 @@ class Run:
         return (self.ticks << _TICK_BITS) / 1e9
 
 
+class Stretch(NamedTuple):
+    """Calls of one run that came one after another, from the first's start to the last's end."""
+
+    run: Run
+    calls: int
+    started: float
+    seconds: float
+
+
 # A log entry is a run's index above a duration in units of 128 ns: room for 67 million runs,
 # and for calls of nine hours. The call's start, in microseconds since the epoch, follows it.
 _DURATION_BITS = 38
@@ -143,6 +154,19 @@ class CallLog(Sequence[Call]):
         entries = self._entries[-2 * last :]
         for entry, started in zip(entries[::2], entries[1::2], strict=True):
             yield entry >> _DURATION_BITS, (entry & _LONGEST) << _TICK_BITS, started
+
+    def stretches(self, most: int) -> Iterator[Stretch]:
+        """Those of the first `most` calls."""
+        entries = self._entries[: 2 * most]
+        indices = map(operator.rshift, entries[::2], repeat(_DURATION_BITS))
+        first = 0
+        for index, group in groupby(indices):
+            last = first + len(list(group)) - 1
+            started = entries[2 * first + 1]
+            ended = entries[2 * last + 1] + ((entries[2 * last] & _LONGEST) << _TICK_BITS) / 1e3
+            seconds = max(ended - started, 0) / 1e6
+            yield Stretch(self.runs[index], last - first + 1, started / 1e6, seconds)
+            first = last + 1
 
     def _call(self, position: int) -> Call:
         entry, started = self._entries[2 * position : 2 * position + 2]

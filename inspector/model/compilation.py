@@ -1,21 +1,28 @@
 """One cache entry: its guards, its graph at every stage, and the links between them."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from inspector.model import repro
 from inspector.model.causes import Cause
 from inspector.model.graph import Node, Stage
 from inspector.model.links import Links
-from inspector.model.problems import CudagraphSkip, Failure
+from inspector.model.problems import CudagraphSkip, Failure, KeyChange, Specialization
 from inspector.model.records import Caller, Dispatch, Guard, LimitKind, Mutation, Rewrite
 from inspector.model.source import Location
 
 # Any other stage stays behind the one that it was added after.
 _USUAL_ORDER = (
-    *("pytensor", "rewritten", "funcified", "c", "jaxpr", "stablehlo", "traced", "dynamo", "aten"),
-    *("backward", "inductor", "kernels", "backward_inductor", "backward_kernels"),
+    *("pytensor", "rewritten", "funcified", "c", "jaxpr", "stablehlo", "traced", "exported"),
+    *("dynamo", "bytecode", "aten", "backward"),
+    *("inductor", "kernels", "backward_inductor", "backward_kernels"),
 )
+
+#: The backends of compiles that are made ahead of any call.
+EXPORT, AOT_INDUCTOR = "export", "aot_inductor"
+#: The repr of each of torch's settings, under a name such as `inductor.pattern_matcher`.
+Config = Mapping[str, str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +113,19 @@ class Compilation:
     #: The line of the graph break that ends this graph.
     ends_at: Location | None = None
     cudagraph_skips: list[CudagraphSkip] = field(default_factory=list)
+    #: Why the disk cache did not serve it. Empty for a first compile.
+    cache_changes: tuple[KeyChange, ...] = ()
+    #: Compiles under the same settings share one object.
+    config: Config = field(default_factory=dict)
+    #: Those of inductor's settings that are not at their defaults.
+    options: dict[str, str] = field(default_factory=dict)
+    #: The value that each symbolic size had.
+    hints: dict[str, str] = field(default_factory=dict)
+    #: The number of operations that dynamo captured.
+    operations: int = 0
+    #: The collectives in the order that they are launched, forward and then backward.
+    collectives: tuple[str, ...] = ()
+    specializations: list[Specialization] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         #: From a log: the printed guards, to compare ranks without building the detail.
@@ -137,6 +157,10 @@ class Compilation:
     def related(self, stage: str, node_name: str) -> dict[str, list[Node]]:
         """The node itself and its counterparts in the other stages, by stage name."""
         return self._build()[1].related(stage, node_name)
+
+    def repro(self) -> str:
+        """A script that compiles its graph on random inputs, and compares it with eager mode."""
+        return repro.script(self)
 
     def _add_cudagraph_skip(self, skip: CudagraphSkip) -> None:
         if all(known.reason != skip.reason for known in self.cudagraph_skips):

@@ -16,7 +16,23 @@ class FailureKind(StrEnum):
     #: A graph break where none is allowed.
     BREAK = "break"
     BACKEND = "backend"
+    #: The code breaks a condition that an export puts on its sizes.
+    CONSTRAINT = "constraint"
+    #: The machine lacks something. The subject is a `Tool`.
+    TOOLCHAIN = "toolchain"
     OTHER = "other"
+
+
+class Tool(StrEnum):
+    CXX = "cxx"
+    #: Triton builds its launchers with it.
+    CC = "cc"
+    PYTHON_HEADERS = "python_headers"
+    OPENMP = "openmp"
+    TRITON = "triton"
+    #: A GPU that is recent enough for Triton.
+    GPU = "gpu"
+    CACHE = "cache"
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +49,46 @@ class Failure:
     shapes: tuple[str, ...] = ()
     #: The marked dimensions that the code fixes.
     marked: tuple[Dimension, ...] = ()
+    #: For an export, the definitions of its `Dim`s that torch suggests.
+    suggested: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Specialization:
+    """A size that an export was asked to keep dynamic, and that a line fixed."""
+
+    size: str
+    value: str
+    location: Location | None = None
+
+
+class KeyPart(StrEnum):
+    SETTING = "setting"
+    INPUT = "input"
+    GRAPH = "graph"
+    TORCH = "torch"
+    #: The device or its driver.
+    SYSTEM = "system"
+    #: The key is the same, but the entry is for other sizes.
+    GUARDS = "guards"
+    #: The key is the same, but the entry could not be loaded.
+    DAMAGED = "damaged"
+    #: There was no key. The name is torch's reason.
+    BYPASS = "bypass"
+    OTHER = "other"
+
+
+@dataclass(frozen=True, slots=True)
+class KeyChange:
+    """One way in which a compile differs from the nearest entry of the disk cache."""
+
+    part: KeyPart
+    #: The setting, or the property of the input.
+    name: str = ""
+    before: str = ""
+    after: str = ""
+    #: The position of the input in the `aten` stage.
+    position: int | None = None
 
 
 class SkipKind(StrEnum):

@@ -20,6 +20,8 @@ class Check(Displayable):
     graph: Stage | None = None
     #: The stages whose results were compared with the reference. With none, `ok` is false.
     compared: list[str] = field(default_factory=list)
+    #: The pass or the lowering of inductor at fault, if bisecting found one.
+    culprit: str = ""
 
     def __bool__(self) -> bool:
         return self.ok

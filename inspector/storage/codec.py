@@ -11,7 +11,7 @@ import cattrs
 from cattrs.cols import list_structure_factory
 from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn, override
 
-from inspector.model import Cause, Compilation, Described, Location, Value
+from inspector.model import Cause, Compilation, Config, Described, Location, Value
 from inspector.model.values import from_repr
 from inspector.observe.limits import Unreadable
 from inspector.storage.migrations import typed_cause
@@ -35,11 +35,12 @@ class Malformed(Unreadable):
 
 
 class Encoder:
-    """Locations, source files and compilations become indices into tables."""
+    """Locations, source files, settings and compilations become indices into tables."""
 
     def __init__(self, compilations: Iterable[Compilation]) -> None:
         self.locations: dict[tuple[Location, int | None], int] = {}
         self.sources: dict[tuple[str, ...], int] = {}
+        self.configs: list[Config] = []
         converter = self._converter = cattrs.Converter()
         converter.register_unstructure_hook_factory(dataclasses.is_dataclass, self.fields)
         indices = {each: index for index, each in enumerate(compilations)}
@@ -47,6 +48,7 @@ class Encoder:
             Compilation: indices.__getitem__,
             Location: lambda at: self.locations.setdefault((at, at.cell), len(self.locations)),
             Sources: lambda files: {name: self._source(files[name]) for name in list(files)},
+            Config: self._config,
             Value: _write_value,
         }
         for hint, hook in hooks.items():
@@ -64,6 +66,11 @@ class Encoder:
         options |= {name: override(omit=True) for name in without}
         return make_dict_unstructure_fn(kind, self._converter, **options)
 
+    def _config(self, config: Config) -> int:
+        if config not in self.configs:
+            self.configs.append(config)
+        return self.configs.index(config)
+
     def _source(self, lines: list[str]) -> int:
         return self.sources.setdefault(tuple(lines), len(self.sources))
 
@@ -72,7 +79,7 @@ class Decoder:
     """Checks every value against its type hint, and passes over fields that it does not know."""
 
     def __init__(self) -> None:
-        self.tables: dict[Any, list[Any]] = {Location: [], Compilation: [], Sources: []}
+        self.tables: dict[Any, list[Any]] = {Location: [], Compilation: [], Sources: [], Config: []}
         converter = self._converter = cattrs.Converter()
         converter.register_structure_hook_factory(_is_sequence, self._sequence)
         for kind in _NOUNS:
@@ -81,6 +88,7 @@ class Decoder:
         hooks: dict[Any, Callable[[Any, Any], Any]] = {
             Compilation: self._row,
             Location: self._row,
+            Config: self._row,
             Sources: lambda files, _: {name: self._row(files[name], Sources) for name in files},
             Value: lambda data, _: _read_value(data),
         }

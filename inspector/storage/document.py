@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 from inspector.analysis.profiles import profiles
-from inspector.model import Call, CallLog, Compilation, Journal, Location
+from inspector.model import Call, CallLog, Compilation, Config, Journal, Location
 from inspector.model.compilation import Detail
 from inspector.observe import limits
 from inspector.observe.limits import Foreign, Unreadable
@@ -63,6 +63,7 @@ def to_json(journal: Journal, environment: dict[str, str]) -> bytes:
         "calls": {**vars(calls), "runs": list(map(encoder.fields(Call), calls.runs))},
         "locations": list(map(encoder.fields(Location), (at for at, _ in encoder.locations))),
         "sources": list(encoder.sources),
+        "configs": encoder.configs,
     }
     return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
 
@@ -109,6 +110,8 @@ def _journal(document: dict[str, Any]) -> Journal:
         return [decoder.read(f"{name}[{index}]", row, read) for index, row in enumerate(rows)]
 
     decoder.tables[Sources] = decoder.read("sources", document["sources"], list[list[str]])
+    configs = document.get("configs", [])
+    decoder.tables[Config] = decoder.read("configs", configs, list[dict[str, str]])
     decoder.tables[Location] = table("locations", Location)
     journal: Journal = decoder.read("", document, decoder.fields(Journal, without=_APART))
     journal.compilations = decoder.tables[Compilation] = table("compilations", Compilation)

@@ -117,6 +117,7 @@ def _visible(folder: Path) -> list[Path]:
 def _open_all(folder: Path, paths: list[Path]) -> Journal:
     parts: list[Journal] = []
     problems = []
+    named: list[tuple[Journal, str]] = []
     with progress_bar(sum(map(size_of, paths))) as progress:
         for path in paths:
             name = _shown(path.relative_to(folder))
@@ -131,7 +132,12 @@ def _open_all(folder: Path, paths: list[Path]) -> Journal:
                 continue
             if rank is not None and len(found) == 1 and "ranks" not in found[0].environment:
                 found[0].environment.setdefault("rank", str(rank))
+                named.append((found[0], str(rank)))
             parts += found
+    # Files that were gathered from separate runs may each say that they are rank 0.
+    if len({rank for _, rank in named}) > len({part.environment["rank"] for part, _ in named}):
+        for part, rank_of_file in named:
+            part.environment["rank"] = rank_of_file
     if not parts:
         raise Unreadable(problems[0]) if problems else Foreign(_NOTHING_IN_FOLDER)
     recordings = [part for part in parts if part.origin != "log"]

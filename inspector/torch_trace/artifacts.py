@@ -26,6 +26,8 @@ _STAGES = {
     "after_post_grad_graph": "inductor",
     "inductor_output_code": "kernels",
 }
+# AOTInductor writes its wrapper and its kernels as two files, in this order.
+_AOT_CODE = ("inductor_aot_wrapper_code", "inductor_aot_kernel_code")
 _GUARDS = "dynamo_cpp_guards_str"
 _CACHE = re.compile(r"(fx_graph|aotautograd)_cache_(hit|miss|bypass)")
 _BUCKET = "optimize_ddp_split_child"
@@ -57,6 +59,8 @@ class Artifacts:
     #: Under DDP, the parts of the graph that are compiled one by one.
     buckets: list["Artifacts"] = field(default_factory=list)
     tunings: list[Tuning] = field(default_factory=list)
+    #: What the first graph is called. It is kept as `dynamo`, whatever traced it.
+    first_stage: str = "dynamo"
 
     @property
     def parts(self) -> list["Artifacts"]:
@@ -76,7 +80,7 @@ class Artifacts:
     @staticmethod
     def takes(name: str) -> bool:
         """Whether `take` has a use for artifacts of this name."""
-        return name in (*_STAGES, _GUARDS, _BUCKET) or bool(_CACHE.fullmatch(name))
+        return name in (*_STAGES, *_AOT_CODE, _GUARDS, _BUCKET) or bool(_CACHE.fullmatch(name))
 
     def take(self, name: str, payload: str, late: bool = False) -> str | None:
         """Keeps an artifact that goes by torch's `name`, and returns its stage if it has one."""
@@ -87,6 +91,8 @@ class Artifacts:
             return self._bucket_for(stage, payload, late).take(name, payload, late)
         elif stage is not None:
             self.texts[stage] = payload
+        elif name in _AOT_CODE:
+            self.texts["kernels"] = f"{self.texts.get('kernels', '')}\n{payload}".lstrip()
         elif name == _BUCKET:
             self.buckets.append(Artifacts({"dynamo": payload}, from_log=self.from_log))
         elif name == _GUARDS:

@@ -16,6 +16,8 @@ from inspector.model import (
     Compilation,
     CudagraphSkip,
     CudagraphSkipKind,
+    KeyChange,
+    KeyPart,
     LimitKind,
     Sizes,
     Span,
@@ -27,13 +29,17 @@ from inspector.torch_trace.events import PHASE, Event, count
 from inspector.torch_trace.guard_changes import Examples
 from inspector.torch_trace.parsers import metrics as parsed
 from inspector.torch_trace.parsers.breaks import is_prelude, parse_break
+from inspector.torch_trace.parsers.collectives import collectives
 from inspector.torch_trace.parsers.cudagraphs import parse_skip
 from inspector.torch_trace.parsers.failures import parse_failure
 from inspector.torch_trace.parsers.graphs import devices
+from inspector.torch_trace.parsers.settings import Options, options, settings
 
 #: The events that a compile can begin with. One that dynamo refuses may have only the last.
 OPENERS = ("recompile_reasons", "dynamo_start", "compilation_metrics")
 _REFUSED = re.compile(r"(?i)(recompile|cache_size).limit (exceeded|reached)|RecompileLimit")
+_BYPASS = re.compile(r'"cache_bypass_reason": "((?:[^"\\]|\\.)*)"')
+_ON_PURPOSE = re.compile(r"not enabled|disabled|bisector")
 
 
 class Frame(NamedTuple):
@@ -73,6 +79,9 @@ class Compile:
     #: True if dynamo then ran the frame eagerly, so that the failure never reached the user.
     gave_up: bool = False
     wants_cudagraphs: bool = False
+    options: Options = ()
+    #: The collectives of the latest text of each pass, `forward` and `backward`.
+    collectives: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
     @property
     def frame(self) -> str:
@@ -102,6 +111,8 @@ class Assembler:
             "compilation_metrics_runtime": self._runtime_metrics,
             "bwd_compilation_metrics_runtime": self._runtime_metrics,
             "fx_graph_runnable": self._runnable,
+            "fx_graph_cache_bypass": self._bypass,
+            "inductor_collective_schedule": self._schedule,
             tuning.KERNEL_INFO: self._kernel_info,
         }
 
@@ -150,10 +161,26 @@ class Assembler:
 
     def _artifact(self, compile_: Compile, event: Event) -> None:
         compilation, artifacts = compile_.compilation, compile_.artifacts
-        if artifacts.take(event.name, event.payload, late=compile_.finished):
+        if stage := artifacts.take(event.name, event.payload, late=compile_.finished):
             compilation.device = compilation.device or ", ".join(devices(event.payload))
+            if not artifacts.buckets:
+                side = "backward" if stage.startswith("backward") else "forward"
+                _set_collectives(compile_, side, collectives(event.payload))
         compilation.disk_cache = artifacts.disk_cache
         compilation._refresh()
+
+    def _schedule(self, compile_: Compile, event: Event) -> None:
+        """Inductor's own list counts for more than what is read from its wrapper."""
+        is_backward = compile_.finished or "backward_inductor" in compile_.artifacts.texts
+        side = "backward" if is_backward else "forward"
+        _set_collectives(compile_, f"{side} schedule", collectives(event.payload))
+
+    def _bypass(self, compile_: Compile, event: Event) -> None:
+        self._artifact(compile_, event)
+        reason = _BYPASS.search(event.payload)
+        if reason and not compile_.finished and not _ON_PURPOSE.search(reason[1]):
+            change = KeyChange(KeyPart.BYPASS, shorten(redact(reason[1]), 300))
+            compile_.compilation.cache_changes = (change,)
 
     def _kernel_info(self, compile_: Compile, event: Event) -> None:
         is_backward = "backward_inductor" in compile_.artifacts.texts
@@ -163,6 +190,7 @@ class Assembler:
     def _runnable(self, compile_: Compile, event: Event) -> None:
         """The metrics have inductor's settings too, but without the options of this compile."""
         compile_.wants_cudagraphs = "config.triton.cudagraphs = True" in event.payload
+        compile_.options = compile_.options or options(event.payload)
 
     def _start(self, compile_: Compile, event: Event) -> None:
         compile_.started = True
@@ -207,6 +235,12 @@ class Assembler:
         compilation.seconds, compilation.timings = parsed.seconds(metrics), parsed.timings(metrics)
         compilation.symbols = compile_.artifacts.named_symbols()
         compilation.dynamic = parsed.dynamic(metrics)
+        compilation.hints = {s: n for s, n in compile_.hints.items() if s in compilation.symbols}
+        compilation.operations = count(metrics.get("graph_op_count") or 0)
+        configs = (str(metrics.get(f"{each}_config") or "") for each in ("dynamo", "inductor"))
+        compilation.config = settings(*configs, compile_.options)
+        named = ((name, compilation.config.get(f"inductor.{name}")) for name, _ in compile_.options)
+        compilation.options = {name: value for name, value in named if value}
         _note_cudagraph_skip(compile_, metrics)
         # Before torch 2.5, a stack ends in dynamo itself, and not in the frame being compiled.
         told = compile_.code and compile_.code.file and compile_.code.name == metrics.get("co_name")
@@ -272,6 +306,15 @@ def _add_time(compilation: Compilation, phase: str, seconds: float) -> None:
     if seconds:
         compilation.seconds += seconds
         compilation.timings[phase] = compilation.timings.get(phase, 0.0) + seconds
+
+
+def _set_collectives(compile_: Compile, source: str, found: tuple[str, ...]) -> None:
+    known = compile_.collectives
+    known[source] = found
+    forward, backward = (
+        known.get(f"{side} schedule", known.get(side, ())) for side in ("forward", "backward")
+    )
+    compile_.compilation.collectives = forward + backward
 
 
 def _note_cudagraph_skip(compile_: Compile, metrics: dict[str, Any]) -> None:

@@ -22,24 +22,27 @@ class Event:
     compile_id: str = ""
     attempt: int = 0
     rank: int | None = None
+    #: Outside dynamo's compiles, the frames that logged it, as torch writes them.
+    stack: Any = ()
 
     @classmethod
     def of(cls, name: str, metadata: dict[str, Any], payload: str, time: float) -> "Event | None":
         """`time` is the source's best knowledge. A phase brings its own."""
-        event = cls(name, metadata.get(name), payload, time, attempt=metadata.get("attempt", 0))
+        event = cls(name, metadata.get(name), payload, time, attempt=metadata.get("attempt") or 0)
+        event.stack = metadata.get("stack") or ()
         if name == PHASE:
             # Most of such a payload is torch's settings, so parsing it whole would be slow.
             found, mark = _PHASE.search(payload, 0, 500), payload.rpartition('"ph": "')[2][:1]
             if found is None or mark not in ("B", "E"):
                 return None
             event.data, event.time = (found[1], mark == "B"), float(found[2]) / 1e6
-        if "frame_id" in metadata:
+        if metadata.get("frame_id") is not None:
             event.compile_id = (
                 f"{count(metadata['frame_id'])}/{count(metadata['frame_compile_id'])}"
             )
             if (autograd := metadata.get("compiled_autograd_id")) is not None:
                 event.compile_id = f"!{count(autograd)}/{event.compile_id}"
-        event.rank = count(metadata["rank"]) if "rank" in metadata else None
+        event.rank = None if metadata.get("rank") is None else count(metadata["rank"])
         return event
 
 

@@ -32,7 +32,16 @@ def build(artifacts: "Artifacts") -> dict[str, Stage]:
         parts = [_Builder(each, names, whole).stages for each in artifacts.buckets]
         stages |= whole.joined(parts)
     tuning.annotate(stages, artifacts.tunings)
+    if artifacts.first_stage != "dynamo" and "dynamo" in stages:
+        _rename_first(stages, artifacts.first_stage)
     return stages
+
+
+def _rename_first(stages: dict[str, Stage], name: str) -> None:
+    stages[name] = stages.pop("dynamo")
+    stages[name].name = name
+    for node in (node for stage in stages.values() for node in stage.nodes):
+        node.origins = tuple((name if at == "dynamo" else at, each) for at, each in node.origins)
 
 
 class _Builder:

@@ -121,7 +121,8 @@ class RequestHandler:
                 return self._contents(name)
             case ["panel", name, panel]:
                 tab = next(each for each in TABS if each.name == panel)
-                return TABS[tab](self.journal if name is None else self.compilation(name))
+                subject = self.journal if name is None else self.compilation(name)
+                return TABS[tab](subject, *[self.journal] * tab.with_journal)
             case ["diff", name, before, stage]:
                 return diff_panel.diff(self.compilation(before), self.compilation(name), stage)
             case ["graph", name, stage, group]:

@@ -246,4 +246,4 @@ def test_check_looks_inside_a_pymc_function():
     result = inspector.check(model.compile_logp(mode=eager(fallback=True)), point)
     assert result.ok and result.compared and "FAST_COMPILE" in result.message
     result = inspector.check(model.compile_logp(mode="FAST_COMPILE"), point)
-    assert (result.ok, result.compared) == (False, []) and "inspector.mode()" in result.message
+    assert (result.ok, result.compared) == (True, ["python"])

@@ -322,3 +322,26 @@ def test_a_result_that_cannot_be_compared_has_not_passed():
 def test_a_jit_graph_that_runs_as_traced_is_compared_as_traced():
     result = inspector.check(inspector.jit(lambda x: x[x > 0] * 2), torch.ones(3))
     assert (result.ok, result.compared) == (True, ["traced"])
+
+
+def test_bisecting_names_the_wrong_pass_and_keeps_the_users_entries():
+    def flip(graph):
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
+            node.target = torch.ops.aten.sub.Tensor
+
+    other = torch.compile(lambda x: x * 3, backend="eager")
+    other(torch.ones(2))
+    with torch._inductor.config.patch(post_grad_custom_post_pass=flip):
+        result = inspector.check(lambda x: x + 1, torch.ones(2))
+    assert result.culprit == "the post-grad pass `post_grad_custom_post_pass`"
+    assert result.culprit in result.message and not inspector.would_recompile(other, torch.ones(2))
+
+
+@pytest.mark.portable
+def test_bisecting_names_the_wrong_lowering(monkeypatch):
+    from torch._inductor.lowering import lowerings
+
+    aten = torch.ops.aten
+    monkeypatch.setitem(lowerings, aten.tanh.default, lowerings[aten.sin.default])
+    result = inspector.check(lambda x: x.cos().tanh().exp(), torch.ones(2))
+    assert result.culprit == "the lowering of `tanh`"

@@ -312,3 +312,12 @@ def test_a_log_that_gives_no_reasons(data):
     assert [call.outcome for call in gate] == ["compile", "recompile"]
     assert {"dtype", "shape"} <= {cause.kind for cause in gate[1].causes}
     assert (rec.breaks[0].function, rec.breaks[0].location.line) == ("gate", 22)
+
+
+def test_ids_that_are_null_are_no_damage(log_bytes, tmp_path):
+    edited = log_bytes.replace(b'"frame_id"', b'"compiled_autograd_id": null, "frame_id"')
+    edited = edited.replace(b'"stack": [{"line"', b'"frame_id": null, "stack": [{"line"')
+    for name, content in (("plain.log", log_bytes), ("null.log", edited)):
+        (tmp_path / name).write_bytes(content)
+    plain, null = (inspector.load(tmp_path / name) for name in ("plain.log", "null.log"))
+    assert edited != log_bytes and str(null) == str(plain)

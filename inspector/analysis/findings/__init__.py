@@ -2,9 +2,12 @@
 
 from inspector.analysis.findings import (
     breaks,
+    collectives,
     copies,
     cudagraphs,
+    disk_cache,
     errors,
+    exports,
     hazards,
     limits,
     proofs,
@@ -12,12 +15,14 @@ from inspector.analysis.findings import (
     recompiles,
     roots,
     skips,
+    slow_compiles,
     speed,
+    toolchain,
 )
 from inspector.model import Finding, Journal
 
 # A missing or a wrong result is worse than a slow one.
-_FIRST = {"error": 0, "failed_node": 0, hazards.KIND: 1}
+_FIRST = {"error": 0, "failed_node": 0, toolchain.KIND: 0, collectives.KIND: 0, hazards.KIND: 1}
 
 
 def findings(journal: Journal) -> list[Finding]:
@@ -25,11 +30,16 @@ def findings(journal: Journal) -> list[Finding]:
     fatal = [site for each in journal.compilations if (site := errors.fatal_break(journal, each))]
     found = [
         *errors.findings(journal),
+        *toolchain.findings(journal),
+        *collectives.findings(journal),
+        *exports.findings(journal),
+        *disk_cache.findings(journal),
         *hazards.findings(journal),
         *limits.findings(journal, groups),
         *recompiles.findings(journal, groups),
         *breaks.findings(journal, groups, fatal),
         *skips.findings(journal),
+        *slow_compiles.findings(journal),
         *speed.findings(journal),
         *cudagraphs.findings(journal),
         *copies.findings(journal),
@@ -38,4 +48,4 @@ def findings(journal: Journal) -> list[Finding]:
     ]
     if repair := journal.repair:
         found = [proofs.with_proof(each, repair) for each in found]
-    return sorted(found, key=lambda each: (_FIRST.get(each.kind, len(_FIRST)), -each.seconds))
+    return sorted(found, key=lambda each: (_FIRST.get(each.kind, 2), -each.seconds))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from inspector.analysis.findings import toolchain
 from inspector.analysis.findings.breaks import describe
 from inspector.analysis.remedies.base import NoKnownFix, Remedy, listed
 from inspector.analysis.remedies.breaks import BreakRemedy
@@ -16,6 +17,13 @@ class MatchOperands(Remedy):
 class DropMark(Remedy):
     wording = (
         "Drop the mark, or use `torch._dynamo.maybe_mark_dynamic`, which lets the code fix a size."
+    )
+
+
+class RedefineDims(Remedy):
+    suggested: str
+    wording = (
+        "Change that line so that it holds for every size, or allow only what it does: {suggested}."
     )
 
 
@@ -44,6 +52,8 @@ def _failed_compiles(journal: Journal) -> Iterator[Finding]:
     told_by_node = {each.compilation for each in journal.reported}
     for each in journal.compilations:
         if not each.error or each.interrupted or (each.generated and each.id in told_by_node):
+            continue
+        if toolchain.explains(each):
             continue
         if (site := fatal_break(journal, each)) is not None:
             words = f"allows no graph break, but has one{describe(site)}"
@@ -84,6 +94,10 @@ def _told(failure: Failure) -> tuple[str, Remedy]:
             value = f" to {failure.message}" if failure.message else ""
             words = f"failed to compile: {sizes} {verb} marked dynamic, but fixed{value}{at}"
             return words, DropMark(failure.location)
+        case FailureKind.CONSTRAINT:
+            suggested = listed([f"`{each}`" for each in failure.suggested])
+            remedy = RedefineDims(failure.location, suggested or "`Dim.AUTO`, in `dynamic_shapes`")
+            return f"breaks its `dynamic_shapes`{at}: {failure.message}", remedy
         case FailureKind.BACKEND:
             words = f"failed to compile{at}, in the backend `{failure.subject}`: {failure.message}"
             is_plain = failure.subject in ("eager", "aot_eager")

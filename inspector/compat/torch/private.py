@@ -47,6 +47,8 @@ patch_inductor = Private("torch._inductor.config", "patch")
 size_history = Private("torch._dynamo.pgo", "_CODE_STATE")
 on_compiled = Private("torch._dynamo.convert_frame", "register_bytecode_hook")
 reorder_on_hit = Private("torch._C._dynamo.eval_frame", "_set_lru_cache")
+disk_cache_folder = Private("torch._inductor.codecache", "FxGraphCache._get_tmp_dir")
+bisector_switch = Private("torch._inductor.compiler_bisector", "CompilerBisector.disable_subsystem")
 lookup_backend = Private("torch._dynamo.backends.registry", "lookup_backend")
 
 # Tracing with fake tensors.

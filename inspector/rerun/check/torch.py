@@ -13,12 +13,15 @@ from inspector.compat.torch.private import pytree, schema_of
 from inspector.errors import InspectorError
 from inspector.model import Check, Compilation, Node, NodeKind, Stage
 from inspector.observe import hub
+from inspector.observe.upstream import MissingUpstream
 from inspector.observe.values import error_text
 from inspector.ops import schemas, writes
+from inspector.rerun.check import bisection
 from inspector.rerun.check.departures import Comparer
 from inspector.rerun.check.stages import Checker, NotCompared
 from inspector.rerun.isolation import Target, cached_only
 from inspector.rerun.sandbox import Run, Sandbox, Undeclared, fingerprint
+from inspector.torch_trace.parsers.toolchain import missing_tool
 from inspector.tracing import backends
 from inspector.tracing.arguments import function_name, require_callable
 from inspector.tracing.jit_records import TRACED, observing
@@ -31,8 +34,8 @@ _Place = tuple[int, str]
 def check(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Check:
     """Compares results, written tensors and gradients with eager's, stage by stage."""
     require_callable(fn, "check")
-    # Inductor then draws the same random numbers as eager.
-    with hub.muted(), private.patch_inductor(fallback_random=True):
+    # Inductor then draws the same random numbers as eager. Such graphs stay out of the disk cache.
+    with hub.muted(), private.patch_inductor(fallback_random=True, fx_graph_cache=False):
         return _TorchChecker(fn, args, kwargs).check()
 
 
@@ -195,6 +198,7 @@ class _TorchChecker(Checker):
     def blame(self, stage: str, result: Check) -> None:
         graphs = self.graphs
         place = self._undeclared_op() if stage != self.first else None
+        is_inductors = stage == "inductor" and place is None
         if place is None and stage in self.compared:
             with suppress(Exception):  # The stage is known, whether or not the node can be.
                 place = self._first_wrong_node(stage)
@@ -206,8 +210,24 @@ class _TorchChecker(Checker):
         if result.node is not None:
             where = f", from {result.node.location}" if result.node.location else ""
             result.message += f" The first wrong node is `{result.node.op}`{where}."
+        if is_inductors and not missing_tool(result.message):
+            self._bisect(result)
         if stage == self.first and self._is_unrepeatable():
             self.notes.append("Eager itself gives another result each time it is called.")
+
+    def _bisect(self, result: Check) -> None:
+        def is_right() -> bool:
+            with suppress(Exception):
+                run = self._run(self.backends["inductor"])
+                return not Comparer().first_departure(self.reference, run)
+            return False
+
+        try:
+            result.culprit = bisection.culprit(is_right)
+        except MissingUpstream as error:
+            self.notes.append(f"Inductor's passes were not bisected: {error}.")
+        if result.culprit:
+            result.message += f" It goes wrong with {result.culprit}, and is right without."
 
     def _is_unrepeatable(self) -> bool:
         with suppress(Exception):

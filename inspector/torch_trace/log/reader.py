@@ -3,12 +3,15 @@
 import re
 import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from inspector.model import Journal
 from inspector.observe.limits import Foreign, Unreadable, parse_json
 from inspector.torch_trace.artifacts import Artifacts
 from inspector.torch_trace.assembler import Assembler, Compile
 from inspector.torch_trace.events import Event
+from inspector.torch_trace.exports import EVENTS, Export
+from inspector.torch_trace.log import exports
 from inspector.torch_trace.log.calls import CallGrouper
 from inspector.torch_trace.log.records import Label, Record, Scanner
 
@@ -26,8 +29,11 @@ class Process:
     def __init__(self) -> None:
         # Guards cite only the end of a path. Artifacts complete it from the keys of this.
         self._sources: dict[str, list[str]] = {}
-        self.assembler = Assembler(lambda: Artifacts(sources=self._sources, from_log=True))
-        self.compiles: dict[Compile, None] = {}
+        new_artifacts = partial(Artifacts, sources=self._sources, from_log=True)
+        self.assembler = Assembler(new_artifacts)
+        self._exports = exports.ExportFinder(new_artifacts, self.assembler.files.get)
+        #: In order of their first records, each with its export if it is one.
+        self.compiles: dict[Compile, Export | None] = {}
         #: Records that could not be understood, and those whose payload is missing.
         self.damaged = 0
         # A header's time stamp has no year and no zone, so only phases move the clock.
@@ -47,17 +53,20 @@ class Process:
         elif record.name == "torch_version":
             version = parse_json(record.payload().encode())["pytorch_version"]
             self.assembler.environment["torch"] = sys.intern(version)
-        elif self.assembler.wants(record.name):
+        elif self.assembler.wants(record.name) or record.name in EVENTS:
             metadata = record.metadata()
             # A cache's verdict is in the record's name, and its long payload is of no use.
-            has_text = "has_payload" in metadata and "_cache_" not in record.name
+            is_verdict = record.name.endswith(("_cache_hit", "_cache_miss"))
+            has_text = "has_payload" in metadata and not is_verdict
             if has_text and not record.pieces:
                 raise ValueError("the payload is missing")
             event = Event.of(
                 record.name, metadata, record.payload() if has_text else "", self._time
             )
             self._time = event.time if event else self._time
-            if event and (compile_ := self.assembler.take(event)):
+            if event and self._exports.take(event):
+                self.compiles[self._exports.exports[-1].compile] = self._exports.exports[-1]
+            elif event and (compile_ := self.assembler.take(event)):
                 self.compiles[compile_] = None
 
 
@@ -116,8 +125,10 @@ def _journal(process: Process, rank: int | None, compiles: list[Compile]) -> Jou
         journal.environment["rank"] = str(rank)
     grouper = CallGrouper(journal)
     for each in compiles:
-        # `torch.export` takes an id for its records without dynamo compiling anything.
-        if each.started or each.finished or each.reasons:
+        if export := process.compiles[each]:
+            grouper.close_call()
+            exports.add_to(journal, export)
+        elif each.started or each.finished or each.reasons:
             grouper.add(each)
     grouper.close_call()
     if process.damaged:

@@ -14,13 +14,14 @@ from inspector.observe.limits import Unreadable, size_text
 
 _HEADER = re.compile(
     rb"V\d{4} \d\d:\d\d:\d\d\.\d+ +(\d+) [^\]\n]{1,1000}\] "
-    rb'(?=\{"(?:artifact": \{"name": ")?([^"\n]{1,200})")'
+    rb'(?=\{"(?:(?:artifact|graph_dump)": \{"name": ")?([^"\n]{1,200})")'
 )
 _CUT_HEADER = re.compile(rb"(?:^|[\s:\]])V(?:\d{0,4}|\d{4} [\d:.]*(?: [^\]]*(?:\](?: \{.*)?)?)?)$")
 _UNINDENTED = re.compile(rb"\n(?!\t)")
 _DIGEST = re.compile(rb'"has_payload": "([0-9a-f]{32})"\}\s*$')
 # Labels that torch, torchrun --tee, srun --label and mpirun --tag-output put before each line.
 _LABEL = re.compile(rb"\[(rank|default|trainer|worker|\d+,) ?(\d{1,7})\]|^ *()(\d{1,7}): ?$")
+_END_OF_PROGRAM = re.compile(rb"\nRange constraints: \{.*\}\s*$")
 _LONGEST_PREFIX = 200
 
 
@@ -56,8 +57,9 @@ class Record:
         try:
             self.metadata()
             text, checked = self._payload()
-            # An edited payload fails its check, but JSON shows its own end.
-            return checked or isinstance(limits.parse_json(text), dict | list)
+            # An edited payload fails its check, but a program and JSON show their own ends.
+            has_ended = checked or bool(_END_OF_PROGRAM.search(text[-10_000:]))
+            return has_ended or isinstance(limits.parse_json(text), dict | list)
         except ValueError:
             return False
 

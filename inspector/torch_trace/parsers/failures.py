@@ -11,6 +11,7 @@ from inspector.observe.privacy import redact, shorten
 from inspector.observe.sources import editable_frame
 from inspector.torch_trace.parsers.names import path_of
 from inspector.torch_trace.parsers.stacks import frames, quoted_code
+from inspector.torch_trace.parsers.toolchain import missing_tool
 
 _OPERATION = re.compile(
     r"(?:fake tensors:|Failed running) call_\w+ (.+?)\(\*(.*?)\):(?: got|\n)\s*(.*)", re.DOTALL
@@ -23,6 +24,8 @@ def parse_failure(
     kind: str, reason: str, trace: str, hints: Mapping[str, str], aliases: Mapping[str, str]
 ) -> Failure:
     """`trace` is torch's printed error, and `hints` holds the real value of each symbol."""
+    if lacking := missing_tool(f"{reason}\n{trace}"):
+        return lacking
     reason = re.sub(r"\bs\d+\b", lambda symbol: hints.get(symbol[0], symbol[0]), reason)
     own_part = re.split(r"\n(?:from user code|User stack):", f"{trace}\n{reason}")[1:]
     stack = frames(own_part[-1]) if own_part else []

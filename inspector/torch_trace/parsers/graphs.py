@@ -42,7 +42,9 @@ def parse_graph(name: str, text: str) -> Stage:
     top = _Graph("", -1)
     nesting = [top]
     location = None
-    lines = enumerate(text.split("\n"), 1)
+    # An exported program is printed with a heading, and with its signature after the graph.
+    graphs = text.removeprefix("ExportedProgram:").partition("\nGraph signature:")[0]
+    lines = enumerate(graphs.split("\n"), 1)
     for number, line in lines:
         code = line.strip()
         graph = nesting[-1]

@@ -9,15 +9,27 @@ from inspector.model import LimitKind
 
 # A longer time comes from a damaged log.
 _LONGEST_SECONDS = 1e7
+_TIMES = {
+    "dynamo": ("entire_frame_compile", "dynamo"),
+    "backend": ("backend_compile", "aot_autograd"),
+    "inductor": ("inductor_compile", "inductor"),
+    "code": ("code_gen", "inductor_code_gen"),
+}
 
 
 def _number(value: Any) -> float:
     return float(value) if isinstance(value, int | float) and 0 < value < 1e15 else 0.0
 
 
+def _spent(metrics: Mapping[str, Any], part: str) -> float:
+    """Some versions of torch give each time in seconds, some in microseconds, and some in both."""
+    in_seconds, in_microseconds = _TIMES[part]
+    microseconds = _number(metrics.get(f"{in_microseconds}_cumulative_compile_time_us"))
+    return _number(metrics.get(f"{in_seconds}_time_s")) or microseconds / 1e6
+
+
 def seconds(metrics: Mapping[str, Any]) -> float:
-    whole = _number(metrics.get("entire_frame_compile_time_s"))
-    whole = whole or _number(metrics.get("duration_us")) / 1e6
+    whole = _spent(metrics, "dynamo") or _number(metrics.get("duration_us")) / 1e6
     return whole if whole < _LONGEST_SECONDS else 0.0
 
 
@@ -37,19 +49,13 @@ def refusal(reason: str) -> tuple[LimitKind, int]:
 
 def timings(metrics: Mapping[str, Any]) -> dict[str, float]:
     """Seconds by phase, for phases that do not overlap."""
-
-    def seconds(key: str) -> float:
-        return _number(metrics.get(key))
-
+    dynamo, backend, inductor, code = (_spent(metrics, part) for part in _TIMES)
     # Each of these spans holds the next.
     spans = [
-        ("dynamo", seconds("entire_frame_compile_time_s")),
-        (
-            "AOTAutograd" if seconds("inductor_compile_time_s") else "backend",
-            seconds("backend_compile_time_s"),
-        ),
-        ("inductor passes", seconds("inductor_compile_time_s")),
-        ("code generation", seconds("code_gen_time_s")),
+        ("dynamo", dynamo),
+        ("AOTAutograd" if inductor else "backend", backend),
+        ("inductor passes", inductor),
+        ("code generation", code),
         ("", 0.0),
     ]
     phases = {name: outer - inner for (name, outer), (_, inner) in pairwise(spans)}

@@ -249,7 +249,7 @@ class Linked:
 
     def _first_panes(self) -> list[str]:
         names = [*([SOURCE] if self.files else []), *self.stages]
-        forward = [name for name in names if not name.startswith("backward")] or names
+        forward = [name for name in names if not name.startswith(("backward", "bytecode"))] or names
         if len(forward) <= 3:
             return forward
         middle = next((n for n in ("rewritten", "aten", "dynamo") if n in forward[1:-1]), None)

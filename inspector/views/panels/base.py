@@ -33,6 +33,8 @@ class Tab:
     optional: bool = False
     #: True if it belongs to the view `stages`. Any other tab is a view of its own.
     with_stages: bool = False
+    #: True if the content of a compilation takes the journal as well.
+    with_journal: bool = False
 
     def __call__(self, content: Content) -> Content:
         TABS[self] = content

@@ -1,7 +1,8 @@
 """The Time tab."""
 
-from inspector.model import Compilation
+from inspector.model import Compilation, Journal
 from inspector.views import wording
+from inspector.views.flame import flame
 from inspector.views.graph.heat import percent
 from inspector.views.markup import (
     Element,
@@ -12,8 +13,8 @@ from inspector.views.markup import (
 from inspector.views.panels.base import Tab
 
 
-@Tab("time", 80, with_stages=True)
-def time_spent(compilation: Compilation) -> list[Element]:
+@Tab("time", 80, with_stages=True, with_journal=True)
+def time_spent(compilation: Compilation, journal: Journal) -> list[Element]:
     facts = [compilation.backend, compilation.device, wording.disk_cache(compilation.disk_cache)]
     took = f"took {wording.duration(compilation.seconds)}" if compilation.seconds else ""
     heading = el(
@@ -23,8 +24,9 @@ def time_spent(compilation: Compilation) -> list[Element]:
         place(compilation.location),
     )
     total = sum(compilation.timings.values())
+    chart = flame(compilation, journal)
     if not total:
-        return [heading, message("The phases of this compile were not timed.")]
+        return [heading, *(chart or [message("The phases of this compile were not timed.")])]
     rows = [
         el(
             ".phase",
@@ -35,4 +37,4 @@ def time_spent(compilation: Compilation) -> list[Element]:
         )
         for phase, seconds in compilation.timings.items()
     ]
-    return [heading, el(".phases", *rows)]
+    return [heading, el(".phases", *rows), *chart]

@@ -1,6 +1,7 @@
 // The tabs below the lanes. Each has an element, and update(state) for the selected compilation.
 
 import { fill, h, patch, patiently, picker, same, say, STEPS, Turns } from "./dom.js";
+import { zoomable } from "./flame.js";
 import { Panes } from "./pane.js";
 
 function holdsNumbers(head) {
@@ -27,6 +28,7 @@ class Listed {
   constructor(client, request) {
     Object.assign(this, { client, request });
     this.element = h(".section.listed", { onclick: ({ target }) => this.#sort(target.closest("th:has(.ci-sort)")) });
+    this.zoomAgain = zoomable(this.element);
   }
 
   /** Numbers go from the largest, and a second click reverses the order. */
@@ -45,6 +47,7 @@ class Listed {
     const body = await patiently(answer, this.element, request.join(), overtaken);
     if (overtaken()) return;
     patch(this.element, body);
+    this.zoomAgain();
     for (const table of this.element.querySelectorAll("table")) {
       const [head, descends] = this.#orders.get(table) ?? [];
       if (head?.isConnected) sortBy(head, descends);

@@ -1,0 +1,31 @@
+"""Sizes that an export fixed, though it was asked to keep them dynamic."""
+
+from collections.abc import Iterator
+
+from inspector.analysis.remedies.base import Remedy
+from inspector.model import Finding, Journal
+
+KIND = "specialized_size"
+
+
+class FreeSize(Remedy):
+    wording = (
+        "If it must vary, have that line take it from the tensor, as with `x.shape[0]` or `-1`, "
+        "and make each size that it meets there dynamic too."
+    )
+
+
+def findings(journal: Journal) -> Iterator[Finding]:
+    told = set()
+    for compilation in journal.compilations:
+        for each in () if compilation.error else compilation.specializations:
+            if (compilation.function, each) in told:
+                continue
+            told.add((compilation.function, each))
+            at = each.location
+            line = f"{at} (`{at.code}`)" if at and at.code else at or "its code"
+            message = (
+                f"`{compilation.function}` was to keep `{each.size}` dynamic, but {line} fixes it "
+                f"to {each.value}. A program that is exported so takes no other size there."
+            )
+            yield Finding(KIND, message, str(FreeSize(at)), 0.0, at, compilation.id)

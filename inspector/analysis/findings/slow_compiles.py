@@ -1,0 +1,128 @@
+"""Graphs that are slow to compile because they hold the same operations many times."""
+
+import ast
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from weakref import WeakKeyDictionary
+
+from inspector.analysis.remedies.base import Remedy
+from inspector.model import Compilation, Finding, Journal, Location, Node, NodeKind
+from inspector.observe import sources
+
+KIND = "slow_compile"
+#: A smaller graph compiles quickly whatever it holds, and is not worth parsing here.
+_FEWEST_OPERATIONS = 100
+_FEWEST_ROUNDS = 40
+#: Blocks are worth a finding if there are many, or if compiling one alone would save seconds.
+_MANY_BLOCKS, _FEWEST_BLOCKS, _SECONDS = 8, 3, 10.0
+_MOST_GRAPHS = 3
+_NUMBERED = re.compile(r"((?:.*?\.)??)(\d+)(?:\.|$)")
+
+_found: WeakKeyDictionary[Compilation, Finding | None] = WeakKeyDictionary()
+
+
+class CompileTheBody(Remedy):
+    wording = (
+        "Move the loop's body into a function, compile that, and leave the loop uncompiled; or "
+        "replace the loop by one operation on whole tensors."
+    )
+
+
+class CompileEachBlock(Remedy):
+    wording = (
+        "Compile the blocks instead of the whole, with `for block in {target}: block.compile()`. "
+        "They then share one graph, and what is outside them runs eagerly."
+    )
+
+
+def findings(journal: Journal) -> Iterator[Finding]:
+    large = [
+        each
+        for each in journal.compilations
+        if each.operations >= _FEWEST_OPERATIONS
+        and not (each.generated or journal.is_earlier(each))
+    ]
+    first: dict[str, Finding] = {}
+    for each in sorted(large, key=lambda each: -each.seconds)[:_MOST_GRAPHS]:
+        if each not in _found:
+            stage = each.stages.get("dynamo")
+            ops = [node for node in stage.nodes if node.kind == NodeKind.OP] if stage else []
+            _found[each] = _repeated_blocks(each, ops) or _unrolled_loop(each, ops)
+        if finding := _found[each]:
+            first.setdefault(each.function, finding)
+    return iter(first.values())
+
+
+def _repeated_blocks(compilation: Compilation, ops: Sequence[Node]) -> Finding | None:
+    """Blocks are alike if they have the same operations on the same types."""
+    blocks: dict[tuple[str, str], list[tuple[str, str]]] = defaultdict(list)
+    for node in ops:
+        if numbered := _NUMBERED.match(node.module):
+            blocks[numbered[1].rstrip("."), numbered[2]].append((node.op, node.type))
+    alike = Counter((holder, tuple(body)) for (holder, _), body in blocks.items())
+    sizes = {key: count * len(key[1]) for key, count in alike.items()}
+    if not sizes or 2 * max(sizes.values()) < len(ops):
+        return None
+    holder, body = key = max(sizes, key=sizes.__getitem__)
+    count = alike[key]
+    saved = compilation.seconds * (count - 1) * len(body) / len(ops)
+    if len(body) < 2 or count < (_FEWEST_BLOCKS if saved >= _SECONDS else _MANY_BLOCKS):
+        return None
+    path = f"model.{holder}".rstrip(".")
+    message = (
+        f"`{compilation.function}` compiles {count} blocks of `{holder or 'self'}` that are alike, "
+        f"each on its own: {sizes[key]:,} of its {len(ops):,} operations."
+    )
+    fix = str(CompileEachBlock(path))
+    return Finding(KIND, message, fix, saved, compilation.location, compilation.id)
+
+
+def _unrolled_loop(compilation: Compilation, ops: Sequence[Node]) -> Finding | None:
+    """One line that runs many times in one module. In many modules it is a layer's own code."""
+    places = [(node.stack or node.location, node.module, node.op) for node in ops]
+    counts = Counter(places)
+    repeated = [
+        (node, counts[place])
+        for node, place in zip(ops, places, strict=True)
+        if counts[place] >= _FEWEST_ROUNDS and node.location
+    ]
+    if not repeated or 2 * len(repeated) < len(ops):
+        return None
+    node, rounds = min(repeated, key=lambda pair: pair[1])
+    loop = _loop_around(node, compilation)
+    at = loop or node.location
+    assert at is not None
+    quoted = f" (`{at.code}`)" if at.code else ""
+    message = (
+        f"`{compilation.function}` unrolls a loop {'at' if loop else 'around'} {at}{quoted}. Its "
+        f"{rounds:,} rounds are each compiled on their own: {len(repeated):,} of the graph's "
+        f"{len(ops):,} operations."
+    )
+    saved = compilation.seconds * len(repeated) / len(ops)
+    return Finding(KIND, message, str(CompileTheBody(at)), saved, at, compilation.id)
+
+
+def _loop_around(node: Node, compilation: Compilation) -> Location | None:
+    """The outermost loop of the user's on the way to a node."""
+    assert node.location is not None
+    for file, line in node.stack or [(node.location.file, node.location.line)]:
+        lines = compilation.sources.get(file, []) if sources.is_users(file) else []
+        with suppress(SyntaxError, ValueError):
+            if loop := _loop_at(ast.parse("".join(lines)), line):
+                cell = node.location.cell if file == node.location.file else None
+                return Location(file, loop, lines[loop - 1].strip(), cell)
+    return None
+
+
+def _loop_at(tree: ast.AST, line: int) -> int | None:
+    """A loop around the definition of the line's function does not count."""
+    found = None
+    for each in ast.walk(tree):
+        if getattr(each, "lineno", line + 1) <= line <= (getattr(each, "end_lineno", 0) or 0):
+            if isinstance(each, ast.FunctionDef | ast.Lambda):
+                found = None
+            elif isinstance(each, ast.For | ast.While | ast.ListComp | ast.GeneratorExp):
+                found = found or each.lineno
+    return found
