@@ -7,25 +7,29 @@ import dis
 import re
 from copy import deepcopy
 from dataclasses import dataclass, field
+from textwrap import indent
 from types import CodeType
 from typing import Any
 
 from inspector.model import Detail, Stage
 from inspector.observe.values import describe
+from inspector.torch_trace.parsers.names import user_name
 
 _NOTE = (
     "What runs in place of the function, read from dynamo's bytecode. `graph` is the compiled "
-    "graph, and `resume` the rest of the function, which is compiled on its own."
+    "graph, and each `resume` the rest of the function, which is compiled on its own."
 )
 _RAW = "What runs in place of the function. This bytecode could not be read as Python."
 _MOST_STEPS = 20_000
+_WIDTH = 70
 _IGNORED = (
     *("RESUME", "NOP", "PRECALL", "EXTENDED_ARG", "COPY_FREE_VARS", "MAKE_CELL", "TO_BOOL"),
     *("DELETE_FAST", "NOT_TAKEN"),
 )
 _RENAMED = [
     (r"^__compiled_fn_\w+$", "graph"),
-    (r"^_*(make_)?(torch_dynamo_)?resume_\w+$", "resume"),
+    (r"^__resume_at_\d+_(\d+)$", r"resume_\1"),
+    (r"^_*(make_)?(torch_dynamo_)?resume_\D\w*$", "resume"),
     (r"^__builtins_dict_\w+$|^__import_builtins$", "builtins"),
     (r"^graph_out_0$", "outputs"),
     (r"^___stack(\d+)$", r"pending_\1"),
@@ -49,13 +53,14 @@ def _operand(instruction: dis.Instruction) -> str:
 
 
 def _function(code: CodeType) -> list[str]:
-    parameters = map(_name, code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    parameters = (_name(each) for each in names if not each.startswith("__nested_"))
     heading = f"def {_name(code.co_name).replace('<lambda>', 'function')}({', '.join(parameters)}):"
     return [heading, *_indented(_Reader(code).run(0, _State()))]
 
 
 def _indented(lines: list[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
+    return [indent(line, "    ") for line in lines]
 
 
 def _name(name: str) -> str:
@@ -279,9 +284,15 @@ def _call(op: str, count: int, state: _State) -> list[str]:
     if function in _SETATTR and type(arguments[1]) is _Constant:
         state.stack.append(_NONE)
         return [f"{_text(arguments[0])}.{arguments[1].value} = {_text(arguments[2])}"]
+    if function.startswith("resume") and arguments[:2] == [[], []]:
+        # These hold the frames around a break in an inner function, when there are any.
+        del arguments[:2]
     state.results += 1
     state.stack.append(result := f"result_{state.results}")
-    return [f"{result} = {function}({', '.join(map(_text, arguments))})"]
+    given = ", ".join(user_name(_text(each)) for each in arguments)
+    if len(given) > _WIDTH:
+        given = "".join(f"\n    {user_name(_text(each))}," for each in arguments) + "\n"
+    return [f"{result} = {function}({given})"]
 
 
 def _subscript(owner: Value, key: Value) -> Value:

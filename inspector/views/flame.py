@@ -80,9 +80,10 @@ def _phases(compilation: Compilation) -> Iterator[_Bar]:
         del around[depth:]
         outer_seconds, row = around[-1] if around else (float("inf"), 0)
         label = timeline.meaning(span.name)
-        if label != span.name or span.seconds < 0.9 * outer_seconds:
+        is_wrapper = span.seconds >= 0.9 * outer_seconds or span.name.endswith("compiler_base")
+        if label != span.name or not is_wrapper:
             row += 1
-            yield _Bar(span.started, span.seconds, row, label, "compile", span.name)
+            yield _Bar(span.started, span.seconds, row, label, "step", span.name)
         around.append((span.seconds, row))
 
 
@@ -110,5 +111,5 @@ def _calls(compilation: Compilation, journal: Journal) -> Iterator[_Bar]:
     stretches.sort(key=lambda each: abs(each.started - compilation.started))
     for run, count, started, seconds in stretches[:_MOST_CALLS]:
         call = run.call
-        label = f"{call.function}: {call.outcome}" + f" × {count:,}" * (count > 1)
+        label = f"call of {call.function}: {call.outcome}" + f" × {count:,}" * (count > 1)
         yield _Bar(started, seconds, 0, label, call.outcome)

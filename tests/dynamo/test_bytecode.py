@@ -1,6 +1,7 @@
 """The stage `bytecode`: run with stand-ins for the graph, it does what the function does."""
 
 import ast
+import re
 
 import pytest
 import torch
@@ -52,7 +53,8 @@ def recorded(fn):
 
 
 def run(stage, outputs, *args):
-    names = {"graph": lambda *_: outputs, "resume": lambda *given: given, "torch": torch}
+    names = dict.fromkeys(re.findall(r"resume\w*", stage.text), lambda *given: given)
+    names |= {"graph": lambda *_: outputs, "torch": torch}
     exec(stage.text, names := names | {"LOG": LOG})
     return names[ast.parse(stage.text).body[0].name](*args)
 
@@ -69,7 +71,8 @@ def test_side_effects_and_the_breaking_call_are_plain_statements(capsys):
 def test_a_branch_is_an_if():
     stage = recorded(branch)[0].stages["bytecode"]
     (test,) = [each for each in ast.walk(ast.parse(stage.text)) if isinstance(each, ast.If)]
-    assert ast.unparse(test.test) == "outputs[0]" and stage.text.count("return resume(") == 2
+    assert ast.unparse(test.test) == "outputs[0]"
+    assert len(set(re.findall(r"return (resume\w*)\(outputs\[1\]\)", stage.text))) == 2
 
 
 @pytest.mark.parametrize("fn", [in_context, closure, nested])
@@ -77,7 +80,7 @@ def test_it_is_python_without_dynamos_own_names(fn):
     stages = [each.stages["bytecode"] for each in recorded(fn) if each.ends_at]
     assert stages
     for stage in stages:
-        assert ast.parse(stage.text) and "graph(" in stage.text and "resume(" in stage.text
+        assert ast.parse(stage.text) and "graph(" in stage.text and "resume" in stage.text
         assert "__import" not in stage.text and "pregraph" not in stage.text
 
 
