@@ -26,13 +26,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             commands[options.command].error(f"name a script{or_module}")
         if options.command == "fix":
             return _fix(program, options)
-        from inspector.runner import run
+        from inspector.runner.command import Command
 
-        chosen = {"is_module": options.module, "output": options.output, "profile": options.profile}
-        return run(program[0], program[1:], **chosen)
+        command = Command(
+            program[0], is_module=options.module, output=options.output, profile=options.profile
+        )
     except InspectorError as error:
         print(f"inspector: {error}", file=sys.stderr)
         return 2
+    command.run(program[1:])
+    return 0
 
 
 def _split(argv: list[str]) -> tuple[list[str], list[str]]:

@@ -5,21 +5,25 @@ import os
 import runpy
 import sys
 import zipfile
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import PathFinder, SourceFileLoader, SourcelessFileLoader
 from importlib.util import find_spec
 from types import ModuleType, TracebackType
 
 from inspector.errors import InspectorError
 from inspector.observe import sources
 
-_OUR_OWN = (__name__, "inspector.runner", "runpy")
+#: The origins of modules that no file can hide.
+_BUILT_IN = (None, "built-in", "frozen")
 
 
 def enter(program: str, is_module: bool) -> str:
     """Sets `sys.path` as Python does for the program, and checks that the program exists."""
     home = program if is_module else os.path.abspath(program)
-    if not sys.flags.safe_path:
-        sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(program))
+    is_archive = not is_module and _is_archive(home)
+    if is_archive or not sys.flags.safe_path:
+        beside = home if is_archive else os.path.dirname(os.path.realpath(program))
+        sys.path[: not sys.flags.safe_path] = [os.getcwd() if is_module else beside]
+        unhide_modules(sys.path[0])
     if is_module:
         # Only the top package: finding more would run it before the recording starts.
         top = program.partition(".")[0]
@@ -30,31 +34,58 @@ def enter(program: str, is_module: bool) -> str:
     return home
 
 
+def _is_archive(path: str) -> bool:
+    return os.path.isdir(path) or zipfile.is_zipfile(path)
+
+
+def unhide_modules(folder: str) -> None:
+    """Forgets the modules that we imported, where the program has its own of the same name."""
+    hiding = set()
+    for name, module in list(sys.modules.items()):
+        origin = getattr(getattr(module, "__spec__", None), "origin", None)
+        if "." not in name and name not in ("__main__", "inspector") and origin not in _BUILT_IN:
+            own = PathFinder.find_spec(name, [folder])
+            if own and own.origin not in (None, origin):
+                hiding.add(name)
+    for name in [each for each in sys.modules if each.partition(".")[0] in hiding]:
+        del sys.modules[name]
+
+
 def execute(program: str, is_module: bool) -> None:
-    if is_module:
-        try:
-            runpy.run_module(program, run_name="__main__", alter_sys=True)
-        except ImportError as error:
-            if users_frames(error) is None:
-                sys.exit(f"inspector: cannot run {program}: {error}")
-            raise
-    elif os.path.isdir(program) or program.endswith(".pyc") or zipfile.is_zipfile(program):
-        runpy.run_path(program, run_name="__main__")
+    # `runpy.run_path` would change `sys.argv[0]`, and take `__main__` away from exit handlers.
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __cached__=None)
+    if is_module or _is_archive(program):
+        # This is what Python itself calls.
+        run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]
+        run_as_main(program if is_module else "__main__", alter_argv=is_module)
+        return
+    main.__file__ = program
+    if program.endswith(".pyc"):
+        main.__loader__ = compiled = SourcelessFileLoader("__main__", program)
+        code = compiled.get_code("__main__")
     else:
-        # runpy would change `sys.argv[0]`, and take `__main__` away from threads and exit handlers.
-        main = sys.modules["__main__"] = ModuleType("__main__")
-        loader = SourceFileLoader("__main__", program)
-        main.__file__, main.__loader__ = program, loader
-        vars(main).update(__builtins__=builtins, __cached__=None)
-        source = loader.get_data(program)
-        exec(compile(source, program, "exec", dont_inherit=True), vars(main))
+        main.__loader__ = loader = SourceFileLoader("__main__", program)
+        code = compile(loader.get_data(program), program, "exec", dont_inherit=True)
+    exec(code or "", vars(main))
 
 
-def users_frames(error: BaseException) -> TracebackType | None:
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__") in _OUR_OWN:
-        frames = frames.tb_next
-    return frames
+def hide_our_frames() -> None:
+    """Has the exception that is ending the program shown as it would be without us."""
+    hook = sys.excepthook
+
+    def show(kind: type[BaseException], error: BaseException, ours: TracebackType | None) -> None:
+        sys.excepthook = hook
+        while ours and ours.tb_frame.f_code is not execute.__code__:
+            ours = ours.tb_next
+        sys.last_traceback = frames = ours and ours.tb_next
+        try:
+            hook(kind, error.with_traceback(frames), frames)
+        except BaseException as failure:
+            failure.__traceback__ = failure.__traceback__ and failure.__traceback__.tb_next
+            raise
+
+    sys.excepthook = show
 
 
 def where(error: BaseException) -> str:

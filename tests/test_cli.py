@@ -1,6 +1,5 @@
 import json
 import os
-import signal
 import subprocess
 import sys
 
@@ -38,105 +37,6 @@ def test_an_unchanged_script_is_recorded_and_shown(tmp_path, command):
     (lines,) = inspector.load(tmp_path / "train.inspector").compilations[0].sources.values()
     assert "    return batch * 2\n" in lines
     assert "dimension 0 of batch went from 2 to 3" in command("show", "train.inspector").stdout
-
-
-@portable
-@pytest.mark.parametrize("program", [["sub/my job.py"], ["-m", "sub.job"], ["-msub.job"], ["sub"]])
-def test_the_program_sees_what_python_would_show_it(tmp_path, command, program):
-    (tmp_path / "sub").mkdir()
-    for name in ("my job.py", "job.py", "__main__.py"):
-        (tmp_path / "sub" / name).write_text(
-            "import os, pickle, sys\n"
-            "class Point: pass\n"
-            "pickle.dumps(Point())\n"
-            "print(__name__, __file__, sys.argv[1:], os.path.abspath(sys.path[0]))\n"
-            "os.chdir('sub')\n"
-        )
-    arguments = [*program, "-o", "x", "--", "-m", "--help", "a b"]
-    done = command("run", "-o", "out.rec", *arguments)
-    assert done.stdout == python(tmp_path, *arguments).stdout != ""
-    assert done.returncode == 0 and not inspector.load(tmp_path / "out.rec").calls
-
-
-@portable
-@pytest.mark.parametrize(
-    "ending",
-    ["sys.exit()", "sys.exit(7)", "sys.exit('why')", "1 / 0", "raise KeyboardInterrupt"],
-)
-def test_it_ends_as_the_script_does_and_saves(tmp_path, command, ending):
-    (tmp_path / "job.py").write_text(f"{CALL}import sys\n{ending}\n")
-    done, plain = command("run", "job.py"), python(tmp_path, "job.py")
-    assert done.returncode == plain.returncode
-    assert done.stderr.replace(f"inspector: saved {tmp_path}/job.inspector\n", "") == plain.stderr
-    assert len(inspector.load(tmp_path / "job.inspector").calls) == 1
-
-
-WAIT = "import time\nprint(flush=True)\ntime.sleep(120)\n"
-# Like a collective, this waits in C, where no Python handler can run.
-HANG = """
-import ctypes
-libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(128)
-libc.pthread_mutex_init(mutex, None)
-libc.pthread_mutex_lock(mutex)
-import threading
-threading.Timer(0.3, lambda: print(flush=True)).start()
-libc.pthread_mutex_lock(mutex)
-"""
-OWN_HANDLER = """
-import signal, sys
-def stop(*arguments):
-    if callable(earlier): earlier(*arguments)
-    sys.exit(5)
-earlier = signal.signal(signal.SIGTERM, stop)
-"""
-
-
-@portable
-@pytest.mark.parametrize(
-    ("body", "number", "code"),
-    [
-        (WAIT, signal.SIGTERM, -signal.SIGTERM),
-        (WAIT, signal.SIGINT, -signal.SIGINT),
-        (HANG, signal.SIGTERM, 128 + signal.SIGTERM),
-        (OWN_HANDLER + WAIT, signal.SIGTERM, 5),
-    ],
-    ids=["sigterm", "ctrl-c", "hung in C", "own handler"],
-)
-def test_it_saves_after_a_signal(tmp_path, body, number, code):
-    # A shell starts background jobs, and so perhaps these tests, with Ctrl-C ignored.
-    listen = "import signal\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"
-    (tmp_path / "job.py").write_text(CALL + listen + body)
-    arguments = [sys.executable, "-m", "inspector", "run", "job.py"]
-    with subprocess.Popen(arguments, cwd=tmp_path, stdout=subprocess.PIPE) as job:
-        try:
-            job.stdout.readline()
-            job.send_signal(number)
-            assert job.wait(60) == code
-        finally:
-            job.kill()
-    assert len(inspector.load(tmp_path / "job.inspector").calls) == 1
-    assert sorted(os.listdir(tmp_path)) == ["job.inspector", "job.py"]
-
-
-@portable
-def test_workers_and_late_threads(tmp_path, command):
-    (tmp_path / "job.py").write_text(
-        f"{CALL}import multiprocessing, threading, time\n"
-        "def work(started):\n"
-        "    started.set()\n"
-        "    time.sleep(60)\n"
-        "if __name__ == '__main__':\n"
-        "    for method in ('fork', 'spawn'):\n"
-        "        context = multiprocessing.get_context(method)\n"
-        "        started = context.Event()\n"
-        "        worker = context.Process(target=work, args=[started])\n"
-        "        worker.start(); started.wait(); worker.terminate(); worker.join()\n"
-        "        print(worker.exitcode)\n"
-        "    threading.Timer(1.5, call).start()\n"
-    )
-    done = command("run", "job.py")
-    assert (done.returncode, done.stdout.split()) == (0, ["-15", "-15"])
-    assert len(inspector.load(tmp_path / "job.inspector").calls) == 2
 
 
 @portable

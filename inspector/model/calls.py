@@ -146,12 +146,12 @@ class CallLog(Sequence[Call]):
         run.ticks += ticks
         self._entries.extend((run.tag | (ticks if ticks < _LONGEST else _LONGEST), started))
 
-    def order(self, last: int = 0) -> Iterator[tuple[int, int, int]]:
+    def order(self, last: int = 0, first: int = 0) -> Iterator[tuple[int, int, int]]:
         """Each call as the index of its run, its nanoseconds, and its start in microseconds.
 
-        With `last`, only that many of the newest.
+        With `last`, only that many of the newest. With `first`, those from that position on.
         """
-        entries = self._entries[-2 * last :]
+        entries = self._entries[-2 * last or 2 * first :]
         for entry, started in zip(entries[::2], entries[1::2], strict=True):
             yield entry >> _DURATION_BITS, (entry & _LONGEST) << _TICK_BITS, started
 

@@ -132,6 +132,8 @@ class Compilation:
         self._guard_tree = ""
         self._steps: list[Step] = []
         self._built: tuple[Detail, Links] | None = None
+        #: Grows whenever the detail may have changed.
+        self._revision = 0
 
     @property
     def stages(self) -> dict[str, Stage]:
@@ -170,16 +172,18 @@ class Compilation:
         with _building:
             if not self.dropped:
                 self._steps.append(step)
-                self._built = None
+                self._refresh()
 
     def _refresh(self) -> None:
         """Has the steps run again, after the data that one of them reads has grown."""
         with _building:
             self._built = None
+            self._revision += 1
 
     def _without_detail(self) -> None:
         with _building:
-            self._steps, self._built = [], None
+            self._steps = []
+            self._refresh()
             self.sources, self.dispatches, self.spans, self.dropped = {}, [], [], True
 
     def _build(self) -> tuple[Detail, Links]:

@@ -37,15 +37,15 @@ class Malformed(Unreadable):
 class Encoder:
     """Locations, source files, settings and compilations become indices into tables."""
 
-    def __init__(self, compilations: Iterable[Compilation]) -> None:
+    def __init__(self) -> None:
+        self.compilations: dict[Compilation, int] = {}
         self.locations: dict[tuple[Location, int | None], int] = {}
         self.sources: dict[tuple[str, ...], int] = {}
         self.configs: list[Config] = []
         converter = self._converter = cattrs.Converter()
         converter.register_unstructure_hook_factory(dataclasses.is_dataclass, self.fields)
-        indices = {each: index for index, each in enumerate(compilations)}
         hooks: dict[Any, Callable[[Any], Any]] = {
-            Compilation: indices.__getitem__,
+            Compilation: self.compilations.__getitem__,
             Location: lambda at: self.locations.setdefault((at, at.cell), len(self.locations)),
             Sources: lambda files: {name: self._source(files[name]) for name in list(files)},
             Config: self._config,

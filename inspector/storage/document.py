@@ -2,13 +2,13 @@
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any
 
-from inspector.analysis.profiles import profiles
-from inspector.model import Call, CallLog, Compilation, Config, Journal, Location
+from inspector.model import Call, CallLog, Compilation, Config, Journal, Location, Profile
 from inspector.model.compilation import Detail
 from inspector.observe import limits
 from inspector.observe.limits import Foreign, Unreadable
@@ -25,6 +25,10 @@ _TRANSIENT = ("compiling", "live", "raised", "samples")
 _APART = (*_TRANSIENT, "calls", "compilations")
 _SIGNATURE = re.compile(rb'\s*\{.*?"format"\s*:\s*"' + re.escape(FORMAT.encode()), re.DOTALL)
 _OPENING = b'{"format":"' + FORMAT.encode()
+_GROWING = re.compile(re.escape(_OPENING) + rb'","version":\d+,"unfinished":')
+_TABLES = ("locations", "sources", "configs")
+
+Document = dict[str, Any]
 
 
 @dataclass
@@ -38,34 +42,79 @@ class SavedCalls:
     starts: list[int] = field(default_factory=list)
 
 
-def to_json(journal: Journal, environment: dict[str, str]) -> bytes:
-    # Observers may still be writing. Read in this order, nothing refers to what is left out.
-    calls = SavedCalls()
-    last = 0
-    for index, nanoseconds, started in journal.calls.order():
-        calls.starts.append(started - last)
-        last = started
-        calls.order.append(index)
-        calls.nanoseconds.append(nanoseconds)
-    calls.runs = [run.call for run in journal.calls.runs[: max(calls.order, default=-1) + 1]]
-    called = [each for call in calls.runs for each in call.compilations]
-    compilations = list(dict.fromkeys([*journal.compilations, *called]))
+class Writer:
+    """Writes a journal whole, and after that what has changed in it."""
 
-    timed = profiles(journal, with_limits=True) if journal.samples else journal.profiles
-    encoder, settled = Encoder(compilations), replace(journal, profiles=timed)
-    outline, detail = encoder.fields(Compilation), encoder.fields(Detail)
-    document = {
-        "format": FORMAT,
-        "version": VERSION,
-        **encoder.fields(Journal, without=_APART)(settled),
-        "environment": {**journal.environment, **environment},
-        "compilations": [outline(each) | detail(each._build()[0]) for each in compilations],
-        "calls": {**vars(calls), "runs": list(map(encoder.fields(Call), calls.runs))},
-        "locations": list(map(encoder.fields(Location), (at for at, _ in encoder.locations))),
-        "sources": list(encoder.sources),
-        "configs": encoder.configs,
-    }
+    def __init__(self) -> None:
+        encoder = self._encoder = Encoder()
+        self._journal = encoder.fields(Journal, without=_APART)
+        self._outline, self._detail = encoder.fields(Compilation), encoder.fields(Detail)
+        self._call, self._location = encoder.fields(Call), encoder.fields(Location)
+        self._calls = self._runs = self._started = 0
+        self._rows = dict.fromkeys(_TABLES, 0)
+        self._fields: Document = {}
+        self._states: dict[Compilation, tuple[object, ...]] = {}
+
+    def whole(
+        self, journal: Journal, environment: dict[str, str], timed: list[Profile], marks: Document
+    ) -> Document:
+        """Must come first. `marks` are top-level fields that are no part of the journal."""
+        changes = self.changes(journal, environment, timed, marks)
+        empty = {"calls": vars(SavedCalls()), **{name: [] for name in _TABLES}}
+        compilations = list(changes.get("compilations", {}).values())
+        heading = {"format": FORMAT, "version": VERSION}
+        return heading | marks | empty | changes | {"compilations": compilations}
+
+    def changes(
+        self, journal: Journal, environment: dict[str, str], timed: list[Profile], marks: Document
+    ) -> Document:
+        # Observers may still be writing. Read in this order, nothing refers to what is left out.
+        calls = self._new_calls(journal.calls)
+        encoder = self._encoder
+        called = [each for call in calls.runs for each in call.compilations]
+        for each in [*journal.compilations, *called]:
+            encoder.compilations.setdefault(each, len(encoder.compilations))
+        now = marks | self._journal(replace(journal, profiles=timed))
+        now["environment"] = journal.environment | environment
+        changes = {name: value for name, value in now.items() if self._fields.get(name) != value}
+        self._fields = now
+        if compilations := dict(self._changed_compilations()):
+            changes["compilations"] = compilations
+        if calls.order:
+            changes["calls"] = {**vars(calls), "runs": list(map(self._call, calls.runs))}
+        for name in _TABLES:
+            if rows := list(islice(getattr(encoder, name), self._rows[name], None)):
+                self._rows[name] += len(rows)
+                is_places = name == "locations"
+                changes[name] = [self._location(at) for at, _ in rows] if is_places else rows
+        return changes
+
+    def _new_calls(self, log: CallLog) -> SavedCalls:
+        calls = SavedCalls()
+        for index, nanoseconds, started in log.order(first=self._calls):
+            calls.starts.append(started - self._started)
+            self._started = started
+            calls.order.append(index)
+            calls.nanoseconds.append(nanoseconds)
+        calls.runs = [run.call for run in log.runs[self._runs : max(calls.order, default=-1) + 1]]
+        self._calls += len(calls.order)
+        self._runs += len(calls.runs)
+        return calls
+
+    def _changed_compilations(self) -> Iterator[tuple[str, Document]]:
+        for each, index in list(self._encoder.compilations.items()):
+            state = each._revision, each.seconds, len(each.spans), len(each.cudagraph_skips)
+            if self._states.get(each) != state:
+                self._states[each] = state
+                yield str(index), self._outline(each) | self._detail(each._build()[0])
+
+
+def dumps(document: Document) -> bytes:
     return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
+
+
+def of_note(text: str) -> Document:
+    return Writer().whole(Journal(notes=[text]), {}, [], {})
 
 
 def looks_like_json(head: bytes) -> bool:
@@ -76,17 +125,29 @@ def looks_like_json(head: bytes) -> bool:
     return re.match(rb'\s*\{\s*"(breaks|calls)"\s*:', head) is not None
 
 
-def read(content: Content) -> Journal:
+def parse(content: Content) -> Document:
+    """The file's document, with its updates if it has any."""
     content.limit = limits.RECORDING_BYTES
     text = b"".join(content)
-    if content.cut:
+    # The last line of a growing file counts only once it has its line end.
+    lines = text.split(b"\n")[:-1] if _GROWING.match(text) else []
+    if content.cut and not lines:
         raise Unreadable("it is cut off: its compressed data ends early")
     try:
-        document = limits.parse_json(text)
+        document, *updates = map(limits.parse_json, lines or [text])
     except ValueError as error:
         raise Unreadable(f"it is cut off or damaged: its JSON does not parse ({error})") from error
-    del text
-    if document.get("format") != FORMAT:
+    _check_version(document)
+    try:
+        for update in updates:
+            _apply(update, document)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise Malformed("an update does not fit what comes before it") from error
+    return dict(document)
+
+
+def _check_version(document: Any) -> None:
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise Foreign("it is JSON, but not a recording")
     version = document.get("version")
     if type(version) is not int or version < 1:
@@ -96,7 +157,44 @@ def read(content: Content) -> Journal:
             f"its format version {version} is newer than version {VERSION}, which this release "
             "reads; upgrade compile-inspector"
         )
-    return _journal(document)
+
+
+def _apply(update: Document, document: Document) -> None:
+    for name, value in update.items():
+        if name in _TABLES:
+            document[name] += value
+        elif name == "calls":
+            for column, items in value.items():
+                document[name][column] += items
+        elif name == "compilations":
+            for index, compilation in value.items():
+                document[name][int(index) : int(index) + 1] = [compilation]
+        else:
+            document[name] = value
+
+
+def journals(document: Document, later: dict[str, Document]) -> list[Journal]:
+    """One for each process. `later` holds children that have written more since."""
+    children = Decoder().read("children", document.get("children", {}), dict[str, Any]) | later
+    for child in children.values():
+        _check_version(child)
+    main, *others = map(_journal, [document, *children.values()])
+    if others and not (main.calls or main.compilations or main.reported):
+        # A launcher has nothing to show, but its notes hold for the whole job.
+        for each in others:
+            each.notes += main.notes
+        return others
+    return [main, *others]
+
+
+def _unfinished(journal: Journal, compiling: list[str]) -> str:
+    process = journal.environment.get("process")
+    names = " and ".join(f"`{function}`" for function in compiling)
+    return (
+        f"{f'Process {process}' if process else 'The program'} had not ended when this was "
+        f"written{f', and was compiling {names}' * bool(names)}: it is still running, or it was "
+        "killed. A call under way is left out, and so may be the repeats of its last second."
+    )
 
 
 def _journal(document: dict[str, Any]) -> Journal:
@@ -130,6 +228,9 @@ def _journal(document: dict[str, Any]) -> Journal:
     if not any(each.limit for each in journal.compilations):
         migrations.count_entries(journal)
     journal.calls = _call_log(decoder.read("calls", document["calls"], decoder.fields(SavedCalls)))
+    if "unfinished" in document:
+        compiling = decoder.read("unfinished", document["unfinished"], list[str])
+        journal.note(_unfinished(journal, compiling))
     return journal
 
 

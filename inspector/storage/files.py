@@ -2,18 +2,18 @@
 
 import gzip
 import os
-import secrets
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from inspector.analysis.profiles import profiles
 from inspector.errors import InspectorError
 from inspector.model import Journal
 from inspector.observe import limits
 from inspector.observe.limits import Foreign, Unreadable, size_text
-from inspector.storage import document, ranks
+from inspector.storage import children, document, ranks
 from inspector.storage.merge import merge
 from inspector.storage.streams import Content, progress_bar, size_of
 
@@ -25,10 +25,17 @@ _OTHER_FORMATS = {
 }
 
 
-def save(journal: Journal, path: str | os.PathLike[str]) -> None:
+def save(
+    journal: Journal,
+    path: str | os.PathLike[str],
+    environment: dict[str, str] | None = None,
+    marks: document.Document | None = None,
+) -> None:
     def packed() -> bytes:
         knows_ranks = journal.origin == "log" or {"rank", "ranks"} & journal.environment.keys()
-        text = document.to_json(journal, {} if knows_ranks else ranks.launched())
+        known = environment or ({} if knows_ranks else ranks.launched())
+        timed = profiles(journal, with_limits=True) if journal.samples else journal.profiles
+        text = document.dumps(document.Writer().whole(journal, known, timed, marks or {}))
         if len(text) > limits.RECORDING_BYTES:
             raise OSError(
                 f"it would pass the limit of {size_text(limits.RECORDING_BYTES)} unpacked; "
@@ -55,7 +62,7 @@ def write(path: str | os.PathLike[str], content: Callable[[], bytes], verb: str)
 
 
 def _replace(target: Path, data: bytes) -> None:
-    draft = target.with_name(f".inspector-{secrets.token_hex(8)}.tmp")
+    draft = target.with_name(f".inspector-{os.urandom(8).hex()}.tmp")
     try:
         with draft.open("xb") as file:
             with suppress(OSError):
@@ -90,7 +97,9 @@ def _read(path: Path, progress: Any) -> list[Journal]:
         if not head:
             raise Unreadable("it is cut off") if content.cut else Foreign("it is empty")
         if document.looks_like_json(head):
-            return [document.read(content)]
+            found = document.parse(content)
+            later = children.beside(path, found["run"]) if "run" in found else {}
+            return document.journals(found, later)
         for magic, kind in _OTHER_FORMATS.items():
             if content.magic.startswith(magic):
                 raise Foreign(f"it is {kind}, not a recording or a TORCH_TRACE log")

@@ -48,6 +48,7 @@ def merge(parts: list[Journal]) -> Journal:
 
     whole.calls = CallLog.of(runs, order())
     _merge_notes(whole, ranked, ranks)
+    whole.environment.pop("process", None)
     if len(ranks) > 1:
         del whole.environment["rank"]
         # A rank that compiled nothing has no other trace in the recording.
@@ -93,12 +94,14 @@ def _merge_notes(
         everywhere = len(of) == len(ranked) or len(known) < len(of) or len(ranks) < 2
         whole.note(text if everywhere else f"On {ranks_text(known)}: {text}")
 
-    if repeated := [rank for rank, count in ranks.items() if count > 1]:
+    # A child takes its rank from its parent, or from the group that it joins.
+    mains = Counter(rank for rank, part in ranked if "process" not in part.environment)
+    if repeated := [rank for rank in ranks if mains[rank] > 1]:
         whole.note(
             f"More than one process ran as {ranks_text(repeated)}, as after a restart or a second "
             "run into the same folder. They are shown one after the other."
         )
-    elif ranks.total() < len(ranked):
+    elif len(ranks) < len(ranked):
         whole.note(f"This holds {len(ranked)} processes, shown one after the other.")
     if len({part.environment.get("world_size") for _, part in ranked} - {None}) > 1:
         whole.note("The files come from jobs with different numbers of ranks. Some may be stale.")

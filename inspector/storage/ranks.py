@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from pathlib import Path
 
 SUFFIX = ".inspector"
@@ -25,6 +26,15 @@ def launched() -> dict[str, str]:
         rank, size = (as_rank(os.environ.get(name, "")) for name in (rank_name, size_name))
         if rank is not None and size is not None and size > 1:
             return {"rank": str(rank), "world_size": str(size)}
+    return {}
+
+
+def joined() -> dict[str, str]:
+    """The same, for a process that was given its rank as an argument and is in a group now."""
+    group = sys.modules.get("torch.distributed")
+    # The module lacks this while it is being imported, and in a build without it.
+    if group and getattr(group, "is_initialized", bool)() and group.get_world_size() > 1:
+        return {"rank": str(group.get_rank()), "world_size": str(group.get_world_size())}
     return {}
 
 

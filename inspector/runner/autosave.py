@@ -1,0 +1,67 @@
+"""When a running program's recording is saved. It takes no signal, and shows no thread."""
+
+import _thread
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from inspector.model import CallLog, Journal
+from inspector.model.calls import Run
+
+_PERIOD_SECONDS = 1.0
+#: This many of each kind of call are saved before they return. Later repeats wait for the thread.
+_SAVED_AT_ONCE = 20
+
+
+class Autosave:
+    def __init__(self, journal: Journal, save: Callable[[], None]) -> None:
+        self.lock = threading.RLock()
+        self._save = save
+        self._is_started = self._is_stopped = self._is_saving = False
+        journal.calls = _WatchedLog(self)
+
+    def start(self) -> None:
+        if not self._is_started:
+            self._is_started = True
+            # `threading` would list it, and a program that joins all threads would wait forever.
+            # Python starts no thread while it exits.
+            with suppress(RuntimeError):
+                _thread.start_new_thread(self._repeat, ())
+
+    def save(self) -> None:
+        with self.lock:
+            # A signal's handler can make a compiled call in the middle of a save.
+            if self._is_stopped or self._is_saving:
+                return
+            self._is_saving = True
+            try:
+                # The next save starts the file anew, and the last one tells of a lasting fault.
+                with suppress(Exception):
+                    self._save()
+            finally:
+                self._is_saving = False
+
+    def stop(self) -> None:
+        with self.lock:
+            self._is_stopped = True
+
+    def _repeat(self) -> None:
+        if hasattr(signal, "pthread_sigmask"):
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        while not self._is_stopped:
+            time.sleep(_PERIOD_SECONDS)
+            self.save()
+
+
+class _WatchedLog(CallLog):
+    def __init__(self, autosave: Autosave) -> None:
+        super().__init__()
+        self._autosave = autosave
+
+    def repeat(self, run: Run, nanoseconds: int, started: int = 0) -> None:
+        CallLog.repeat(self, run, nanoseconds, started)
+        if run.count <= _SAVED_AT_ONCE:
+            self._autosave.save()
+            self._autosave.start()

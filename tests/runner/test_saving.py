@@ -1,0 +1,163 @@
+"""What `inspector run` leaves of a job that is running or killed, and of its children."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import pytest
+
+import inspector
+
+CALL = "from inspector.observe import hub\ndef call(name):\n    with hub.call(name): pass\n"
+DOUBLE = """
+import torch
+@torch.compile(backend="aot_eager")
+def double(batch):
+    return batch * 2
+"""
+
+
+@contextmanager
+def running(folder, source):
+    """Until the block ends, and then by SIGKILL. The block begins at the job's first line."""
+    (folder / "job.py").write_text(source)
+    arguments = [sys.executable, "-m", "inspector", "run", "job.py"]
+    pipes = {"stdout": subprocess.PIPE, "stdin": subprocess.PIPE}
+    with subprocess.Popen(arguments, cwd=folder, **pipes) as job:
+        try:
+            assert job.stdout.readline()
+            yield folder / "job.inspector"
+        finally:
+            job.kill()
+
+
+def once(path, condition):
+    for _ in range(600):
+        if condition(recording := inspector.load(path)):
+            return recording
+        time.sleep(0.1)
+    raise AssertionError(f"it stayed like this:\n{recording}")
+
+
+def test_a_killed_job_opens_with_its_compilations(tmp_path):
+    source = DOUBLE + (
+        "for size in [2, 3] + [4] * 500:\n"
+        "    double(torch.ones(size))\n"
+        "def stuck(graph, inputs):\n"
+        "    print(flush=True); input()\n"
+        "@torch.compile(backend=stuck)\n"
+        "def never_done(x):\n"
+        "    return x + 1\n"
+        "never_done(torch.ones(1))\n"
+    )
+    with running(tmp_path, source) as path:
+        once(path, lambda rec: "was compiling `never_done`" in rec.notes[-1])
+    rec = inspector.load(path)
+    assert [call.outcome for call in rec.calls] == ["compile", "recompile", *["hit"] * 500]
+    assert str(rec.calls[1].causes[0]) == "dimension 0 of batch went from 2 to 3"
+    assert [call.started for call in rec.calls] == sorted(call.started for call in rec.calls)
+    for each in rec.compilations[:2]:
+        (node,) = [node for node in each.stages["aten"].nodes if node.kind == "op"]
+        assert node.location.code == "return batch * 2" and each.guards
+
+
+@pytest.mark.portable
+def test_a_write_that_was_cut_costs_only_itself(tmp_path):
+    with running(tmp_path, CALL + "call('a'); call('b'); print(flush=True); input()") as path:
+        whole = path.read_bytes()
+    last = whole.rindex(b"\x1f\x8b\x08")
+    for size in range(last, len(whole) - 12, 7):
+        path.write_bytes(whole[:size])
+        assert [call.function for call in inspector.load(path).calls] == ["a"]
+    path.write_bytes(whole + gzip.compress(b'{"calls":7}\n'))
+    with pytest.raises(inspector.InspectorError, match="an update does not fit"):
+        inspector.load(path)
+
+
+@pytest.mark.portable
+def test_a_file_that_the_program_deletes_is_written_anew(tmp_path):
+    source = (
+        "import os; call('a'); os.remove('job.inspector'); call('b'); call('c'); print(flush=True)"
+    )
+    with running(tmp_path, f"{CALL}{source}; input()") as path:
+        assert [call.function for call in inspector.load(path).calls] == ["a", "b", "c"]
+
+
+def test_it_ends_with_the_totals_the_first_finding_and_the_way_to_the_rest(tmp_path, command):
+    (tmp_path / "my job.py").write_text(DOUBLE + "double(torch.ones(2)); double(torch.ones(2, 2))")
+    done = command("run", "my job.py")
+    rec = inspector.load(tmp_path / "my job.inspector")
+    assert done.stdout == "" and not rec.notes
+    totals, finding, rest = done.stderr.splitlines()[-3:]
+    assert "2 calls" in totals and finding.endswith(rec.findings[0].message)
+    assert rest.endswith("inspector show 'my job.inspector'")
+    assert json.loads(gzip.decompress((tmp_path / "my job.inspector").read_bytes()))["calls"]
+
+
+def test_children_are_recorded_however_they_start(tmp_path, command):
+    (tmp_path / "job.py").write_text(
+        DOUBLE + "import multiprocessing, subprocess, sys\n"
+        "def work(size):\n"
+        "    for _ in range(50):\n"
+        "        double(torch.ones(size))\n"
+        "if sys.argv[1:] == ['child']:\n"
+        "    work(4)\n"
+        "elif __name__ == '__main__':\n"
+        "    for size, method in [(2, 'fork'), (3, 'spawn')]:\n"
+        "        worker = multiprocessing.get_context(method).Process(target=work, args=[size])\n"
+        "        worker.start(); worker.join()\n"
+        "    subprocess.run([sys.executable, 'job.py', 'child'], check=True)\n"
+        "    list(torch.utils.data.DataLoader(range(4), num_workers=1))\n"
+        "    work(5)\n"
+    )
+    done = command("run", "job.py")
+    assert done.returncode == 0 and "200 calls" in done.stderr, done.stderr
+    assert sorted(os.listdir(tmp_path)) == ["job.inspector", "job.py"]
+    rec = inspector.load(tmp_path / "job.inspector")
+    inputs = [each.stages["dynamo"].nodes[0].type for each in rec.compilations]
+    assert inputs == ["f32[5]", "f32[2]", "f32[3]", "f32[4]"]
+    assert rec.notes == ["This holds 4 processes, shown one after the other."]
+
+
+def test_spawned_ranks_get_their_lanes(tmp_path, command):
+    (tmp_path / "job.py").write_text(
+        DOUBLE + "import os, torch.distributed as dist\n"
+        "def work(rank):\n"
+        "    store = 'file://' + os.path.abspath('store')\n"
+        "    dist.init_process_group('gloo', store, rank=rank, world_size=2)\n"
+        "    double(torch.ones(2 + rank))\n"
+        "    dist.destroy_process_group()\n"
+        "if __name__ == '__main__':\n"
+        "    torch.multiprocessing.spawn(work, nprocs=2)\n"
+    )
+    done = command("run", "job.py", env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    rec = inspector.load(tmp_path / "job.inspector")
+    assert [call.rank for call in rec.calls] == [0, 1], done.stderr
+    assert [each.kind for each in rec.findings] == ["rank_divergence"] and not rec.notes
+
+
+@pytest.mark.portable
+def test_the_children_of_a_killed_job_are_kept_until_the_next_run(tmp_path, command):
+    source = CALL + (
+        "import multiprocessing, time\n"
+        "def work(done):\n"
+        "    call('in_worker'); done.set(); time.sleep(60)\n"
+        "context = multiprocessing.get_context('fork')\n"
+        "worker = context.Process(target=work, args=[done := context.Event()])\n"
+        "worker.start(); done.wait(); worker.terminate(); worker.join()\n"
+        "assert worker.exitcode == -15\n"
+        "print(flush=True); input()\n"
+    )
+    with running(tmp_path, source) as path:
+        pass
+    rec = inspector.load(path)
+    assert [call.function for call in rec.calls] == ["in_worker"]
+    assert sorted(note.split()[0] for note in rec.notes) == ["Process", "The"]
+    (tmp_path / "job.py").write_text(CALL + "call('alone')")
+    command("run", "job.py")
+    assert [call.function for call in inspector.load(path).calls] == ["alone"]
+    assert sorted(os.listdir(tmp_path)) == ["job.inspector", "job.py"]
