@@ -15,7 +15,7 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import inspector
-from inspector.model import Node, NodeKind, Stage
+from inspector.model import Journal, Node, NodeKind, Stage
 from inspector.views.graph import layout
 from inspector.views.graph.outline import Outline, title
 from inspector.views.graph.picture import picture
@@ -79,15 +79,19 @@ def flat_graph(size: int) -> Stage:
     return Stage("flat", "", [Node("n0", NodeKind.INPUT), *nodes])
 
 
+def first_picture(journal: Journal) -> float:
+    began = time.perf_counter()
+    handler = RequestHandler(journal)
+    for request in handler.opening_requests(handler.overview()["default"]):
+        handler.answer(request)
+    return time.perf_counter() - began
+
+
 def main() -> None:
     if shutil.which("dot") is None:
         raise SystemExit("This benchmark compares with dot, which is not on PATH.")
     rec = training_step(12, "aot_eager")
-    began = time.perf_counter()
-    handler = RequestHandler(rec._journal)
-    for request in handler.opening_requests(handler.overview()["default"]):
-        handler.answer(request)
-    first = time.perf_counter() - began
+    first = first_picture(rec._journal)
     stages = max(rec.compilations, key=lambda each: len(each.stages["aten"].nodes)).stages
     plain = plain_dot(stages["aten"])
     bound = "over " if plain >= PLAIN_CAP else ""

@@ -6,6 +6,7 @@ import pkgutil
 import re
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest import mock
 
 import numpy as np
@@ -13,6 +14,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 import torch
+from torch._inductor.codecache import FxGraphCache
 from torch.utils.flop_counter import FlopCounterMode
 
 import inspector
@@ -28,7 +30,7 @@ for module in pkgutil.walk_packages(inspector.compat.__path__, "inspector.compat
 PACKAGE = Path(inspector.__file__).parent
 X = torch.ones(4)
 # These belong to Python itself.
-STANDARD = {"_getframe", "_replace", "_exit", "_fields", "_Hash"}
+STANDARD = {"_getframe", "_replace", "_exit", "_fields", "_Hash", "_run_module_as_main"}
 
 
 def private_uses(source, ours=frozenset()):
@@ -163,6 +165,37 @@ def record_inductor():
     return rec
 
 
+def record_disk_cache_miss():
+    with (
+        TemporaryDirectory() as folder,
+        mock.patch.object(FxGraphCache, "_get_tmp_dir", lambda: folder),
+        inspector.record() as rec,
+    ):
+        torch.compile(lambda x: x.view(2, 2))(X)
+    return rec
+
+
+class Fixed(torch.nn.Module):
+    def forward(self, x):
+        return x.reshape(2, 2)
+
+
+def record_export():
+    with inspector.record() as rec:
+        sizes = {"x": {0: torch.export.Dim.AUTO}}
+        assert torch.export.export(Fixed(), (X,), dynamic_shapes=sizes).module()(X).sum() == 4
+    return rec
+
+
+def bisect():
+    def flip(graph):
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
+            node.target = torch.ops.aten.sub.Tensor
+
+    with torch._inductor.config.patch(post_grad_custom_post_pass=flip):
+        return inspector.check(lambda x: x + 1, X).notes
+
+
 def record_pytensor(mode="PYTORCH"):
     matrices = pt.tensor3("matrices")
     with inspector.record() as rec, torch.compiler.set_stance("force_eager"):
@@ -269,9 +302,11 @@ RECORDINGS += [
     record_pytensor,
     record_jax,
     record_numba,
+    record_disk_cache_miss,
+    record_export,
 ]
 TOOLS = [trace, jit, check, predict, functional_op, compare_in_pytensor, profile]
-TOOLS += [fresh, watch_for_a_proof]
+TOOLS += [fresh, watch_for_a_proof, bisect]
 
 
 @pytest.fixture(scope="module")

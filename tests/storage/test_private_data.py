@@ -89,7 +89,8 @@ def test_a_long_value_is_cut_everywhere(use, shared):
     text = shared(rec)
     assert [leaks(text, seed) for seed in (1, 2, 3)] == [False] * 3
     assert rec.calls[1].causes or use == "break"
-    assert all(stage.nodes for each in rec.compilations for stage in each.stages.values())
+    stages = [stage for each in rec.compilations for stage in each.stages.values()]
+    assert all(stage.nodes or stage.name == "bytecode" for stage in stages)
 
 
 def test_long_values_that_start_alike_still_have_different_guards():

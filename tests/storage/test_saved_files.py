@@ -7,6 +7,7 @@ import pickle
 import random
 import types
 import typing
+from collections.abc import Mapping
 
 import pytest
 
@@ -67,7 +68,7 @@ def invent(rng, hint, pool, depth=0):
     if origin in (types.UnionType, typing.Union):
         present = [each for each in arguments if each is not types.NoneType]
         return inner(rng.choice(present)) if count or len(present) == len(arguments) else None
-    if origin is dict:
+    if origin in (dict, Mapping):
         return {inner(str): inner(arguments[1]) for _ in range(count)}
     if origin is tuple and arguments[-1] is not ...:
         return tuple(map(inner, arguments))

@@ -159,7 +159,7 @@ def test_causes_come_from_comparing_guards_with_the_nearest_entry(tmp_path):
     assert len(set(ids)) == len(ids)
     last = [(call.function, len(call.compilations)) for call in recording.calls[-2:]]
     assert last == [("outer", 3), ("Net.forward", 1)]
-    assert len(recording.notes) == 1
+    assert [note for note in recording.notes if "TORCH_DTRACE" not in note] == recording.notes[:1]
 
 
 def each_line(log, prefix):

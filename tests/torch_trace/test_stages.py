@@ -146,7 +146,7 @@ def test_a_missing_compiler_is_an_error_call_with_its_stages(tmp_path, monkeypat
     (call,) = rec.calls
     assert call.outcome == "error"
     assert {"dynamo", "aten"} <= call.compilations[0].stages.keys()
-    assert rec.findings[0].kind == "error"
+    assert [each.kind for each in rec.findings] == ["toolchain"]
 
 
 def test_the_closing_copy_links_to_the_mutation():

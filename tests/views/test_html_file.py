@@ -282,3 +282,15 @@ def test_the_dashboard_notebook_runs_under_voila(page, tmp_path, request):
         expect(stages.get_by_label("Compilation")).to_have_value("0/0")
         stages.locator(".ci-box.ci-op").first.click()
         expect(page.get_by_text("Python sees")).to_contain_text("'node'")
+
+
+def test_a_click_zooms_the_flame_chart_in_on_a_phase(page, show):
+    with inspector.record() as rec:
+        torch.compile(lambda x: x.sin() + 1, backend="aot_eager")(torch.ones(2))
+    show(rec)
+    chart = tab(page, "Time").locator(".ci-flame")
+    bar = chart.get_by_role("button", name="guards").first
+    whole = chart.bounding_box()["width"]
+    assert bar.bounding_box()["width"] < 0.7 * whole
+    bar.click()
+    assert bar.bounding_box()["width"] > 0.9 * whole

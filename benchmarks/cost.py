@@ -1,0 +1,196 @@
+"""What it costs to leave recording on: the cases where it costs most, beside their targets."""
+
+import argparse
+import contextlib
+import gc
+import logging
+import runpy
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import inspector
+from benchmarks.layout import first_picture, flat_graph
+from benchmarks.overhead import Tool, time_hits, wave
+from inspector.compat.torch import private
+from inspector.model import Compilation, Journal
+from inspector.observe.patches import Patches
+
+
+def ratio(measure: Callable[[Tool], float], pairs: int, tool: Tool = inspector.record) -> str:
+    """The median over pairs of runs, which take turns at going first, and its quartiles."""
+    measure(tool)
+    ratios = []
+    for pair in range(pairs):
+        order = [tool, contextlib.nullcontext][:: 1 if pair % 2 else -1]
+        seconds = {each: measure(each) for each in order}
+        ratios.append(seconds[tool] / seconds[contextlib.nullcontext])
+    low, middle, high = statistics.quantiles(ratios)
+    return f"{middle:.2f} ({low:.2f}, {high:.2f})"
+
+
+def timed(work: Callable[[], object]) -> float:
+    gc.collect()
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+@contextlib.contextmanager
+def least_hook() -> Iterator[None]:
+    """The least that a Python hook must do for a call: tell its start from its end, and time it."""
+
+    def stand_in(original: Callable[[bool], bool]) -> Callable[[bool], bool]:
+        times: list[Any] = [None, 0]
+
+        def around_call(value: bool) -> bool:
+            frame = sys._getframe(1)
+            if times[0] is frame:
+                times[:] = None, time.perf_counter_ns() - times[1]
+            else:
+                times[:] = frame, time.perf_counter_ns()
+            return original(value)
+
+        private.skip_code(around_call.__code__)
+        return around_call
+
+    with Patches() as patches:
+        patches.replace(private.around_call, stand_in)
+        yield
+
+
+def tiny_hit(tool: Tool = inspector.record) -> str:
+    return ratio(partial(time_hits, torch.compile(wave), torch.ones(8), 50), 301, tool)
+
+
+def first_hit() -> str:
+    compiled, x = torch.compile(wave), torch.ones(8)
+    compiled(x)
+
+    def once() -> float:
+        began = time.perf_counter()
+        with inspector.record():
+            compiled(x)
+            return time.perf_counter() - began
+
+    return f"{statistics.median(once() for _ in range(51)) * 1e3:.1f} ms"
+
+
+def wide_module(layers: int = 300) -> torch.nn.Module:
+    return torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(layers)))
+
+
+def recompile(compiled: Callable[..., Any]) -> None:
+    for shape in ((3, 4), (2, 3, 4), (1, 2, 3, 4)):
+        compiled(torch.ones(shape))
+
+
+def time_recompiles(module: torch.nn.Module, tool: Tool) -> float:
+    torch.compiler.reset()
+    compiled = torch.compile(module, backend="eager", dynamic=False)
+    with tool():
+        compiled(torch.ones(2, 4))
+        return timed(partial(recompile, compiled))
+
+
+def with_breaks(folder: Path) -> Callable[..., Any]:
+    body = "    x = x.sin() + 1\n    torch._dynamo.graph_break()\n" * 100
+    script = folder / "broken.py"
+    script.write_text(f"import torch\ndef broken(x):\n{body}    return x\n", encoding="utf-8")
+    found: Callable[..., Any] = runpy.run_path(str(script))["broken"]
+    return found
+
+
+def time_breaks(broken: Callable[..., Any], tool: Tool) -> float:
+    torch.compiler.reset()
+    with tool():
+        return timed(lambda: torch.compile(broken, backend="eager")(torch.ones(4)))
+
+
+def time_past_limit(tool: Tool) -> float:
+    """Eight sizes have graphs, and eight more do not."""
+    torch.compiler.reset()
+    compiled = torch.compile(wave, backend="eager", dynamic=False)
+    inputs = [torch.ones(size) for size in range(2, 18)]
+    with tool():
+        for x in inputs[:9]:
+            compiled(x)
+        return timed(lambda: [compiled(inputs[n % 16]) for n in range(2000)])
+
+
+def time_writing(layers: int, write: Callable[[inspector.Recording], None], again: bool) -> str:
+    """Each recording is new, so that parsing its graphs counts."""
+    times = []
+    for _ in range(3):
+        torch.compiler.reset()
+        compiled = torch.compile(wide_module(layers), backend="eager", dynamic=False)
+        with inspector.record() as rec:
+            compiled(torch.ones(2, 4))
+            if again:
+                recompile(compiled)
+        times.append(timed(partial(write, rec)))
+    return f"{statistics.median(times):.2f} s"
+
+
+def huge_picture() -> str:
+    stage, compilation = flat_graph(50_000), Compilation("0/0", "huge")
+    compilation._add_step(lambda detail: detail.stages.update(flat=stage))
+    return f"{first_picture(Journal(compilations=[compilation])):.2f} s"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", type=int, help="the rows to measure, from 1")
+    chosen = parser.parse_args().rows
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        rows: list[tuple[str, str, Callable[[], str]]] = [
+            ("Hit of a tiny function", "1.10 on torch 2.13, else 1.20", tiny_hit),
+            ("The same under the least hook", "", partial(tiny_hit, least_hook)),
+            ("Entering `record()` and a first hit", "2 ms", first_hit),
+            (
+                "Recompiles of a module with 300 submodules",
+                "1.10",
+                lambda: ratio(partial(time_recompiles, wide_module()), 9),
+            ),
+            (
+                "Compile of a function with 100 breaks",
+                "1.10",
+                lambda: ratio(partial(time_breaks, with_breaks(folder)), 9),
+            ),
+            (
+                "2,000 calls, half of them eager past the limit",
+                "1.5",
+                lambda: ratio(time_past_limit, 21),
+            ),
+            (
+                "`save` with 300 submodules",
+                "1.1 s",
+                lambda: time_writing(300, lambda rec: rec.save(folder / "out"), again=True),
+            ),
+            (
+                "`to_html` with 3,000 nodes",
+                "2.0 s",
+                lambda: time_writing(1000, lambda rec: rec.to_html(folder / "out"), again=False),
+            ),
+            ("First picture of a 50,000-node graph", "1 s", huge_picture),
+        ]
+        print(f"| Work | Torch {torch.__version__} | Target |\n|---|---|---|")
+        for number, (work, target, measure) in enumerate(rows, 1):
+            if number in chosen or not chosen:
+                torch.compiler.reset()
+                print(f"| {work} | {measure()} | {target} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
