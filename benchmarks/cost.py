@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -20,7 +21,7 @@ import torch
 import inspector
 from benchmarks.layout import first_picture, flat_graph
 from benchmarks.overhead import Tool, time_hits, wave
-from inspector.compat.torch import private
+from inspector.compat.torch import hits, private
 from inspector.model import Compilation, Journal
 from inspector.observe.patches import Patches
 
@@ -46,7 +47,7 @@ def timed(work: Callable[[], object]) -> float:
 
 @contextlib.contextmanager
 def least_hook() -> Iterator[None]:
-    """The least that a Python hook must do for a call: tell its start from its end, and time it."""
+    """The least that a hook must do: time a call, and hear which entry ran. It keeps nothing."""
 
     def stand_in(original: Callable[[bool], bool]) -> Callable[[bool], bool]:
         times: list[Any] = [None, 0]
@@ -63,6 +64,7 @@ def least_hook() -> Iterator[None]:
         return around_call
 
     with Patches() as patches:
+        hits.report_to(deque[Any](maxlen=0).append, patches)
         patches.replace(private.around_call, stand_in)
         yield
 
@@ -115,13 +117,13 @@ def time_breaks(broken: Callable[..., Any], tool: Tool) -> float:
         return timed(lambda: torch.compile(broken, backend="eager")(torch.ones(4)))
 
 
-def time_past_limit(tool: Tool) -> float:
+def time_past_limit(with_compiles: bool, tool: Tool) -> float:
     """Eight sizes have graphs, and eight more do not."""
     torch.compiler.reset()
     compiled = torch.compile(wave, backend="eager", dynamic=False)
     inputs = [torch.ones(size) for size in range(2, 18)]
     with tool():
-        for x in inputs[:9]:
+        for x in () if with_compiles else inputs[:9]:
             compiled(x)
         return timed(lambda: [compiled(inputs[n % 16]) for n in range(2000)])
 
@@ -161,17 +163,22 @@ def main() -> None:
             (
                 "Recompiles of a module with 300 submodules",
                 "1.10",
-                lambda: ratio(partial(time_recompiles, wide_module()), 9),
+                lambda: ratio(partial(time_recompiles, wide_module()), 7),
             ),
             (
                 "Compile of a function with 100 breaks",
                 "1.10",
-                lambda: ratio(partial(time_breaks, with_breaks(folder)), 9),
+                lambda: ratio(partial(time_breaks, with_breaks(folder)), 5),
             ),
             (
                 "2,000 calls, half of them eager past the limit",
                 "1.5",
-                lambda: ratio(time_past_limit, 21),
+                lambda: ratio(partial(time_past_limit, True), 21),
+            ),
+            (
+                "The same without its eight compiles",
+                "",
+                lambda: ratio(partial(time_past_limit, False), 21),
             ),
             (
                 "`save` with 300 submodules",

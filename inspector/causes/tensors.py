@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from inspector.model import Cause, CauseKind, Described, Part, Path, Role, Sizes, Use
 
@@ -38,6 +39,7 @@ class TensorFacts:
     offset: int | None = None
 
 
+@lru_cache(maxsize=256)
 def device_name(keys: frozenset[str], index: int | None) -> str:
     """A guard names a tensor's device only by a dispatch key and an index."""
     kinds = (found[1].lower() for key in sorted(keys) if (found := _DEVICE_KEY.fullmatch(key)))
@@ -46,6 +48,8 @@ def device_name(keys: frozenset[str], index: int | None) -> str:
 
 def compare(path: Path, old: TensorFacts, new: TensorFacts) -> list[Cause]:
     """Every independent difference. Strides that only follow from a new shape are none."""
+    if old == new:
+        return []
     if old.type == new.type == "Parameter":
         path = replace(path, role=Role.PARAMETER)
 
@@ -60,7 +64,11 @@ def compare(path: Path, old: TensorFacts, new: TensorFacts) -> list[Cause]:
         *changed(CauseKind.DTYPE, old.dtype, new.dtype),
         *changed(CauseKind.DEVICE, old.device, new.device),
         *changed(CauseKind.REQUIRES_GRAD, old.requires_grad, new.requires_grad),
-        *(_key_changes(path, old.keys, new.keys) if old.type == new.type else ()),
+        *(
+            _key_changes(path, old.keys, new.keys)
+            if old.type == new.type and old.keys != new.keys
+            else ()
+        ),
     ]
 
 

@@ -62,8 +62,8 @@ class _Plan:
     journals: tuple[Journal, ...]
     runs: Sequence[tuple[Callable[[Run, int, int], None], Run]]
     hooks_registered: int
-    #: Keeps alive the code whose ids are this plan's key.
-    codes: list[CodeType]
+    #: Keeps alive the code, or for an eager call the causes, whose ids are this plan's key.
+    keyed: object
     #: Set where the code alone does not tell calls apart. Reading the callable costs microseconds.
     callee: "weakref.ref[Any] | None"
 
@@ -132,7 +132,10 @@ class Calls:
                 if state.frame is frame:
                     spent = perf_counter_ns() - state.began
                     codes = thread.codes
-                    key = id(codes[0]) if len(codes) == 1 else tuple(map(id, codes))
+                    if len(codes) == 1:
+                        key: object = id(codes[0])
+                    else:
+                        key = tuple(map(id, codes)) or id(thread.misses)
                     plan = plans.get(key)
                     if (
                         plan is not None
@@ -239,14 +242,14 @@ class Calls:
         runs = [(each.calls.repeat, run) for each, run in hub.log(call, nanoseconds, error)]
         # What switched compiling off may end before the next call, which then has another reason.
         is_passing = skip is not None and skip.kind != SkipKind.AFTER_DISPATCH_MODE
-        repeats = not (built or error or call.causes or is_passing or watchers)
-        repeats = repeats and bool(codes or not self.limits.reached)
+        repeats = not (built or error or is_passing or watchers)
+        repeats = repeats and not (call.causes and (codes or not thread.misses))
         if repeats and len(thread.codes) <= _LONGEST_PLAN:
             hooks = torch.utils.hooks.RemovableHandle.next_id
             # Another instance of a module runs the same code, but may have hooks of its own.
             varies = calls_modules or not codes or self.compiles.names.is_shared(callee)
             exact = weakref.ref(callee) if varies else None
-            self.plans[key] = _Plan(hub.journals, runs, hooks, codes, exact)
+            self.plans[key] = _Plan(hub.journals, runs, hooks, codes or thread.misses, exact)
 
     def _skip(self, call: hub.OpenCall, frame: FrameType, callee: object, ran: bool) -> Skip | None:
         if (module := callables.module_behind(callee)) is not None:

@@ -10,6 +10,7 @@ from typing import Any
 from inspector.compat.torch import frames, graphs, private
 from inspector.model import Compilation, Detail
 from inspector.observe import hub
+from inspector.observe.patches import Patches
 from inspector.torch_trace.artifacts import Artifacts
 from inspector.torch_trace.assembler import Assembler, Compile
 from inspector.torch_trace.events import PHASE, Event, name_of
@@ -42,6 +43,22 @@ def listen(receive: Callable[[Event], None]) -> Iterator[None]:
         yield
     finally:
         logger.handlers = [handler for handler in logger.handlers if handler is not listener]
+
+
+def skip_descriptions(patches: Patches) -> None:
+    """Spares torch the records that we would drop, unless someone else listens too."""
+    logger = private.trace_log.get()
+
+    def unless_dropped(original: Callable[..., None]) -> Callable[..., None]:
+        def trace_structured(name: str, *args: Any, **kwargs: Any) -> None:
+            is_dropped = all(type(each) is _Listener for each in logger.handlers)
+            if not (is_dropped and name.startswith("describe_")):
+                original(name, *args, **kwargs)
+
+        return trace_structured
+
+    if private.describe_tensor.exists():
+        patches.replace(private.describe_tensor, unless_dropped)
 
 
 def snapshot(compile_: Compile, event: Event) -> Any:

@@ -35,6 +35,15 @@ def current() -> GlobalState:
     return GlobalState(settings, inference, mode_names(), default, "".join(devices[-1:]))
 
 
+def fingerprint() -> object:
+    """Equal only under equal settings, and quick. None while there are modes."""
+    if private.mode_stack():
+        return None
+    keys = private.included_keys().raw_repr(), private.excluded_keys().raw_repr()
+    state = private.state_guard().__getstate__()
+    return state, keys, torch.is_inference_mode_enabled(), private.default_device.get()
+
+
 def from_guards(guards: Sequence[RawGuard]) -> GlobalState:
     """The settings of an entry whose compile was not seen."""
     by_kind = {guard.kind: guard.code for guard in guards}

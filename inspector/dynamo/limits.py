@@ -9,11 +9,11 @@ from types import CodeType, FrameType
 
 from inspector.compat.torch import callables, entries, frames, private
 from inspector.compat.torch.entries import Entry
-from inspector.dynamo.guards import comparison
+from inspector.dynamo.guards.repeats import Repeats
 from inspector.model import Cause, Limit, LimitKind
 from inspector.observe import hub
 
-#: Finding causes costs about a millisecond, which a fast eager function should not pay for ever.
+#: Finding causes can cost a millisecond, which a fast eager function should not pay for ever.
 EXPLAINED_CALLS = 1000
 
 
@@ -26,6 +26,7 @@ class LimitWatch:
         #: True once any code has a full cache. Until then, calls need no look at their start.
         self.reached = False
         self._explained: Counter[int] = Counter()
+        self._repeats, self._limits = Repeats(), (0, 0)
         self._thread, self._limit = threading.get_ident(), 0
 
     def look_for_full_caches(self) -> None:
@@ -62,7 +63,11 @@ class LimitWatch:
             first = callables.first_frame(callee)
             if first is None or self._explained[key := id(first[0].__code__)] >= EXPLAINED_CALLS:
                 return None
-            if is_full(first[0].__code__) and (frame := frames.starting_frame(wrapper)):
+            if (limits := _usual_limits()) != self._limits:
+                # The next miss must not pass for a repeat, since it tells of the raised limit.
+                self._repeats, self._limits = Repeats(), limits
+            code = first[0].__code__
+            if is_full(code, limits=limits) and (frame := frames.starting_frame(wrapper)):
                 self._explained[key] += 1
                 if self._explained[key] == EXPLAINED_CALLS:
                     hub.note(
@@ -70,7 +75,7 @@ class LimitWatch:
                         f"{callables.display_name(callee)} "
                         "after the recompile limit are given causes."
                     )
-                return comparison.nearest_entry(frame, entries.cache_entries(frame.code)).causes
+                return self._repeats.causes(frame)
         return None
 
 
@@ -89,8 +94,14 @@ def _refusal(code: CodeType) -> Limit | None:
     return limit if any(each() is code for each in held for code in now if code) else None
 
 
-def is_full(code: CodeType, held: Sequence[Entry] | None = None) -> bool:
+def _usual_limits() -> tuple[int, int]:
+    return in_force(LimitKind.CONFIG), in_force(LimitKind.ACCUMULATED)
+
+
+def is_full(
+    code: CodeType, held: Sequence[Entry] | None = None, limits: tuple[int, int] | None = None
+) -> bool:
     """`held` are the entries that count, if not all do."""
-    lowest = max(min(map(in_force, (LimitKind.CONFIG, LimitKind.ACCUMULATED))), 1)
+    lowest = max(min(limits or _usual_limits()), 1)
     count = entries.count_entries(code) if held is None else len(held)
     return count >= lowest or _refusal(code) is not None

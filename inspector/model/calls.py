@@ -144,7 +144,7 @@ class CallLog(Sequence[Call]):
         ticks = nanoseconds >> _TICK_BITS
         run.count += 1
         run.ticks += ticks
-        self._entries.extend((run.tag | (ticks if ticks < _LONGEST else _LONGEST), started))
+        self._entries.fromlist([run.tag | (ticks if ticks < _LONGEST else _LONGEST), started])
 
     def order(self, last: int = 0, first: int = 0) -> Iterator[tuple[int, int, int]]:
         """Each call as the index of its run, its nanoseconds, and its start in microseconds.

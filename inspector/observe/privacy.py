@@ -9,7 +9,9 @@ import hashlib
 import os
 import re
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 
 #: A value is quoted whole up to this many characters.
 WIDTH = 60
@@ -26,6 +28,7 @@ _EXPECTED = re.compile(r"(?<= == )(?:\w+\(|[\[({\d]).*?(?= +# |$)", re.MULTILINE
 
 # The number of each hidden value, by its digest, so that equal values still read as equal.
 _numbers: dict[str, int] = {}
+_environment: ContextVar[frozenset[str] | None] = ContextVar("environment", default=None)
 
 
 def shorten(text: str, width: int = WIDTH) -> str:
@@ -43,10 +46,22 @@ def hidden(literal: str) -> str:
     return f"<hidden value {_numbers.setdefault(digest(literal), len(_numbers) + 1)}>"
 
 
+@contextmanager
+def environment_read_once() -> Iterator[None]:
+    """For a block that redacts many texts. Reading the environment costs more than the rest."""
+    token = _environment.set(frozenset(os.environ.values()))
+    try:
+        yield
+    finally:
+        _environment.reset(token)
+
+
 def is_secret(literal: str) -> bool:
     """Whether a repr is that of a string which an environment variable holds now."""
     if len(literal) < _SHORTEST_SECRET + 2 or not re.fullmatch(_STRING, literal):
         return False
+    if "\\" not in literal and literal[0] != "b":
+        return literal[1:-1] in (_environment.get() or os.environ.values())
     with suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):
         return os.fsdecode(ast.literal_eval(literal)) in os.environ.values()
     return False
@@ -65,12 +80,14 @@ def short_value(text: str) -> str:
 
 def redact(text: str) -> str:
     """Any text that may quote the user's strings, such as a graph, a guard or an error."""
-    text = _OF_ENVIRONMENT.sub(lambda found: found[1] + hidden(found[2]), text)
-    return _EXPECTED.sub(_short_expected, _LITERAL.sub(_short_literal, text))
+    if "environ" in text:
+        text = _OF_ENVIRONMENT.sub(lambda found: found[1] + hidden(found[2]), text)
+    text = _LITERAL.sub(_short_literal, text)
+    return _EXPECTED.sub(_short_expected, text) if " == " in text else text
 
 
 def _short_literal(found: re.Match[str]) -> str:
-    if not found[1]:
+    if not found[1] or len(found[1]) < _SHORTEST_SECRET + 2:
         return found[0]
     short = short_value(found[1])
     # It stays a literal, so that the code around it still parses.

@@ -77,11 +77,15 @@ def quoted(location: Location | None) -> Child:
     return el("span", place(location), " ", location.code and el("code", as_typed(location.code)))
 
 
-def table(head: Sequence[str], rows: Iterable[Sequence[Child]], most: int = 500) -> Element:
-    body = [el("tr", *(el("td", cell) for cell in row)) for row in rows]
-    if len(body) > most:
-        rest = el("td.dim", f"… and {len(body) - most:,} more", colspan=max(len(head), 1))
-        body = [*body[:most], el("tr", rest)]
+MOST_ROWS = 500
+
+
+def table(head: Sequence[str], rows: Iterable[Sequence[Child]], most: int = MOST_ROWS) -> Element:
+    listed = list(rows)
+    body = [el("tr", *(el("td", cell) for cell in row)) for row in listed[:most]]
+    if len(listed) > most:
+        rest = el("td.dim", f"… and {len(listed) - most:,} more", colspan=max(len(head), 1))
+        body.append(el("tr", rest))
     top = el("thead", el("tr", *(el("th", name) for name in head))) if any(head) else None
     return el("table.table", top, el("tbody", *body))
 

@@ -1,6 +1,7 @@
 """Each of dynamo's limits is told as itself, with advice that works."""
 
 import inspect
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -77,3 +78,36 @@ def test_a_limit_that_was_set_on_another_thread():
     finding = limit_finding(rec)
     assert "limit of 8" in finding.message
     assert "per thread, so the limit of 20" in finding.message
+
+
+SCALE = 1
+
+
+def test_a_repeated_miss_past_the_limit_has_the_causes_of_a_first_one():
+    """Each call is judged twice: among many in one recording, and by itself in another."""
+
+    def scaled(x, y, sizes):
+        return (x + y) * SCALE * len(sizes)
+
+    def call(size, dtype, is_same, length, scale, grad):
+        globals()["SCALE"], x = scale, torch.ones(size, dtype=dtype)
+        with torch.set_grad_enabled(grad):
+            compiled(x, x if is_same else x.clone(), [1] * length)
+
+    rng, compiled = random.Random(0), torch.compile(scaled, backend="eager", dynamic=False)
+    choices = [(2, 3), (torch.float32, torch.int64), (False, True), (1, 2), (1, 5), (True, False)]
+    cases = [[rng.choice(each) for each in choices] for _ in range(300)]
+    with torch._dynamo.config.patch(recompile_limit=1):
+        call(*(each[0] for each in choices))
+        with inspector.record() as together:
+            for case in cases:
+                call(*case)
+        for case, told in zip(cases, together.calls, strict=True):
+            with inspector.record() as alone:
+                call(*case)
+            # Torch moves the guards that fail most to the front, and so reorders the causes.
+            assert (told.outcome, {*told.causes}) == (
+                alone.calls[0].outcome,
+                {*alone.calls[0].causes},
+            )
+    assert len({tuple(each.causes) for each in together.calls}) > 50

@@ -129,10 +129,17 @@ def first_frame(callee: object) -> tuple[FunctionType, tuple[object, ...]] | Non
     return (callee, ()) if isinstance(callee, FunctionType) else None
 
 
+_VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+
+
 def bind(
     function: FunctionType, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> dict[str, Any]:
     """The locals that the function's frame would start with."""
+    code = function.__code__
+    takes_more = code.co_kwonlyargcount or code.co_flags & _VARIADIC
+    if len(args) == code.co_argcount and not (kwargs or takes_more):
+        return closure_of(function) | dict(zip(code.co_varnames, args, strict=False))
     # A bare copy, because decorators give a wrapper the signature of what it wraps.
     bare = FunctionType(function.__code__, {}, None, function.__defaults__, function.__closure__)
     bare.__kwdefaults__ = function.__kwdefaults__

@@ -107,6 +107,11 @@ def cache_entries(code: CodeType) -> list[Entry]:
     return list(map(Entry, _entry_list(code)))
 
 
+def generated_codes(code: CodeType) -> list[CodeType | None]:
+    """`Entry.code` of each entry, in the same order and at a tenth of the cost."""
+    return [each.code for each in _entry_list(code)]
+
+
 def count_entries(code: CodeType) -> int:
     return len(_entry_list(code))
 

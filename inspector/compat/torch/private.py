@@ -17,6 +17,8 @@ no_torch_function = torch._C.DisableTorchFunction
 check_size, standard_gamma = torch._check, torch._standard_gamma
 
 # Observing dynamo.
+#: It logs three records for each tensor that a compile meets.
+describe_tensor = Private("torch._subclasses.meta_utils", "trace_structured", optional=True)
 trace_log = Private("torch._logging._internal", "trace_log")
 #: The wrapper of torch.compile calls this with dynamo off, before the user's function and after it.
 around_call = Private("torch._dynamo.eval_frame", "set_skip_guard_eval_unsafe")

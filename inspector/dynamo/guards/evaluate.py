@@ -78,6 +78,8 @@ class Scope:
         self._names = {**_BUILTINS, "math": math, **(helpers or {})}
         self._names |= {"L": dict(local_values), "G": global_values}
         self._values: dict[str, Any] = {}
+        #: Most sources begin alike. The owner is kept, so that its id stays its own.
+        self._attributes: dict[tuple[int, str], tuple[object, object]] = {}
 
     def read(self, expression: str) -> Any:
         if expression not in self._values:
@@ -103,7 +105,7 @@ class Scope:
             case ast.Subscript(value=container, slice=key):
                 return _item(self._evaluate(container), self._evaluate(key))
             case ast.Attribute(value=owner, attr=name):
-                return attribute(self._evaluate(owner), name)
+                return self._attribute(self._evaluate(owner), name)
             case ast.Constant(value=value):
                 return value
             case ast.Name(id=name) if name in self._names:
@@ -128,6 +130,11 @@ class Scope:
                     pairs = zip(ops, numbers, numbers[1:], strict=False)
                     return all(_OPERATORS[type(each)](a, b) for each, a, b in pairs)
         raise Unreadable(ast.unparse(node))
+
+    def _attribute(self, owner: object, name: str) -> Any:
+        if (key := (id(owner), name)) not in self._attributes:
+            self._attributes[key] = owner, attribute(owner, name)
+        return self._attributes[key][1]
 
     def _number(self, node: ast.expr) -> Any:
         value = self._evaluate(node)

@@ -3,11 +3,13 @@
 import ast
 import dis
 import inspect
+import math
 import re
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -127,21 +129,33 @@ def _stack_names(code: CodeType) -> dict[str, str]:
     slots = [name for name in code.co_varnames[: code.co_argcount] if name.startswith(STACK)]
     if not slots:
         return {}
-    instructions = list(dis.get_instructions(code))
+    instructions = dis.get_instructions(code)
     jump = next((each for each in instructions if each.opname == "JUMP_FORWARD"), None)
-    following = next((each for each in instructions if jump and each.offset == jump.argval), None)
-    if following is None:
+    if jump is None:
         return {}
+    # Taking instructions apart is slow, and a result that is thrown away needs no name.
+    if len(slots) == 1 and dis.opname[code.co_code[jump.argval]] == "POP_TOP":
+        return {}
+    following = next(each for each in instructions if each.offset == jump.argval)
     # The code that is jumped over has lost its columns, but the original still has them.
-    names: list[str] = []
-    for call, after in pairwise(dis.get_instructions(resumed_code(code))):
-        if call.opname.startswith("CALL") and after.positions == following.positions:
-            names = _pending_expressions(code.co_filename, call.positions)
+    call = _calls_before(resumed_code(code)).get(following.positions)
+    names = _pending_expressions(code.co_filename, call)
     if following.opname.startswith(("STORE_FAST", "STORE_DEREF")):
         stored = following.argval
         names[-1:] = [stored if isinstance(stored, str) else stored[0]]
     pairs = zip(reversed(slots), reversed(names), strict=False)
     return {f"L['{slot}']": name for slot, name in pairs}
+
+
+_calls: WeakKeyDictionary[CodeType, dict[object, dis.Positions | None]] = WeakKeyDictionary()
+
+
+def _calls_before(code: CodeType) -> dict[object, dis.Positions | None]:
+    """The position of each call, by that of the instruction after it."""
+    if code not in _calls:
+        pairs = pairwise(dis.get_instructions(code))
+        _calls[code] = {b.positions: a.positions for a, b in pairs if a.opname.startswith("CALL")}
+    return _calls[code]
 
 
 def _pending_expressions(file: str, span: dis.Positions | None) -> list[str]:
@@ -153,6 +167,8 @@ def _pending_expressions(file: str, span: dis.Positions | None) -> list[str]:
     def search(node: ast.AST) -> list[ast.AST] | None:
         if isinstance(node, ast.Call) and (node.end_lineno, node.end_col_offset) == end:
             return [node]
+        if (getattr(node, "end_lineno", None) or math.inf) < (span.end_lineno or 0):
+            return None
         operands = list(_operands(node))
         for child in ast.iter_child_nodes(node):
             if (found := search(child)) is not None:

@@ -35,6 +35,8 @@ class _Graph:
     indent: int
     nodes: dict[str, Node] = field(default_factory=dict)
     inner: dict[str, "_Graph"] = field(default_factory=dict)
+    #: In the order of the signature, which renaming them loses in `nodes`.
+    inputs: list[Node] = field(default_factory=list)
 
 
 def parse_graph(name: str, text: str) -> Stage:
@@ -108,6 +110,7 @@ def _add_inputs(graph: _Graph, parameters: str, number: int) -> None:
             graph.nodes[name] = Node(
                 name, NodeKind.INPUT, "input", type=_type(annotation), spans=((number, number),)
             )
+            graph.inputs.append(graph.nodes[name])
 
 
 def _add_statement(graph: _Graph, code: str, number: int, location: Location | None) -> None:
@@ -126,7 +129,7 @@ def _add_statement(graph: _Graph, code: str, number: int, location: Location | N
     source = graph.nodes.get(value.id) if isinstance(value, ast.Name) else None
     if first is binding and source and source.kind == NodeKind.INPUT:
         # Dynamo prints `l_x_ = L_x_`: one input, whose node has the second name.
-        graph.nodes = {name if key == source.name else key: n for key, n in graph.nodes.items()}
+        graph.nodes[name] = graph.nodes.pop(source.name)
         source.name, source.spans = name, (*source.spans, (number, number))
         return
     expression: ast.AST = value if first is binding and value is not None else first
@@ -201,7 +204,8 @@ def _operation(expression: ast.AST, graph: _Graph) -> tuple[str, list[ast.AST]]:
 
 def _flatten(graph: _Graph, prefix: str) -> list[Node]:
     nodes = []
-    for node in graph.nodes.values():
+    places = {id(node): place for place, node in enumerate(graph.inputs)}
+    for node in sorted(graph.nodes.values(), key=lambda node: places.get(id(node), len(places))):
         node.name = prefix + node.name
         node.inputs = tuple(prefix + name for name in node.inputs)
         node.module = prefix.rstrip(".")

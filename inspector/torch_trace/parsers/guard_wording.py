@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from inspector.model import CauseKind, Guard, Location, Role
 from inspector.model.values import show, show_setting
-from inspector.observe.privacy import hidden, short_value, shorten
+from inspector.observe.privacy import environment_read_once, hidden, short_value, shorten
 from inspector.observe.sources import is_installed
 from inspector.torch_trace.parsers.guard_forms import form_of
 from inspector.torch_trace.parsers.guards import (
@@ -32,6 +32,7 @@ def sources_in(expression: str) -> list[str]:
     return list(dict.fromkeys(re.findall(SOURCE, expression)))
 
 
+@environment_read_once()
 def readable_guards(
     guards: Iterable[RawGuard],
     aliases: Mapping[str, str],

@@ -147,8 +147,10 @@ def expected_length(guard: RawGuard) -> int | None:
 
 def expected_member(guard: RawGuard) -> tuple[str, bool] | None:
     """The key or attribute that a guard looks for, and whether it was there."""
+    # The source is cut off by hand, since a pattern that held it would be compiled for each guard.
+    before, source, _ = guard.code.rpartition(f", {guard.source}")
     found = (
-        re.search(r"___dict_contains\((.+), " + re.escape(guard.source), guard.code)
+        (re.search(r"___dict_contains\((.+)", before) if source else None)
         or re.search(r"(?:__contains__|hasattr)\(.*, (.+?)\)( == False)?$", guard.code)
         or re.search(r"^(?:not )?(.+?) (?:not )?in ", guard.code)
     )

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
 
 from inspector.model import Path, Role, Root
 from inspector.observe.privacy import redact
@@ -16,35 +17,48 @@ _WRAPPERS = (
     "___from_numpy|___as_tensor|dict|type|list|int|cast_symbool_to_symint_guardless"
     "|___unwrap_async_collective_tensor|___list_reverseiterator_backing_list"
 )
+# A pattern is tried only on a name that holds the text before it, which is far quicker to test.
 _REWRITES = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in [
-        (r"G\['__builtins_dict__\w*'\]\['(\w+)'\]", r"\1"),
-        (r"dict\(type\(([^()]+)\)(?:\.__mro__\[\d+\])?\.__dict__\)\['(\w+)'\]", r"\1.\2"),
-        (r"\.__dict__\['(_modules|_parameters|_buffers)'\]", r".\1"),
-        (r"__import__\('gc'\)\.get_referents\(([^()]+)\)\[0\]", r"\1"),
-        (r"__import__\('([\w.]+)'\)", r"\1"),
-        (r"\.__tensor_flatten__\(\)\[0\]", ".inner_tensors"),
-        (r"(?:G\[')?\b_*unnamed_scope_\w+(?:'\])?\['(\w+)'\]", r"\1"),
-        (r"G\['__optimizer_\w+'\]\(\)", "optimizer"),
-        (r"\bG\['__import_(?:__main__|builtins)'\]\.", ""),
-        (r"\bG\['__import_(\w+)'\]", lambda m: m[1].replace("_dot_", ".")),
-        (r"\bL\['___stack\d+'\]", "intermediate"),
-        (r"\b[LG]\['([^']+)'\]", r"\1"),
-        (r"\.(?:_modules|_parameters|_buffers|__dict__)\['([A-Za-z_]\w*)'\]", r".\1"),
-        (r"\._modules\['(\d+)'\]", r"[\1]"),
-        (r"\.(?:_modules|_parameters|_buffers)(?=\[|$|\))", ""),
-        (r"\.(?:__code__|__func__|fget|cell_contents)\b|\.__mro__\[\d+\]", ""),
-        (r"\.__dict__\b", ""),
-        (r"\benviron\._data(?:(\[)b?)?", r"environ\1"),
-        (r"\._(name|value)_\b", r".\1"),
-        (rf"\b(?:{_WRAPPERS})\(({_PATH})\)(?:\.item\(\))?", r"\1"),
-        (rf"\b___(?:namedtuple|dataclass)_fields\(({_PATH})\)", r"fields(\1)"),
-        (rf"list\(dict\.keys\(({_PATH})\)\)\[(\d+)\]", r"\1.__key__[\2]"),
-        (rf"\b(?:(?:dict|list)\.__getitem__|___\w+_getitem)\(({_PATH}), ([^()]+)\)", r"\1[\2]"),
-        (rf"\b(?:object\.__getattribute__|getattr)\(({_PATH}), ['\"](\w+)['\"]\)", r"\1.\2"),
-        (r"___get_torch_function_mode_stack_at\((\d+)\)", r"modes[\1]"),
-        (r"\b___(\w+)", r"\1"),
+    (text, re.compile(pattern), replacement)
+    for text, pattern, replacement in [
+        ("__builtins", r"G\['__builtins_dict__\w*'\]\['(\w+)'\]", r"\1"),
+        (
+            "dict(type(",
+            r"dict\(type\(([^()]+)\)(?:\.__mro__\[\d+\])?\.__dict__\)\['(\w+)'\]",
+            r"\1.\2",
+        ),
+        (".__dict__[", r"\.__dict__\['(_modules|_parameters|_buffers)'\]", r".\1"),
+        ("get_referents", r"__import__\('gc'\)\.get_referents\(([^()]+)\)\[0\]", r"\1"),
+        ("__import__", r"__import__\('([\w.]+)'\)", r"\1"),
+        ("__tensor_flatten__", r"\.__tensor_flatten__\(\)\[0\]", ".inner_tensors"),
+        ("unnamed_scope_", r"(?:G\[')?\b_*unnamed_scope_\w+(?:'\])?\['(\w+)'\]", r"\1"),
+        ("__optimizer_", r"G\['__optimizer_\w+'\]\(\)", "optimizer"),
+        ("__import_", r"\bG\['__import_(?:__main__|builtins)'\]\.", ""),
+        ("__import_", r"\bG\['__import_(\w+)'\]", lambda m: m[1].replace("_dot_", ".")),
+        ("___stack", r"\bL\['___stack\d+'\]", "intermediate"),
+        ("['", r"\b[LG]\['([^']+)'\]", r"\1"),
+        ("._", r"\.(?:_modules|_parameters|_buffers|__dict__)\['([A-Za-z_]\w*)'\]", r".\1"),
+        ("._modules[", r"\._modules\['(\d+)'\]", r"[\1]"),
+        ("._", r"\.(?:_modules|_parameters|_buffers)(?=\[|$|\))", ""),
+        ("", r"\.(?:__code__|__func__|fget|cell_contents)\b|\.__mro__\[\d+\]", ""),
+        (".__dict__", r"\.__dict__\b", ""),
+        ("environ", r"\benviron\._data(?:(\[)b?)?", r"environ\1"),
+        ("._", r"\._(name|value)_\b", r".\1"),
+        ("(", rf"\b(?:{_WRAPPERS})\(({_PATH})\)(?:\.item\(\))?", r"\1"),
+        ("_fields(", rf"\b___(?:namedtuple|dataclass)_fields\(({_PATH})\)", r"fields(\1)"),
+        ("dict.keys", rf"list\(dict\.keys\(({_PATH})\)\)\[(\d+)\]", r"\1.__key__[\2]"),
+        (
+            "getitem",
+            rf"\b(?:(?:dict|list)\.__getitem__|___\w+_getitem)\(({_PATH}), ([^()]+)\)",
+            r"\1[\2]",
+        ),
+        (
+            "getattr",
+            rf"\b(?:object\.__getattribute__|getattr)\(({_PATH}), ['\"](\w+)['\"]\)",
+            r"\1.\2",
+        ),
+        ("mode_stack_at", r"___get_torch_function_mode_stack_at\((\d+)\)", r"modes[\1]"),
+        ("___", r"\b___(\w+)", r"\1"),
     ]
 ]
 
@@ -95,12 +109,17 @@ def _expression(source: str, aliases: Mapping[str, str] | None) -> str:
     for hidden in sorted(aliases or (), key=len, reverse=True):
         if aliases and hidden in name:
             name = name.replace(hidden, aliases[hidden])
-    name = redact(name)
+    return _rewritten(redact(name))
+
+
+@lru_cache(maxsize=20_000)
+def _rewritten(name: str) -> str:
     name = re.sub(r"\b(?:L\[')?kwargs(?:'\])?\['(\w+)'\]", r"\1", name)
     for _ in range(4):  # Wrappers nest, and each pass peels one.
         before = name
-        for pattern, replacement in _REWRITES:
-            name = pattern.sub(replacement, name)  # type: ignore[call-overload]
+        for text, pattern, replacement in _REWRITES:
+            if text in name:
+                name = pattern.sub(replacement, name)  # type: ignore[call-overload]
         if name == before:
             break
     name = re.sub(rf"({_PATH})\.__key__\[", r"list(\1)[", name) if "__key__" in name else name

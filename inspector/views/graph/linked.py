@@ -28,7 +28,7 @@ from inspector.views import wording
 from inspector.views.graph.heat import Heat, percent
 from inspector.views.graph.listing import PAGE, Listing
 from inspector.views.graph.outline import Group, Outline, short_op, title
-from inspector.views.graph.picture import picture
+from inspector.views.graph.picture import Picture, picture
 from inspector.views.markup import Child, Element, chip, el, quoted
 
 SOURCE = "source"
@@ -63,6 +63,8 @@ class Linked:
         self.dots: dict[str, str] = {}
         self._compilation = compilation
         self._outlines: dict[str, Outline] = {}
+        #: The newest picture, which an opening dashboard asks for twice.
+        self._drawn: tuple[Group, Picture] | None = None
         self._listings: dict[tuple[str, str], Listing] = {}
         self._related: dict[tuple[str, str], dict[str, list[Node]]] = {}
 
@@ -83,7 +85,9 @@ class Linked:
     def graph(self, stage: str, group_id: str) -> dict[str, Any]:
         outline = self.outline(stage)
         group = outline.groups.get(group_id, outline.root)
-        drawing = picture(outline, group)
+        if self._drawn is None or self._drawn[0] is not group:
+            self._drawn = group, picture(outline, group)
+        drawing = self._drawn[1]
         spent = self._heat.nodes.get(stage, {})
         for box, item in zip(drawing.boxes, group.items if spent else (), strict=False):
             inside = item.nodes() if isinstance(item, Group) else [item]

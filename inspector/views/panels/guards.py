@@ -4,6 +4,7 @@ from inspector.model import Compilation, Guard, Root
 from inspector.observe.privacy import shorten
 from inspector.views import wording
 from inspector.views.markup import (
+    MOST_ROWS,
     Element,
     chip,
     el,
@@ -44,6 +45,7 @@ def _guard_table(guards: list[Guard], blamed: set[str]) -> Element:
     by_name: dict[str, list[Guard]] = {}
     for guard in guards:
         by_name.setdefault(guard.name, []).append(guard)
+    ordered = sorted(by_name.items(), key=lambda item: item[0] not in blamed)
     rows = [
         [
             el(
@@ -55,8 +57,10 @@ def _guard_table(guards: list[Guard], blamed: set[str]) -> Element:
             el("div", *(prose(text, "div") for text in dict.fromkeys(g.text for g in group))),
             place(next((guard.location for guard in group if guard.location), None)),
         ]
-        for name, group in sorted(by_name.items(), key=lambda item: item[0] not in blamed)
+        for name, group in ordered[:MOST_ROWS]
     ]
+    # The table only counts these.
+    rows += [[] for _ in ordered[MOST_ROWS:]]
     return table(["variable", "condition", "read at"], rows)
 
 
