@@ -1,7 +1,6 @@
+import atexit
 import dataclasses
 import gzip
-import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -28,20 +27,6 @@ def fresh_compilers(monkeypatch):
         dynamo.config.capture_dynamic_output_shape_ops = False
     yield
     assert not hub.journals, "the test left a recording open"
-
-
-@pytest.fixture(scope="session")
-def need():
-    """Finds a program. Its absence skips the test, or fails it where all tools are promised."""
-
-    def find(*names):
-        path = next(filter(None, map(shutil.which, names)), None)
-        if path is None:
-            give_up = pytest.fail if os.environ.get("INSPECTOR_REQUIRE_TOOLS") else pytest.skip
-            give_up(f"{names[0]} is not on PATH")
-        return path
-
-    return find
 
 
 def _plain(value):
@@ -118,4 +103,6 @@ def shell():
     yield shell
     shell.extension_manager.unload_extension("inspector")
     InteractiveShell.clear_instance()
+    # Emptying the namespace at exit makes torch print a traceback for each graph left in it.
+    atexit.unregister(shell.atexit_operations)
     sys.modules["__main__"] = main

@@ -11,8 +11,6 @@ import inspector
 from inspector.model import Call, Compilation
 from inspector.rerun import random_state
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-
 
 def skips(rec):
     return [each for each in rec.findings if each.kind == "cudagraph_skip"]
@@ -92,7 +90,7 @@ def test_an_accelerators_random_state_is_put_back(started, monkeypatch):
     assert torch.rand(3, generator=generators[1]).equal(drawn)
 
 
-@needs_gpu
+@pytest.mark.cuda
 def test_triton_kernels_and_a_real_skip():
     def step(x, cache):
         cache.add_(x.sum(0))
@@ -107,7 +105,7 @@ def test_triton_kernels_and_a_real_skip():
     assert rec.calls[0].is_launch_time
 
 
-@needs_gpu
+@pytest.mark.cuda
 def test_check_leaves_the_gpus_random_state():
     x = torch.ones(4, device="cuda")
     before = torch.cuda.get_rng_state()

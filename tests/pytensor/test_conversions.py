@@ -106,7 +106,7 @@ def test_on_inductor(names):
     agree(*pair(outputs, backend="inductor", fullgraph=True), 4)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.cuda
 @pytest.mark.parametrize("name", CASES)
 def test_on_cuda(name):
     agree(*pair(outputs_of(CASES[name]), device="cuda"), 4)

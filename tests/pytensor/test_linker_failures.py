@@ -238,8 +238,10 @@ def test_check_says_what_it_compared():
     assert (inspector.check(nothing).ok, inspector.check(nothing).compared) == (False, [])
 
 
+@pytest.mark.pymc
 def test_check_looks_inside_a_pymc_function():
-    pm = pytest.importorskip("pymc")
+    import pymc as pm
+
     with pm.Model() as model:
         pm.Normal("y", pm.Normal("mu"), observed=[1.0, 2.0])
     point = model.initial_point()

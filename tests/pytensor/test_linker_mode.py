@@ -229,7 +229,7 @@ def test_a_branch_on_meta_says_why_it_fails():
         fn(*calls[0])
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.cuda
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
 @pytest.mark.parametrize("graph", [*WORKING, *GRAPH_BREAKS, creations])
 def test_cuda(graph, backend):
@@ -242,7 +242,7 @@ def test_cuda(graph, backend):
     assert "cuda" in rec.compilations[0].device
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.cuda
 def test_cuda_with_fallback():
     a = pt.dmatrix("a")
     mode = eager(device="cuda:0", fallback=True)

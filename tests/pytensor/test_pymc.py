@@ -1,5 +1,7 @@
 """PyMC's models: on our linker with no fallback, and as PyMC itself runs them."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 from linker_graphs import assert_same
@@ -8,7 +10,10 @@ from pymc_models import MODELS, built
 import inspector
 from inspector.views.requests import RequestHandler
 
-pm = pytest.importorskip("pymc")
+with suppress(ImportError):
+    import pymc as pm
+
+pytestmark = pytest.mark.pymc
 
 
 @pytest.mark.parametrize("define", MODELS)

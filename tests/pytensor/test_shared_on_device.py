@@ -35,7 +35,7 @@ def test_a_function_reads_the_same_tensor_until_the_value_is_set():
     assert fn().shape == (4,)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.cuda
 def test_updates_and_writes_from_outside_reach_the_device():
     total, step = pytensor.shared(np.zeros(3), "total"), pt.dvector("step")
     mode = inspector.mode(device="cuda")

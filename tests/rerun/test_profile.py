@@ -377,7 +377,7 @@ def test_on_a_device_time_is_taken_from_events_and_not_from_launches(monkeypatch
     assert clock.intervals([clock.mark() for _ in range(3)]) == [0.005, 0.007]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.cuda
 def test_on_a_gpu():
     x = torch.ones(4096, 4096, device="cuda")
     profile = only(inspector.profile(layer, x, x))

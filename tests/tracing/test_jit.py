@@ -18,7 +18,6 @@ from inspector.tracing import specialize
 pytestmark = pytest.mark.filterwarnings(
     "ignore::inspector.tracing.specialize.SpecializationWarning"
 )
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def jit(fn, backend="aot_eager", **options):
@@ -358,7 +357,7 @@ def placed(v):
     return v * WEIGHT + torch.ones(3)
 
 
-@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_inputs_constants_and_new_tensors_land_on_the_device(device, monkeypatch):
     v = torch.zeros(6)[::2]
     result = inspector.jit(placed, device=device)(v)

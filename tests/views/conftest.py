@@ -6,7 +6,7 @@ import pytest
 def browser(need):
     from view_browser import chromium
 
-    with chromium(need("chromium", "chromium-browser", "google-chrome")) as started:
+    with chromium(need) as started:
         yield started
 
 

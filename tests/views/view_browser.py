@@ -40,8 +40,10 @@ _OURS = ("blob:", "file:", "anywidget")
 
 
 @contextmanager
-def chromium(path):
+def chromium(need):
     with sync_playwright() as playwright:
+        downloaded = playwright.chromium.executable_path
+        path = need("chromium", "chromium-browser", "google-chrome", downloaded)
         browser = playwright.chromium.launch(executable_path=path, args=_QUIET)
         try:
             yield browser
