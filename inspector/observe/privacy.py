@@ -47,11 +47,12 @@ def hidden(literal: str) -> str:
 
 
 @contextmanager
-def environment_read_once() -> Iterator[None]:
+def environment_read_once() -> Iterator[frozenset[str]]:
     """For a block that redacts many texts. Reading the environment costs more than the rest."""
-    token = _environment.set(frozenset(os.environ.values()))
+    values = frozenset(os.environ.values())
+    token = _environment.set(values)
     try:
-        yield
+        yield values
     finally:
         _environment.reset(token)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 
 from inspector.model import CauseKind, Guard, Location, Role
 from inspector.model.values import show, show_setting
@@ -32,7 +33,6 @@ def sources_in(expression: str) -> list[str]:
     return list(dict.fromkeys(re.findall(SOURCE, expression)))
 
 
-@environment_read_once()
 def readable_guards(
     guards: Iterable[RawGuard],
     aliases: Mapping[str, str],
@@ -40,17 +40,29 @@ def readable_guards(
 ) -> list[Guard]:
     """The guards grouped by variable, with the boilerplate last."""
     by_name: dict[str, list[Guard]] = {}
-    for guard in guards:
-        subjects = [guard.source] if guard.source else sources_in(guard.code)
-        name = user_name(subjects[0], aliases) if subjects else "settings"
-        text, boilerplate = _wording(guard, aliases)
-        location = read_at(guard.source, guard.cited)
-        boilerplate = boilerplate or any(_INTERNAL.search(source) for source in subjects)
-        if location and is_installed(location.file) and _PLUMBING.search(guard.source):
-            boilerplate = True
-        by_name.setdefault(name, []).append(Guard(name, text, guard.shown, location, boilerplate))
+    named = tuple(aliases.items())
+    with environment_read_once() as environment:
+        for guard in guards:
+            name, text, shown, boilerplate = _described(guard, named, environment)
+            location = read_at(guard.source, guard.cited)
+            if location and _PLUMBING.search(guard.source) and is_installed(location.file):
+                boilerplate = True
+            by_name.setdefault(name, []).append(Guard(name, text, shown, location, boilerplate))
     flat = [guard for group in by_name.values() for guard in group]
     return sorted(flat, key=lambda guard: (guard.boilerplate, guard.name == "settings"))
+
+
+# A recompile repeats nearly every guard. The environment decides what is hidden, so it is a key.
+@lru_cache(maxsize=20_000)
+def _described(
+    guard: RawGuard, named: tuple[tuple[str, str], ...], environment: frozenset[str]
+) -> tuple[str, str, str, bool]:
+    """The variable, the condition, the code that may be kept, and whether it is boilerplate."""
+    aliases = dict(named)
+    subjects = [guard.source] if guard.source else sources_in(guard.code)
+    name = user_name(subjects[0], aliases) if subjects else "settings"
+    text, boilerplate = _wording(guard, aliases)
+    return name, text, guard.shown, boilerplate or any(map(_INTERNAL.search, subjects))
 
 
 def _wording(guard: RawGuard, aliases: Mapping[str, str]) -> tuple[str, bool]:
@@ -61,7 +73,7 @@ def _wording(guard: RawGuard, aliases: Mapping[str, str]) -> tuple[str, bool]:
         text = f"is a {tensor.type} of {tensor.dtype} on {tensor.device}, "
         text += f"shape {shape}, strides {strides}"
         return text + ", requires grad" * tensor.requires_grad, tensor.type == "Parameter"
-    if state := parse_state(guard.code):
+    if " against " in guard.code and (state := parse_state(guard.code)):
         # Grad mode and autocast first: they are the ones that programs switch.
         ordered = sorted(state.items(), key=lambda each: each[0][0] == CauseKind.GLOBAL_STATE)
         return "; ".join(f"{name}: {show_setting(value)}" for (_, name), value in ordered), False

@@ -57,17 +57,21 @@ class RawGuard:
     @property
     def cited(self) -> Location | None:
         """The line in the comment. Its file is only the end of a path."""
-        cited = _CITATION.match(self.comment)
-        if cited is None or cited[2].startswith("_dynamo/"):
-            return None
-        return Location(cited[2], int(cited[3]), cited[1] or "")
+        return _cited(self.comment)
+
+
+@lru_cache(maxsize=4096)
+def _cited(comment: str) -> Location | None:
+    cited = _CITATION.match(comment)
+    if cited is None or cited[2].startswith("_dynamo/"):
+        return None
+    return Location(cited[2], int(cited[3]), cited[1] or "")
 
 
 def raw_guard(kind: str, source: str, text: str, value_type: str = "") -> RawGuard:
     code = _BEFORE_COMMENT.match(text)[0] if "  # " in text else text  # type: ignore[index]
     comment = text[len(code) + 4 :]
-    code = re.sub(r"\s*\(HINT: .*", "", code).strip()
-    return RawGuard(kind, source, code, comment.strip(), value_type)
+    return RawGuard(kind, source, code.partition("(HINT: ")[0].strip(), comment.strip(), value_type)
 
 
 def parse_tree(text: str) -> list[RawGuard]:

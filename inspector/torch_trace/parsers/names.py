@@ -100,6 +100,8 @@ def user_name(source: str, aliases: Mapping[str, str] | None = None) -> str:
 
 
 def _with_positions(expression: str) -> str:
+    if "args[" not in expression:
+        return expression
     name = _UNNAMED.sub(lambda found: f"argument {int(found[1]) + 1}", expression)
     return re.sub(r"(argument \d+)(?=[.\[])", r"(\1)", name)
 
