@@ -6,7 +6,8 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter_ns, time_ns
 from types import CodeType, FrameType
@@ -41,6 +42,16 @@ class Watcher(Protocol):
 
 #: While there is one, no call takes the fast path.
 watchers: list[Watcher] = []
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """For calls that are made only to be timed, whose number differs from run to run."""
+    paused, watchers[:] = list(watchers), []
+    try:
+        yield
+    finally:
+        watchers[:0] = paused
 
 
 class _CodeSink(threading.local):

@@ -51,6 +51,7 @@ def repair_cell(shell: Any, file: str, say: Callable[[str], None]) -> Repair:
 
 class _Notebook:
     name = "the cell"
+    shares_binaries = True
 
     def __init__(self, shell: Any, file: str) -> None:
         import_module("torch._dynamo")

@@ -35,6 +35,7 @@ class Script:
     #: The seconds that a run may go without a compiled call.
     patience: float
     _original: Project | None = None
+    shares_binaries = False
 
     def steps(self, edited: Project) -> object:
         return None

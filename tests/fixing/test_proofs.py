@@ -9,6 +9,7 @@ import torch
 
 import inspector
 from inspector.rerun.fix import digests
+from inspector.rerun.fix.summary import summarize
 from inspector.storage.summary import summary
 
 CLIP = """
@@ -19,6 +20,7 @@ def clip(x):
     return x + 1
 """
 CALLS = "print(clip(torch.ones(3)).tolist(), clip(torch.zeros(3)).tolist())"
+PROFILE = "inspector.profile(clip, torch.ones(3));"
 
 HARMFUL = {
     "a result that becomes a tensor": (
@@ -273,6 +275,23 @@ class TestCell:
         repair = notebook.fix(f"runs.append(1)\n{cell}")
         assert why in repair.note and why in str(notebook.recording) and repair.patch is None
         assert notebook.names["runs"] == [1]
+
+    def test_calls_made_only_to_profile_are_no_part_of_the_proof(self, notebook, monkeypatch):
+        monkeypatch.setattr("inspector.rerun.profile.measuring._SECONDS", 0.01)
+        repair = notebook.fix(f"{CLIP}\n{CALLS}\nimport inspector\n{PROFILE}")
+        assert "torch.where" in repair.patch and repair.proof.calls_compared == 2
+
+    def test_what_is_built_once_is_charged_to_neither_side(self, notebook, monkeypatch):
+        seen = set()
+
+        def with_first_build(journal, watcher):
+            run = summarize(journal, watcher)
+            run.compile_seconds = 1 if run.graphs in seen else 60
+            seen.add(run.graphs)
+            return run
+
+        monkeypatch.setattr("inspector.fixing.notebook.summarize", with_first_build)
+        assert notebook.fix(f"{CLIP}\n{CALLS}").proof.compile_seconds == (1, 1)
 
     def test_a_cell_that_raises_does_so_once(self, notebook):
         notebook.run("runs = []")

@@ -30,6 +30,8 @@ class Unprovable(InspectorError):
 class Program(Protocol):
     #: Such as `train.py` or `the cell`.
     name: str
+    #: Whether a run reuses the binaries of kernels that an earlier run built.
+    shares_binaries: bool
 
     def run(self, project: Project, edited: Project) -> Run:
         """Runs `project` from cold caches, taking the steps that running `edited` takes."""
@@ -93,6 +95,12 @@ class Search:
         mended = start.run.subjects - best.run.subjects
         mended |= {subject for each in best.edits for subject in each.subjects}
         proof = _proof(self._reference(best.project), best.run)
+        before, after = proof.compile_seconds
+        # The unedited program's second run built no binaries, so the edit gets a second run too.
+        if self.program.shares_binaries and after > before * _NOISE:
+            again = self._run(best.project, best.project, "with the fix again, to time it.")
+            if not again.failure:
+                proof = _proof(self._reference(best.project), _faster(best.run, again))
         return replace(repair, proof=proof, mended=tuple(sorted(mended))), best.project, start.run
 
     def _run(self, project: Project, edited: Project, why: str) -> Run:
@@ -197,6 +205,13 @@ def _why_not(run: Run, has_rejected: bool) -> str:
     if all(each.accepts for each in run.findings if each.subjects):
         return "Each graph is needed, or has no known fix."
     return "No edit of your own source is known for these findings."
+
+
+def _faster(run: Run, again: Run) -> Run:
+    """The first, with the better of each time."""
+    calls = {name: min(s, again.call_seconds.get(name, s)) for name, s in run.call_seconds.items()}
+    compiling = min(run.compile_seconds, again.compile_seconds)
+    return replace(run, compile_seconds=compiling, call_seconds=calls)
 
 
 def _proof(reference: _Reference, new: Run) -> Proof:

@@ -11,6 +11,7 @@ import torch
 
 from inspector.analysis.profiles import beside_eager
 from inspector.compat.torch import profiling
+from inspector.dynamo.calls import unwatched
 from inspector.errors import InspectorError
 from inspector.model import Journal, Profile
 from inspector.observe import hub
@@ -29,6 +30,7 @@ _TURN_SECONDS = 0.01
 _LONG_CALL_SECONDS = 0.2
 
 
+@unwatched()
 def measure(
     trials: Trials, sampled: Callable[[], AbstractContextManager[Journal]], backward: bool
 ) -> Journal:
