@@ -1,22 +1,25 @@
 """Records a small model for real, and photographs its dashboard.
 
-python scripts/screenshot.py              writes docs/dashboard.png
+python scripts/screenshot.py              writes docs/dashboard.png and docs/example.png
 python scripts/screenshot.py --all DIR    every tab, light and dark, at 800 and 1,400 px
 """
 
 import argparse
 import itertools
+import re
 import shutil
 import tempfile
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from IPython.core.interactiveshell import InteractiveShell
 from playwright.sync_api import Page, expect, sync_playwright
 from torch import nn
 
 import inspector
 
+ROOT = Path(__file__).parents[1]
 BEST_SHOWN_BY = {"schemas": "Warmup.forward", "dispatch": "clip"}
 
 
@@ -72,6 +75,14 @@ def recording() -> inspector.Recording:
     return rec
 
 
+def readme_example() -> inspector.Recording:
+    (cell,) = re.findall(r"```ipython\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    shell = InteractiveShell.instance()
+    for each in ("import torch, inspector\n%load_ext inspector", cell):
+        shell.run_cell(each, store_history=True).raise_error()
+    return inspector.last()
+
+
 def follow_tanh(page: Page) -> None:
     page.get_by_role("group", name="Calls of Block.forward").locator(".ci-recompile").click()
     expect(page.locator(".ci-called")).to_contain_text("Block.forward recompiled")
@@ -83,9 +94,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--all", type=Path, metavar="DIR", help="photograph every tab into DIR")
     folder = parser.parse_args().all
+    # Before Playwright starts, since IPython cannot run a cell inside another event loop.
+    small_model, example = recording(), None if folder else readme_example()
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
         file = Path(scratch, "dashboard.html")
-        recording().to_html(file)
+        small_model.to_html(file)
         browser = playwright.chromium.launch(
             executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
         )
@@ -98,10 +111,12 @@ def main() -> None:
             )
             page.goto(file.as_uri())
             follow_tanh(page)
-            if folder is None:
-                page.locator("body").screenshot(
-                    path=Path(__file__).parents[1] / "docs/dashboard.png"
-                )
+            if example is not None:
+                page.locator("body").screenshot(path=ROOT / "docs/dashboard.png")
+                example.to_html(file)
+                page.reload()
+                expect(page.get_by_role("tabpanel")).not_to_be_empty()
+                page.locator("body").screenshot(path=ROOT / "docs/example.png")
                 continue
             for tab in page.get_by_role("tab").all():
                 tab.click()

@@ -28,6 +28,17 @@ def test_examples_run(page, tmp_path, monkeypatch):
     assert runpy.run_path(str(script))["reached_the_end"]
 
 
+def test_the_readmes_cell_gives_a_proven_fix_and_a_profile(shell, monkeypatch):
+    monkeypatch.setattr("inspector.rerun.profile.measuring._SECONDS", 0.01)
+    (cell,) = re.findall(r"```ipython\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
+    for each in ("import inspector", cell):
+        shell.run_cell(each, store_history=True).raise_error()
+    rec = shell.user_ns["inspector"].last()
+    (mended,) = [finding for finding in rec.findings if finding.proof]
+    assert "torch.where" in mended.patch and mended.proof.graphs == (2, 1)
+    assert all(line.eager_seconds for line in rec.profiles[0].lines) and rec.profiles[0].lines
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_resolve(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
