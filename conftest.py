@@ -60,4 +60,4 @@ def pytest_terminal_summary(terminalreporter):
     if reasons:
         terminalreporter.section("left out")
     for reason, count in reasons.most_common():
-        terminalreporter.line(f"{count:4} {reason}")
+        terminalreporter.line(f"{count:4} skipped: {reason}")

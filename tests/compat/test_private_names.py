@@ -319,8 +319,11 @@ def first_user():
             users.setdefault(name, program)
             return locate(name)
 
-        torch._dynamo.reset()
         with pytest.MonkeyPatch.context() as patch, suppress(pytest.skip.Exception):
+            # The tests find the disk cache warm, and a miss asks for other names than a hit.
+            torch._dynamo.reset()
+            program()
+            torch._dynamo.reset()
             patch.setattr(Private, "locate", noting)
             program()
     return users
