@@ -328,6 +328,11 @@ def _computed(instruction: dis.Instruction, state: _State) -> Value:
                 return type(left)([*left, *right])
             operator = re.sub(r"bool\((.*)\)", r"\1", instruction.argrepr)
             return f"({_text(left)} {operator} {_text(right)})"
+        case "IS_OP":
+            left, right = state.pop(2)
+            if type(left) is type(right) is _Constant:
+                return _Constant((left.value is right.value) != bool(count))
+            return f"({_text(left)} is {'not ' * count}{_text(right)})"
         case "LIST_TO_TUPLE" | "CALL_INTRINSIC_1" if isinstance(state.stack[-1], list):
             return tuple(state.stack.pop())
         case "MAKE_FUNCTION":

@@ -37,6 +37,7 @@ from inspector.torch_trace.parsers.settings import Options, options, settings
 
 #: The events that a compile can begin with. One that dynamo refuses may have only the last.
 OPENERS = ("recompile_reasons", "dynamo_start", "compilation_metrics")
+_DESCRIPTIONS = ("describe_tensor", "describe_source")
 _REFUSED = re.compile(r"(?i)(recompile|cache_size).limit (exceeded|reached)|RecompileLimit")
 _BYPASS = re.compile(r'"cache_bypass_reason": "((?:[^"\\]|\\.)*)"')
 _ON_PURPOSE = re.compile(r"not enabled|disabled|bisector")
@@ -133,6 +134,9 @@ class Assembler:
             self._phase(event)
             return None
         compile_ = self.compiles.get(event.compile_id)
+        if compile_ is None and event.name in _DESCRIPTIONS:
+            # An export describes its inputs under an id that dynamo may give out again.
+            return None
         if compile_ is None or _begins_another(event, compile_):
             compilation = Compilation(event.compile_id, "", started=event.time)
             compile_ = self.open(event.compile_id, compilation, self._new_artifacts())

@@ -6,6 +6,7 @@ from typing import Any
 
 #: Torch marks the start and the end of each phase of a compile with such an event.
 PHASE = "chromium_event"
+_WITH_STACK = ("create_symbol", "guard_added_fast", "symbolic_shape_specialization")
 _PHASE = re.compile(r'"name": "([^"]*)",\s*"ts": ([\d.]{1,20})')
 
 
@@ -22,14 +23,16 @@ class Event:
     compile_id: str = ""
     attempt: int = 0
     rank: int | None = None
-    #: Outside dynamo's compiles, the frames that logged it, as torch writes them.
+    #: The frames that logged it, as torch writes them. Most events with an id have none.
     stack: Any = ()
 
     @classmethod
     def of(cls, name: str, metadata: dict[str, Any], payload: str, time: float) -> "Event | None":
         """`time` is the source's best knowledge. A phase brings its own."""
         event = cls(name, metadata.get(name), payload, time, attempt=metadata.get("attempt") or 0)
-        event.stack = metadata.get("stack") or ()
+        # From torch 2.16 an export has an id, and so only its symbols' records bring a stack.
+        holder = event.data if name in _WITH_STACK and "stack" not in metadata else metadata
+        event.stack = holder.get("stack") or ()
         if name == PHASE:
             # Most of such a payload is torch's settings, so parsing it whole would be slow.
             found, mark = _PHASE.search(payload, 0, 500), payload.rpartition('"ph": "')[2][:1]
