@@ -62,6 +62,7 @@ def test_installing_upgrades_nothing_on_colab():
     assert [each.name for each in shared if colab[each.name] not in each.specifier] == []
 
 
+@pytest.mark.slow
 def test_recording_needs_no_notebook_package(tmp_path):
     for arguments in (["run", "job.py"], ["show", "job.inspector"]):
         assert "1 hit, 1 compile, 1 recompile" in python(

@@ -33,6 +33,7 @@ def test_own_failure():
 """
 
 
+@pytest.mark.slow
 def test_budgets_fail_with_their_causes(pytester):
     pytester.makepyfile(TESTS)
     result = pytester.runpytest_subprocess()

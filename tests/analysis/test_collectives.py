@@ -42,6 +42,7 @@ def job(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["train.inspector", "logs"])
+@pytest.mark.slow
 def test_the_first_collective_that_differs_is_named(job, name):
     found = inspector.load(job / name).findings
     (finding,) = [each for each in found if each.kind == "collective_order"]

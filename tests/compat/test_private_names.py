@@ -330,6 +330,7 @@ def first_user():
 
 
 @pytest.mark.parametrize("name", [each for each in Private.declared if not each.optional], ids=str)
+@pytest.mark.slow
 def test_a_missing_private_name_costs_only_its_feature(name, first_user, monkeypatch):
     """The compilers need these names themselves, so they are hidden from us alone."""
     if name.module.startswith("jax"):

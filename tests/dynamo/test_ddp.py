@@ -61,6 +61,7 @@ def rec(request, folder):
 
 
 @pytest.mark.parametrize("index", [0, 1])
+@pytest.mark.slow
 def test_every_bucket_is_shown_and_linked_to_its_own_line(rec, index):
     compilation = rec.compilations[index]
     assert compilation.backend == "inductor"

@@ -41,6 +41,7 @@ def contents(folder):
     return {p: p.read_bytes() for p in folder.rglob("*") if p.is_file() and ".git" not in p.parts}
 
 
+@pytest.mark.slow
 def test_a_patch_across_modules_applies_in_a_folder_of_a_repository(tmp_path, need):
     git, home = need("git"), tmp_path / "my project"
     (home / "pkg").mkdir(parents=True)

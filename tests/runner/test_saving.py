@@ -98,6 +98,7 @@ def test_it_ends_with_the_totals_the_first_finding_and_the_way_to_the_rest(tmp_p
     assert json.loads(gzip.decompress((tmp_path / "my job.inspector").read_bytes()))["calls"]
 
 
+@pytest.mark.slow
 def test_children_are_recorded_however_they_start(tmp_path, command):
     (tmp_path / "job.py").write_text(
         DOUBLE + "import multiprocessing, subprocess, sys\n"
@@ -123,6 +124,7 @@ def test_children_are_recorded_however_they_start(tmp_path, command):
     assert rec.notes == ["This holds 4 processes, shown one after the other."]
 
 
+@pytest.mark.slow
 def test_spawned_ranks_get_their_lanes(tmp_path, command):
     (tmp_path / "job.py").write_text(
         DOUBLE + "import os, torch.distributed as dist\n"

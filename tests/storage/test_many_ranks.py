@@ -43,6 +43,7 @@ def divergences(recording):
     return [each.message for each in recording.findings if each.kind == "rank_divergence"]
 
 
+@pytest.mark.slow
 def test_a_ddp_job_with_one_odd_rank(tmp_path):
     (tmp_path / "train.py").write_text(DDP)
     with socket.socket() as free:

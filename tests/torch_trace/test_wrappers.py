@@ -155,6 +155,7 @@ def test_logged_settings_and_tuning_time_reach_their_kernel(version):
     assert not other.choice
 
 
+@pytest.mark.slow
 def test_the_autotuners_choice_on_the_cpu(tmp_path):
     model = torch.nn.Linear(64, 32).eval()
     options = {"max_autotune": True, "force_disable_caches": True, "freezing": True}
@@ -169,6 +170,7 @@ def test_the_autotuners_choice_on_the_cpu(tmp_path):
         assert 0 < product.kernel.seconds < product.kernel.tuning_seconds
 
 
+@pytest.mark.slow
 def test_a_cpp_wrapper_has_the_launches_of_the_python_one():
     layer = torch.nn.Linear(8, 8)
 

@@ -37,6 +37,7 @@ def saved(lab, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_slow_start_is_recovered_from(lab):
     page = lab.page
     # Throttling alone only sometimes passes anywidget's limit, so the limit is cut short too.
@@ -68,6 +69,7 @@ def test_without_its_kernel_it_keeps_its_picture_and_says_why(lab, ending):
     expect(board).not_to_contain_text("Cannot send")
 
 
+@pytest.mark.slow
 def test_a_request_to_a_busy_kernel_times_out_and_fills_in_later(lab, tmp_path):
     board = lab.run(CELL).locator(".ci-dashboard")
     lab.run(
@@ -121,6 +123,7 @@ def test_a_saved_notebook_holds_what_was_on_screen_after_a_reload(lab, tmp_path)
     expect(lab.page.locator(".ci-snapshot").last).to_contain_text("1 call")
 
 
+@pytest.mark.slow
 def test_keys_searches_and_a_narrow_window(lab, tmp_path):
     page, cell = lab.page, lab.run(CELL)
     graph = cell.locator(".ci-pane[data-shows=aten]")
