@@ -2,7 +2,7 @@ name: inspector
 channels:
   - conda-forge
 dependencies:
-  - python=3.11
+  - python=3.12
   - pip
   - cxx-compiler
   - graphviz
