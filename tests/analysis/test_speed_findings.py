@@ -6,6 +6,7 @@ import pytest
 
 from inspector.analysis.findings import speed
 from inspector.analysis.profiles.beside_eager import Eager, compare
+from inspector.analysis.profiles.graphs import TimedGraph
 from inspector.model import (
     Allocation,
     Call,
@@ -16,8 +17,10 @@ from inspector.model import (
     Outside,
     Overhead,
     Profile,
+    Stage,
     Timing,
 )
+from inspector.model.profiles import GraphSamples
 
 pytestmark = pytest.mark.portable
 
@@ -92,3 +95,14 @@ def test_noise_is_a_tie_and_a_real_difference_is_not():
 
     assert sum(ties(1.0) for _ in range(200)) >= 185
     assert not any(ties(1.5) for _ in range(200))
+
+
+@pytest.mark.parametrize(("typical", "share"), [(50, 0.2), (5010, 0.002)])
+def test_shares_come_from_the_runs_that_took_the_typical_time(typical, share):
+    """A kernel stalls while one of its threads has no core, in some runs and not in others."""
+    quick, stalled = {1: 40, 2: 10}, {1: 5000, 2: 10}
+    samples = GraphSamples("", "cpu")
+    samples.seconds.extend([typical] * 3)
+    samples.traces.extend([quick] * 5 + [stalled] * 5 + [stalled if typical == 50 else quick])
+    timed = TimedGraph(samples, Compilation("0/0", "f"), Stage("kernels", "", []), 0)
+    assert timed.by_line[2] == pytest.approx(typical * share, rel=0.01)

@@ -91,8 +91,14 @@ def test_the_profile_opens_first_sorts_and_leads_to_shaded_panes(page, show):
     first.get_by_role("button", name="fused_sin").click()
     line = page.locator("[data-shows=source] .ci-mapped", has_text="product.sin()")
     expect(line).to_have_class(re.compile("ci-lit"))
-    expect(line.locator(".ci-share")).to_contain_text("%")
-    expect(page.locator(".ci-box .ci-share").first).to_contain_text("%")
+    expect(line).to_have_attribute("style", re.compile("--ci-heat"))
+
+
+def test_lines_and_boxes_show_their_share_of_the_call(page, show):
+    show(profiled(2))
+    page.get_by_role("tab", name="Graph").click()
+    expect(page.locator("[data-shows=source] .ci-share")).to_have_text(["10%", "5%"])
+    expect(page.locator(".ci-box .ci-share")).to_have_text(["10%", "5%"])
 
 
 def test_a_link_out_of_a_long_tab_brings_the_panes_into_view_and_keeps_the_keys(page, show):

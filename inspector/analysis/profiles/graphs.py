@@ -40,6 +40,11 @@ class TimedGraph:
     def by_line(self) -> dict[int, float]:
         """The seconds of one run. Traced runs give the shares, and the others the total."""
         traces, plain = list(self.samples.traces), list(self.samples.seconds)
+        if plain:
+            # On a busy machine a kernel stalls in some runs, whose shares do not fit the total.
+            usual = median(plain)
+            traces.sort(key=lambda each: abs(sum(each.values()) - usual))
+            del traces[max(len(traces) // 3, 3) :]
         lines = {line for each in traces for line in each}
         typical = {line: median(each.get(line, 0.0) for each in traces) for line in lines}
         scale = median(plain) / (sum(typical.values()) or 1) if plain else 1.0
