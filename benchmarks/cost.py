@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 import warnings
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -47,17 +48,15 @@ def timed(work: Callable[[], object]) -> float:
 
 @contextlib.contextmanager
 def least_hook() -> Iterator[None]:
-    """The least that a hook must do: time a call, and hear which entry ran. It keeps nothing."""
+    """The least that a hook must do: find the call, keep two times, and hear which entry ran."""
 
     def stand_in(original: Callable[[bool], bool]) -> Callable[[bool], bool]:
-        times: list[Any] = [None, 0]
+        keep, frame = array("Q").append, None
 
         def around_call(value: bool) -> bool:
-            frame = sys._getframe(1)
-            if times[0] is frame:
-                times[:] = None, time.perf_counter_ns() - times[1]
-            else:
-                times[:] = frame, time.perf_counter_ns()
+            nonlocal frame
+            frame = sys._getframe(1) if frame is None else None
+            keep(time.perf_counter_ns())
             return original(value)
 
         private.skip_code(around_call.__code__)

@@ -33,6 +33,8 @@ def nearest(misses: Iterable[Miss[Entry]], *, may_hit: bool = False) -> Miss[Ent
         seen.append(miss)
         if miss.distance == (0 if may_hit else 1):
             break
+    if len(seen) == 1:
+        return seen[0]
     # If the call is known to have missed, an entry without causes only hides them from us.
     return min(seen, key=lambda miss: (not (may_hit or miss.causes), miss.distance), default=None)
 

@@ -28,8 +28,6 @@ from inspector.observe.values import error_text
 from inspector.torch_trace.parsers.cudagraphs import parse_skip
 
 _LONGEST_PLAN = 64
-# A call's offset moves within its inline caches when Python specializes it.
-_CALL_BYTES = 64
 
 
 class Watcher(Protocol):
@@ -77,6 +75,8 @@ class _Plan:
     keyed: object
     #: Set where the code alone does not tell calls apart. Reading the callable costs microseconds.
     callee: "weakref.ref[Any] | None"
+    #: Set if the call runs one graph, so that its next repeat needs no key.
+    only_code: CodeType | None
 
 
 @dataclass(slots=True)
@@ -87,6 +87,12 @@ class _Thread:
     outermost: bool = True
     #: Why the call will miss, if its callable is at the recompile limit.
     misses: list[Cause] | None = None
+    #: The plan of its last call.
+    plan: _Plan | None = None
+
+
+def _key(thread: _Thread) -> object:
+    return tuple(map(id, thread.codes)) or id(thread.misses)
 
 
 class Calls:
@@ -97,6 +103,10 @@ class Calls:
         self.limits = compiles.limits
         self.bypasses = Bypasses()
         self.sees_hits = False
+        #: Where torch's wrapper calls the hook, before the function and after it has returned.
+        #: Python copies a `finally` block, so after an exception the hook is called elsewhere.
+        #: They are learned again when Python specializes the wrapper, which moves them.
+        self._starts_at = self._returns_at = -1
 
     def install(self, patches: Patches) -> None:
         with hub.contained("Recording cache hits and eager calls"):
@@ -125,35 +135,41 @@ class Calls:
         if thread is not None and thread.state.frame is not None:
             self._recover(thread, sys._getframe())
             thread.state.frame = None
-        self.plans.clear()
+        self._forget_plans()
 
     def _stand_in(self, original: Callable[[bool], bool]) -> Callable[[bool], bool]:
-        sink, plans, limits, watched = self.sink, self.plans, self.limits, self.bypasses
-        getframe, exception, is_start = sys._getframe, sys.exception, frames.is_before_call
-        handles = torch.utils.hooks.RemovableHandle
-        wrapper: CodeType | None = None
-        first_half = 0
+        sink, handles = self.sink, torch.utils.hooks.RemovableHandle
 
+        # `sys._getframe`, `id` and `f_code` each run every audit hook, and from Python 3.12 on
+        # torch's dependency filelock installs one. So a repeated hit uses just one of them.
         def around_call(value: bool) -> bool:
-            nonlocal wrapper, first_half
-            frame = getframe(1)
             try:
                 thread = sink.thread or self._first_on_thread()
                 state = thread.state
-                if state.frame is frame:
-                    spent = perf_counter_ns() - state.began
-                    codes = thread.codes
-                    if len(codes) == 1:
-                        key: object = id(codes[0])
+                frame = state.frame
+                if frame is None or frame.f_lasti != self._returns_at:
+                    caller = sys._getframe(1)
+                    if (
+                        frame is None
+                        and caller.f_lasti == self._starts_at
+                        and not (state.muted or state.call or watchers)
+                        and not (self.limits.reached or self.bypasses.has_layers)
+                    ):
+                        thread.outermost, thread.misses, state.frame = True, None, caller
+                        thread.codes.clear()
+                        state.began = perf_counter_ns()
                     else:
-                        key = tuple(map(id, codes)) or id(thread.misses)
-                    plan = plans.get(key)
+                        self._begin_or_end(thread, caller)
+                else:
+                    spent = perf_counter_ns() - state.began
+                    codes, plan = thread.codes, thread.plan
+                    if plan is None or len(codes) != 1 or codes[0] is not plan.only_code:
+                        plan = thread.plan = self.plans.get(_key(thread))
                     if (
                         plan is not None
                         and state.call is None
                         and plan.journals is hub.journals
                         and plan.hooks_registered == handles.next_id
-                        and exception() is None
                         and (plan.callee is None or plan.callee() is frames.callee_of(frame))
                     ):
                         state.frame = None
@@ -161,26 +177,13 @@ class Calls:
                         for repeat, run in plan.runs:
                             repeat(run, spent, started)
                     else:
-                        self._end(thread, frame, key, spent)
-                elif frame.f_lasti < first_half if frame.f_code is wrapper else is_start(frame):
-                    if wrapper is None:
-                        wrapper, first_half = frame.f_code, frame.f_lasti + _CALL_BYTES
-                    if (state.frame is None or self._recover(thread, frame)) and not state.muted:
-                        thread.outermost = state.call is None
-                        thread.misses = limits.foresee(frame) if limits.reached else None
-                        if watched.has_layers:
-                            watched.release_layers()
-                        for watcher in watchers:
-                            watcher.began(frame)
-                        thread.codes.clear()
-                        state.frame = frame
-                        state.began = perf_counter_ns()
+                        self._end(thread, frame, spent)
             except Exception:
                 with hub.contained("Recording a call"):
                     raise
             except BaseException:
                 # A Ctrl-C in our hook would skip the rest of the wrapper's clean-up.
-                frames.finish_clean_up(frame, functools.partial(original, value))
+                frames.finish_clean_up(sys._getframe(1), functools.partial(original, value))
                 raise
             return original(value)
 
@@ -192,6 +195,33 @@ class Calls:
         thread = _Thread(hub.local.state)
         self.sink.append, self.sink.thread = thread.codes.append, thread
         return thread
+
+    def _begin_or_end(self, thread: _Thread, frame: FrameType) -> None:
+        state = thread.state
+        if state.frame is frame:
+            spent = perf_counter_ns() - state.began
+            if sys.exception() is None:
+                self._returns_at = frame.f_lasti
+            self._end(thread, frame, spent)
+        elif frame.f_lasti == self._starts_at or (
+            frame.f_lasti != self._returns_at and frames.is_before_call(frame)
+        ):
+            self._starts_at = frame.f_lasti
+            if (state.frame is None or self._recover(thread, frame)) and not state.muted:
+                thread.outermost = state.call is None
+                thread.misses = self.limits.foresee(frame) if self.limits.reached else None
+                if self.bypasses.has_layers:
+                    self.bypasses.release_layers()
+                for watcher in watchers:
+                    watcher.began(frame)
+                thread.codes.clear()
+                state.frame = frame
+                state.began = perf_counter_ns()
+
+    def _forget_plans(self) -> None:
+        for plan in list(self.plans.values()):
+            plan.only_code = plan.keyed = None  # A thread may still hold it as its last.
+        self.plans.clear()
 
     def _recover(self, thread: _Thread, frame: FrameType) -> bool:
         """Closes a call that raised before its end was seen. False if `frame` is nested in it."""
@@ -206,16 +236,16 @@ class Calls:
             hub.log(call, 0, "The call raised before its end could be observed.")
         return True
 
-    def _end(self, thread: _Thread, frame: FrameType, key: object, nanoseconds: int) -> None:
+    def _end(self, thread: _Thread, frame: FrameType, nanoseconds: int) -> None:
         state = thread.state
         try:
             state.call = state.call or hub.OpenCall()
-            self._complete(state.call, thread, frame, key, nanoseconds)
+            self._complete(state.call, thread, frame, nanoseconds)
         finally:
             state.frame, state.call = None, None if thread.outermost else state.call
 
     def _complete(
-        self, call: hub.OpenCall, thread: _Thread, frame: FrameType, key: object, nanoseconds: int
+        self, call: hub.OpenCall, thread: _Thread, frame: FrameType, nanoseconds: int
     ) -> None:
         callee = frames.callee_of(frame)
         call.function = call.function or self.compiles.names.of(callee)
@@ -239,7 +269,7 @@ class Calls:
             with hub.contained("Noticing the recompile limit"):
                 self.limits.ran_eagerly(callee, call)
         if built or (call.causes and not thread.misses):
-            self.plans.clear()  # A compile begins a new run in its lane.
+            self._forget_plans()  # A compile begins a new run in its lane.
             with hub.contained("Noticing the recompile limit"):
                 self.limits.update(callee)
         if not thread.outermost:
@@ -260,7 +290,11 @@ class Calls:
             # Another instance of a module runs the same code, but may have hooks of its own.
             varies = calls_modules or not codes or self.compiles.names.is_shared(callee)
             exact = weakref.ref(callee) if varies else None
-            self.plans[key] = _Plan(hub.journals, runs, hooks, codes or thread.misses, exact)
+            only = codes[0] if len(thread.codes) == 1 else None
+            plan = _Plan(hub.journals, runs, hooks, codes or thread.misses, exact, only)
+            if replaced := self.plans.get(key := _key(thread)):
+                replaced.only_code = None
+            self.plans[key] = plan
 
     def _skip(self, call: hub.OpenCall, frame: FrameType, callee: object, ran: bool) -> Skip | None:
         if (module := callables.module_behind(callee)) is not None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -35,13 +36,21 @@ def current() -> GlobalState:
     return GlobalState(settings, inference, mode_names(), default, "".join(devices[-1:]))
 
 
-def fingerprint() -> object:
-    """Equal only under equal settings, and quick. None while there are modes."""
-    if private.mode_stack():
-        return None
-    keys = private.included_keys().raw_repr(), private.excluded_keys().raw_repr()
-    state = private.state_guard().__getstate__()
-    return state, keys, torch.is_inference_mode_enabled(), private.default_device.get()
+class Fingerprints:
+    def __init__(self) -> None:
+        #: Torch's guard on the settings, and its text. Checking is far quicker than printing.
+        self._last: tuple[Any, str] = None, ""
+
+    def current(self) -> object:
+        """Equal only under equal settings, and quick. None while there are modes."""
+        if private.mode_stack():
+            return None
+        guard, state = self._last
+        if guard is None or not guard.check():
+            guard = private.state_guard()
+            self._last = guard, (state := guard.__getstate__())
+        keys = private.included_keys().raw_repr(), private.excluded_keys().raw_repr()
+        return state, keys, torch.is_inference_mode_enabled(), private.default_device.get()
 
 
 def from_guards(guards: Sequence[RawGuard]) -> GlobalState:

@@ -3,12 +3,11 @@
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sized
 from dataclasses import replace
 from types import CodeType, FrameType
 
 from inspector.compat.torch import callables, entries, frames, private
-from inspector.compat.torch.entries import Entry
 from inspector.dynamo.guards.repeats import Repeats
 from inspector.model import Cause, Limit, LimitKind
 from inspector.observe import hub
@@ -59,24 +58,29 @@ class LimitWatch:
     def foresee(self, wrapper: FrameType) -> list[Cause] | None:
         """A call may change the values that make it miss, so they are read before it runs."""
         with hub.contained("Explaining eager calls"):
-            callee = frames.callee_of(wrapper)
-            first = callables.first_frame(callee)
-            if first is None or self._explained[key := id(first[0].__code__)] >= EXPLAINED_CALLS:
-                return None
-            if (limits := _usual_limits()) != self._limits:
-                # The next miss must not pass for a repeat, since it tells of the raised limit.
-                self._repeats, self._limits = Repeats(), limits
-            code = first[0].__code__
-            if is_full(code, limits=limits) and (frame := frames.starting_frame(wrapper)):
-                self._explained[key] += 1
-                if self._explained[key] == EXPLAINED_CALLS:
-                    hub.note(
-                        f"Only the first {EXPLAINED_CALLS} calls of "
-                        f"{callables.display_name(callee)} "
-                        "after the recompile limit are given causes."
-                    )
-                return self._repeats.causes(frame)
+            return self._foresee(wrapper)
         return None
+
+    def _foresee(self, wrapper: FrameType) -> list[Cause] | None:
+        callee = frames.callee_of(wrapper)
+        if (first := callables.first_frame(callee)) is None:
+            return None
+        code = first[0].__code__
+        if self._explained[key := id(code)] >= EXPLAINED_CALLS:
+            return None
+        if (limits := _usual_limits()) != self._limits:
+            # The next miss must not pass for a repeat, since it tells of the raised limit.
+            self._repeats, self._limits = Repeats(), limits
+        held = entries.generated_codes(code)
+        if not is_full(code, held, limits) or not (frame := frames.starting_frame(wrapper)):
+            return None
+        self._explained[key] += 1
+        if self._explained[key] == EXPLAINED_CALLS:
+            hub.note(
+                f"Only the first {EXPLAINED_CALLS} calls of {callables.display_name(callee)} "
+                "after the recompile limit are given causes."
+            )
+        return self._repeats.causes(frame, held)
 
 
 def in_force(kind: LimitKind) -> int:
@@ -99,7 +103,7 @@ def _usual_limits() -> tuple[int, int]:
 
 
 def is_full(
-    code: CodeType, held: Sequence[Entry] | None = None, limits: tuple[int, int] | None = None
+    code: CodeType, held: Sized | None = None, limits: tuple[int, int] | None = None
 ) -> bool:
     """`held` are the entries that count, if not all do."""
     lowest = max(min(limits or _usual_limits()), 1)

@@ -190,20 +190,28 @@ def only(journal: Journal) -> Iterator[None]:
             journals = (*others, *journals)
 
 
-@contextmanager
-def contained(feature: str) -> Iterator[None]:
-    """Turns a fault of ours into a note, so that it is never the user's crash."""
-    try:
-        yield
-    except MissingUpstream as error:
-        if strict:
-            raise
-        note(text := f"{feature} is off: {error}.")
-        _turned_off[text] = None
-    except Exception as error:
-        if strict:
-            raise
-        note(f"{feature} failed, so something may be missing: {error_text(error, lines=1)}")
+class contained:
+    """Turns a fault of ours into a note, so that it is never the user's crash.
+
+    Hooks enter it for every node and every traced call, and a generator would cost them more.
+    """
+
+    def __init__(self, feature: str) -> None:
+        self._feature = feature
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool | None:
+        if strict or not isinstance(error, Exception):
+            return None
+        if isinstance(error, MissingUpstream):
+            note(text := f"{self._feature} is off: {error}.")
+            _turned_off[text] = None
+        else:
+            reason = error_text(error, lines=1)
+            note(f"{self._feature} failed, so something may be missing: {reason}")
+        return True
 
 
 def defer(compilation: Compilation, feature: str, step: Step) -> None:

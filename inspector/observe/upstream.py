@@ -1,8 +1,10 @@
 """The private names of torch, PyTensor and JAX that we rely on."""
 
 import sys
+from functools import reduce
 from importlib import import_module
 from importlib.util import find_spec
+from operator import attrgetter
 from typing import Any, ClassVar
 
 from inspector.errors import InspectorError
@@ -26,19 +28,20 @@ class Private:
         self.path = path
         self.formerly = formerly
         self.optional = optional
+        self._read = attrgetter(path)
         Private.declared.append(self)
+
+    def get(self) -> Any:
+        try:
+            return self._read(sys.modules.get(self.module) or self._import())
+        except (ImportError, AttributeError) as error:
+            raise MissingUpstream(f"the installed version has no {self}") from error
 
     def locate(self) -> tuple[Any, str]:
         """The object that holds the name, and the attribute that it goes by."""
+        self.get()
         *parents, attribute = self.path.split(".")
-        try:
-            holder = sys.modules.get(self.module) or self._import()
-            for parent in parents:
-                holder = getattr(holder, parent)
-            getattr(holder, attribute)
-        except (ImportError, AttributeError) as error:
-            raise MissingUpstream(f"the installed version has no {self}") from error
-        return holder, attribute
+        return reduce(getattr, parents, sys.modules.get(self.module) or self._import()), attribute
 
     def _import(self) -> Any:
         has_moved = not self.formerly or find_spec(self.module)
@@ -49,9 +52,6 @@ class Private:
             return bool(self.locate())
         except MissingUpstream:
             return False
-
-    def get(self) -> Any:
-        return getattr(*self.locate())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.get()(*args, **kwargs)

@@ -110,7 +110,8 @@ class Writer:
 
 
 def dumps(document: Document) -> bytes:
-    return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
+    text = json.dumps(document, separators=(",", ":"), allow_nan=False, check_circular=False)
+    return text.encode()
 
 
 def of_note(text: str) -> Document:

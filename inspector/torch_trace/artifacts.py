@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from inspector.model import Location
 from inspector.model.compilation import Detail
@@ -143,7 +144,7 @@ class Artifacts:
     def locate(self, file: str, line: int, code: str = "") -> Location:
         lines = self.sources.get(file, [])
         text = lines[line - 1].strip() if 0 < line <= len(lines) else code
-        return Location(file, line, text, self.cells.get(file))
+        return _location(file, line, text, self.cells.get(file))
 
     def build(self, detail: Detail) -> None:
         """A fault costs only the stage, the links or the guards that it is in."""
@@ -169,6 +170,10 @@ class Artifacts:
             return None
         whole = [file for file in self.sources if file.endswith(cited.file)]
         return self.locate(whole[0], cited.line, cited.code) if whole else cited
+
+
+# Thousands of guards and nodes come from the same few lines.
+_location = lru_cache(maxsize=4096)(Location)
 
 
 def _inputs(graph: str) -> list[str]:

@@ -312,19 +312,19 @@ TOOLS += [fresh, watch_for_a_proof, bisect]
 @pytest.fixture(scope="module")
 def first_user():
     """For each name, the first of the programs above that needs it."""
-    users, locate = {}, Private.locate
+    users, get = {}, Private.get
     for program in RECORDINGS + TOOLS:
 
         def noting(name, program=program):
             users.setdefault(name, program)
-            return locate(name)
+            return get(name)
 
         with pytest.MonkeyPatch.context() as patch, suppress(pytest.skip.Exception):
             # The tests find the disk cache warm, and a miss asks for other names than a hit.
             torch._dynamo.reset()
             program()
             torch._dynamo.reset()
-            patch.setattr(Private, "locate", noting)
+            patch.setattr(Private, "get", noting)
             program()
     return users
 
@@ -346,7 +346,7 @@ def test_a_missing_private_name_costs_only_its_feature(name, first_user, monkeyp
     program = first_user[name]
     torch._dynamo.reset()
     monkeypatch.setattr(hub, "strict", False)
-    monkeypatch.setattr(name, "locate", missing)
+    monkeypatch.setattr(name, "get", missing)
     if program in RECORDINGS:
         # The user's program goes on, and the recording says what it could not see.
         rec = program()

@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import logging
+import random
 import subprocess
 import sys
 import tracemalloc
@@ -10,7 +11,8 @@ import pytest
 import torch
 
 import inspector
-from inspector.compat.torch import hits
+from inspector.compat.torch import hits, private
+from inspector.dynamo import calls
 from inspector.observe.upstream import Private
 from inspector.settings import settings
 
@@ -174,6 +176,39 @@ def test_errors_are_calls_but_a_handled_exception_is_not():
             compiled(X, False), compiled(X, False)
     assert outcomes(rec) == ["error", "hit", "hit"]
     assert rec.calls[0].error == "KeyError: 'boom'"
+
+
+def test_errors_and_nested_calls_among_repeated_hits():
+    pick = torch.compile(lambda x, index: x[index] + 1, backend="eager")
+    inner = torch.compiler.disable(lambda *args: pick(*args))
+    outer = torch.compile(lambda x: inner(x, good), backend="eager")
+    good, bad = torch.tensor([0]), torch.tensor([99])
+    ways = {"h": lambda: pick(X, good), "e": lambda: pick(X, bad), "n": lambda: outer(X)}
+    ways["h"](), ways["n"]()
+    order = random.Random(0).choices("hen", (4, 1, 1), k=200)
+    with inspector.record() as rec:
+        for each in order:
+            with contextlib.suppress(IndexError):
+                ways[each]()
+    assert outcomes(rec) == ["error" if each == "e" else "hit" for each in order]
+
+
+def test_a_repeated_hit_takes_one_frame_and_no_ids(monkeypatch):
+    """Each of those runs the audit hooks, which cost more than all the rest of a hit."""
+    compiled, asked = torch.compile(lambda x: x + 1, backend="eager"), []
+
+    def frame(depth, original=sys._getframe):
+        asked.append("frame")
+        return original(depth + 1)
+
+    with inspector.record(), monkeypatch.context() as patch:
+        for _ in range(100):
+            compiled(X)
+        private.skip_code(frame.__code__)
+        patch.setattr(sys, "_getframe", frame)
+        patch.setattr(calls, "id", lambda each: asked.append("id") or id(each), raising=False)
+        compiled(X)
+    assert asked == ["frame"]
 
 
 def test_a_hit_takes_few_bytes():

@@ -65,10 +65,15 @@ class _GraphWrappers:
             self._wrappers.add(wrapper)
 
     def _wrapper(self, graph: Callable[..., Any]) -> Any:
-        sink, getframe = self._sink, sys._getframe
+        sink = self._sink
+        # Only one code calls each graph. Asking for it every time would run the audit hooks.
+        caller: Callable[[], CodeType | None] = type(None)
 
         def run_graph(*args: Any) -> Any:
-            sink(getframe(1).f_code)
+            nonlocal caller
+            if (code := caller()) is None:
+                caller = weakref.ref(code := sys._getframe(1).f_code)
+            sink(code)
             return graph(*args)
 
         return run_graph

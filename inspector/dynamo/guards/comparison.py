@@ -214,7 +214,7 @@ class _Comparison:
         if first != guard.source and self._is_tensor(first):
             first, second = sorted((first, guard.source), key=self._argument_order)
             cause = aliasing(self.path(second), str(self.path(first)), was_same=False)
-            self._add(cause, replace(guard, code=f"{first} is not {second}"), second)
+            self._add(cause, guard._replace(code=f"{first} is not {second}"), second)
 
     def _compare_overlap(self, guard: RawGuard) -> None:
         for source, shared in forms.overlap_changes(guard, self.scope)[-1:]:

@@ -53,13 +53,13 @@ def frame_aliases(code: CodeType, scope: Scope, caller: FrameType | None = None)
 def hidden_aliases(text: str, scope: Scope) -> dict[str, str]:
     """Names for the keys, closure cells and default values that the guards in `text` mention."""
     aliases = {}
-    for source in set(_KEY_AS_INDEX.findall(text)):
+    for source in set(_KEY_AS_INDEX.findall(text)) if "dict.keys" in text else ():
         key = scope.get(source)
         if key is not None and "<" not in (name := describe(key)):
             aliases[source] = name
-    if "__closure__" not in text and "defaults__" not in text:
-        return aliases
-    for found in {match[0]: match for match in _HIDDEN.finditer(text)}.values():
+    # The pattern is slow, and a model's guards run to megabytes.
+    lines = (each for each in text.split("\n") if "__closure__" in each or "defaults__" in each)
+    for found in {match[0]: match for line in lines for match in _HIDDEN.finditer(line)}.values():
         owner, cell, default, keyword = found.groups()
         function = scope.get(owner)
         function = function.__func__ if isinstance(function, MethodType) else function

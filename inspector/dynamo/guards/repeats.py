@@ -39,12 +39,13 @@ class Repeats:
 
     def __init__(self) -> None:
         self._entries: dict[int, _Remembered] = {}
+        self._settings = global_state.Fingerprints()
 
-    def causes(self, frame: Frame) -> list[Cause]:
+    def causes(self, frame: Frame, codes: list[CodeType | None]) -> list[Cause]:
+        """`codes` are those of the frame's entries."""
         try:
-            settings = global_state.fingerprint()
-            codes = entries.generated_codes(frame.code)
-            if settings is None or any(code is None for code in codes):
+            settings = self._settings.current()
+            if settings is None or not all(codes):
                 raise _Unsure
             found = nearest(self._of(code).miss(frame, settings) for code in codes if code)
             return found.causes if found else []
@@ -100,10 +101,10 @@ class _Remembered:
         self._is_unsure = True
         key = settings, id(frame.backend), self._fingerprint(frame)
         self._is_unsure = False
-        if key not in self._misses:
+        if (known := self._misses.get(key)) is None:
             found = comparison.nearest_entry(frame, [self._entry()])
-            self._misses[key] = Miss(None, found.causes, found.uncertain)
-        return self._misses[key]
+            known = self._misses[key] = Miss(None, found.causes, found.uncertain)
+        return known
 
     def _fingerprint(self, frame: Frame) -> tuple[object, ...]:
         scope = Scope(frame.locals, frame.globals, self._helpers)

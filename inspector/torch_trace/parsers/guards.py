@@ -2,8 +2,8 @@
 
 import json
 import re
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from inspector.causes.tensors import TensorFacts, device_name
 from inspector.causes.values import Settings
@@ -16,7 +16,9 @@ _MANAGER = re.compile(
 _LEAF = re.compile(r"([A-Z][A-Z_]+)(?:: (.*))?$")
 _CITATION = re.compile(r"(?:(.*?)  # )?([^#]+?):(\d{1,9}) in \S+")
 # A guarded string may itself hold what looks like the start of a comment.
-_BEFORE_COMMENT = re.compile(r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|(?!  # ).)*+""")
+_BEFORE_COMMENT = re.compile(
+    r"""(?:[^'" \n]++|'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|(?!  # ).)*+"""
+)
 _TENSOR = re.compile(
     r"check_tensor\((.*), (\w+), DispatchKeySet\((.*?)\), torch\.(\w+), device=(\w+), "
     r"requires_grad=(\w+), size=\[(.*?)\], stride=\[(.*?)\]"
@@ -38,8 +40,7 @@ _SETTING_NAMES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class RawGuard:
+class RawGuard(NamedTuple):
     #: Torch's name for the check, such as `TENSOR_MATCH`.
     kind: str
     #: The value that it checks; empty for global state and for conditions on several values.
@@ -68,6 +69,8 @@ def _cited(comment: str) -> Location | None:
     return Location(cited[2], int(cited[3]), cited[1] or "")
 
 
+# A recompile repeats nearly every guard.
+@lru_cache(maxsize=20_000)
 def raw_guard(kind: str, source: str, text: str, value_type: str = "") -> RawGuard:
     code = _BEFORE_COMMENT.match(text)[0] if "  # " in text else text  # type: ignore[index]
     comment = text[len(code) + 4 :]
