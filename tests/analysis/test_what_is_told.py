@@ -66,3 +66,27 @@ def test_a_list_of_findings_that_is_cut_says_so():
 @pytest.mark.portable
 def test_only_times_that_vary_widely_count_as_rough():
     assert summary._varies([1.0, 9.0] * 8) and not summary._varies([1.0] * 15 + [90.0])
+
+
+def test_a_helper_that_two_functions_share_is_the_one_that_recompiled():
+    def helper(x):
+        x = x.sin()
+        torch._dynamo.graph_break()
+        return x.cos()
+
+    def first(x):
+        return helper(x + 1) * 2
+
+    def second(x):
+        return helper(x + 2) * 3
+
+    def recompiled(*backends):
+        torch.compiler.reset()
+        with inspector.record() as rec:
+            for function, backend in backends:
+                torch.compile(function, backend=backend)(torch.ones(4))
+        (finding,) = [each for each in rec.findings if each.kind == "recompile"]
+        return finding.message.partition(":")[0]
+
+    assert recompiled((first, "eager"), (second, "aot_eager")) == "`helper` recompiled"
+    assert recompiled((first, "eager"), (first, "aot_eager")) == "`first` recompiled"

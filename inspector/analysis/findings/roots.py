@@ -36,6 +36,7 @@ def by_root(journal: Journal) -> list[Group]:
     for run in list(journal.calls.runs):
         for compilation in run.call.compilations:
             calls.setdefault(compilation, run.call)
+    called_by: dict[str | None, str] = {each.id: call.function for each, call in calls.items()}
     sites = {site.origin: site for site in journal.breaks if site.origin and not site.internal}
     found: dict[object, Group] = {}
     for compilation in (each for each in list(journal.compilations) if not each.error):
@@ -43,12 +44,14 @@ def by_root(journal: Journal) -> list[Group]:
         site = sites.get(compilation.split_at) if compilation.split_at else None
         own_name = compilation.continues or compilation.function
         instances = _is_for_other_instance(compilation)
+        # A helper that missed an entry from another function's call recompiled on its own account.
+        earlier = called_by.get(compilation.previous)
+        is_shared = call is not None and earlier not in (None, call.function)
         for cause in compilation.causes:
             followed = _followed(cause, call) if cause.path.is_internal else None
             cause, is_inner = followed or cause, compilation.split_at is not None
-            function = (
-                call.function if call and is_inner and cause.path.name != "self" else own_name
-            )
+            is_callers = is_inner and not is_shared and cause.path.name != "self"
+            function = call.function if call and is_callers else own_name
             is_of_instance = instances and cause.path.root != Root.SETTING
             if site and (cause.path.is_internal or is_of_instance):
                 group = found.setdefault(site, Group(site.function, site))
