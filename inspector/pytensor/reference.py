@@ -9,6 +9,7 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Constant
 from pytensor.graph.utils import MethodNotDefined
 from pytensor.tensor.basic import AllocEmpty
+from pytensor.tensor.extra_ops import CumOp
 
 from inspector.pytensor import graphs
 from inspector.pytensor.graphs import Apply, Graph, Variable
@@ -41,10 +42,23 @@ class Perform:
                 value = _as_declared(variable, value)
                 storage[variable][0] = deepcopy(value) if index in self._destroyed else value
             self._thunk()
-            return [_as_declared(each, storage[each][0], exactly=True) for each in node.outputs]
+            return [
+                _as_declared(each, storage[each][0], exactly=not self._keeps_width(each))
+                for each in node.outputs
+            ]
         finally:
             for cell in storage.values():
                 cell[0] = None
+
+    def _keeps_width(self, output: Variable) -> bool:
+        """A running total of narrow integers has 64 bits, and so has what is taken out of it."""
+        if not is_array(output) or np.dtype(output.type.dtype).kind not in "biu":
+            return False
+        return isinstance(graphs.core_op(self._node), CumOp) or any(
+            np.result_type(self._storage[each][0]) != each.type.dtype
+            for each in self._node.inputs
+            if is_array(each) and each.type.dtype == output.type.dtype
+        )
 
     def _link(self) -> Any:
         op = self._node.op

@@ -113,6 +113,8 @@ REDUCTIONS = {
     "extremes": lambda: [stack.max((1, 2)), m.min(0), k.max(), flags.max(), pt.log(z).max()],
     "argmax": lambda: [m.argmax(), m.argmin(1), stack.argmax((0, 2)), flags.argmax(), k.argmax()],
     "running": lambda: [m.cumsum(1), m.cumprod(0), k.cumsum(), m.cumsum(), pt.diff(z)],
+    # Narrow integers are totalled in 64 bits, whatever the Op declares.
+    "counts": lambda: [flags.cumsum(), flags.astype("uint8").cumsum(), small.cumprod() > 99],
     "softmax": lambda: [special.softmax(m, 0), special.log_softmax(stack, axis=None)],
     "sorting": lambda: [
         pt.sort(m, 0),

@@ -109,6 +109,16 @@ def test_on_inductor(names):
     agree(*pair(outputs, backend="inductor", fullgraph=True), 4)
 
 
+@pytest.mark.parametrize("fallback", [False, True])
+def test_a_mask_is_counted_past_the_range_of_its_dtype(fallback):
+    mask = pt.vector("mask", dtype="bool")
+    counts = mask.cumsum()
+    mode = inspector.mode(backend="eager", fallback=fallback)
+    fn = pytensor.function([mask], [counts[-1], (counts > 1).sum()], mode)
+    assert fn(np.ones(300, bool)) == [300, 299]
+    assert inspector.check(fn, np.ones(300, bool)).ok
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", CASES)
 def test_on_cuda(name):

@@ -98,8 +98,10 @@ def scalar(op: Any, node: Apply, linking: Linking) -> Functor:
         return _broadcasting(_loop(op, node, linking))
     if not is_pytensors(type(op)) or name not in FUNCTIONS | ON_OPERANDS:
         raise NoConversion
-    together = np.result_type(*(each.type.dtype for each in node.inputs)).name
-    dtype = working_dtype(together if name in ON_OPERANDS else node.outputs[0].type.dtype)
+    together = np.result_type(*(each.type.dtype for each in node.inputs))
+    # A running total is wider than it declares, and must not wrap before it is compared.
+    compared = "int64" if together.kind in "biu" and len(node.inputs) == 2 else together.name
+    dtype = working_dtype(compared if name in ON_OPERANDS else node.outputs[0].type.dtype)
     dtypes = [torch.bool if name == "Switch" else dtype] + [dtype] * (len(node.inputs) - 1)
     function = (FUNCTIONS | ON_OPERANDS)[name]
 

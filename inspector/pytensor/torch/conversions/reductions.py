@@ -57,8 +57,14 @@ def _ordered(x: Any) -> Any:
 @converts("CumOp")
 def running(op: Any, node: Apply, linking: Linking) -> Functor:
     function = torch.cumsum if op.mode == "add" else torch.cumprod
-    axis, dtype = op.axis, dtype_of(node.outputs[0])
-    return lambda x: function(x.flatten() if axis is None else x, axis or 0).to(dtype)
+    # The Op declares its operand's dtype, but `perform` and Numba total narrow integers in 64 bits.
+    name = np.empty(0, node.outputs[0].type.dtype).cumsum().dtype.name
+    axis, dtype, result = op.axis, working_dtype(name), getattr(torch, name)
+
+    def total(x: Any) -> Any:
+        return function((x.flatten() if axis is None else x).to(dtype), axis or 0).to(result)
+
+    return total
 
 
 @converts("Softmax", "LogSoftmax")
