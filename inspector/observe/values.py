@@ -1,6 +1,7 @@
 """Short, safe text for the user's values and errors."""
 
 import enum
+import re
 import reprlib
 import types
 from collections.abc import Sized
@@ -58,6 +59,9 @@ def error_text(error: BaseException, lines: int = 12) -> str:
         message = ""
     # PyTensor goes on to list the values of the node's inputs.
     message = message.partition("\nApply node that caused the error")[0].rstrip()
+    # A line that ends in a colon, such as torch's "backend='inductor' raised:", says nothing alone.
+    if lines == 1:
+        message = re.sub(r":\s*\n\s*", ": ", message, count=1)
     message = shorten(redact("\n".join(message.splitlines()[:lines])), 2000)
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
 

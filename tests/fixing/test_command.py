@@ -81,6 +81,7 @@ def test_a_module_that_runs_to_the_end_has_its_steady_call_timed(tmp_path, comma
     [
         ("print(1)", 0, "Nothing to patch. No function made by `torch.compile` was called."),
         ("x = 1\n1 / 0", 2, "fails with ZeroDivisionError: division by zero, at run.py line 2"),
+        ("raise OSError('it said:\\nno room')", 2, "fails with OSError: it said: no room, at"),
         ("def (", 2, "fails with SyntaxError"),
         ("raise SystemExit(3)", 2, "exits with 3"),
         ("import os; os._exit(9)", 2, "ends early, with status 9"),
