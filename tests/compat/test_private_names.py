@@ -16,6 +16,7 @@ import pytest
 import torch
 from torch._inductor.codecache import FxGraphCache
 from torch.utils.flop_counter import FlopCounterMode
+from workload import record_every_hook
 
 import inspector
 import inspector.compat
@@ -107,25 +108,8 @@ def test_each_private_name_is_declared_once_and_exists():
     assert [str(name) for name in Private.declared if not (name.optional or name.exists())] == []
 
 
-class Quiet(torch.overrides.TorchFunctionMode):
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        return func(*args, **(kwargs or {}))
-
-
 def record_torch():
-    """A compile, a hit, a break, a mutation, a mode and two recompiles."""
-
-    def fn(x):
-        y = x.clone().add_(1)
-        print(end="")
-        return y * 2 if x.shape[0] > 5 else y * 3
-
-    compiled = torch.compile(fn, backend="aot_eager")
-    with inspector.record() as rec:
-        sums = [compiled(torch.ones(size)).sum().item() for size in (4, 4, 6)]
-        with Quiet():
-            sums.append(compiled(X).sum().item())
-    assert sums == [24, 24, 24, 24]
+    rec = record_every_hook()
     remaining = iter(["compile", "hit", "recompile", "recompile"])
     assert all(call.outcome in remaining for call in rec.calls), list(rec.calls)
     assert all(call.causes for call in rec.calls if call.outcome == "recompile")

@@ -7,6 +7,7 @@ import threading
 
 import pytest
 import torch
+from workload import record_every_hook
 
 import inspector
 from inspector.compat.torch import graphs
@@ -24,29 +25,6 @@ def outcomes(rec):
 
 def compile_(fn, **options):
     return torch.compile(fn, backend="eager", **options)
-
-
-class Quiet(torch.overrides.TorchFunctionMode):
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        return func(*args, **(kwargs or {}))
-
-
-def workload():
-    """Reaches every hook: a compile, a hit, a break, a mutation, a mode and two recompiles."""
-
-    def fn(x):
-        y = x.clone().add_(1)
-        print(end="")
-        return y * 2 if x.shape[0] > 5 else y * 3
-
-    compiled = torch.compile(fn, backend="aot_eager")
-    with inspector.record() as rec:
-        sums = [compiled(torch.ones(size)).sum().item() for size in (4, 4, 6)]
-        with Quiet():
-            sums.append(compiled(X).sum().item())
-    assert sums == [24, 24, 24, 24]
-    assert str(rec) and all(each.stages is not None for each in rec.compilations)
-    return rec
 
 
 @pytest.mark.parametrize(
@@ -77,7 +55,8 @@ def test_a_fault_in_a_hook_becomes_a_note(owner, hook, monkeypatch):
 
     monkeypatch.setattr(hub, "strict", False)
     monkeypatch.setattr(owner, hook, fault)
-    rec = workload()
+    rec = record_every_hook()
+    assert str(rec) and all(each.stages is not None for each in rec.compilations)
     assert any("injected" in note for note in rec.notes)
     remaining = iter(EXPECTED)
     assert all(outcome in remaining for outcome in outcomes(rec)), outcomes(rec)

@@ -47,31 +47,31 @@ def test_a_slow_start_is_recovered_from(lab):
     )
     page.context.new_cdp_session(page).send("Emulation.setCPUThrottlingRate", {"rate": 4})
     with page.expect_event("pageerror", lambda e: "Failed to initialize" in str(e), timeout=SLOW):
-        board = lab.run("%inspect on").locator(".ci-dashboard")
+        dashboard = lab.run("%inspect on").locator(".ci-dashboard")
         lab.run("net(torch.ones(4));")
-    expect(board.locator(".ci-totals")).to_contain_text("1 call")
-    board.get_by_role("tab", name="Guards").click()
-    expect(board).to_contain_text("A call hits this entry only if")
+    expect(dashboard.locator(".ci-totals")).to_contain_text("1 call")
+    dashboard.get_by_role("tab", name="Guards").click()
+    expect(dashboard).to_contain_text("A call hits this entry only if")
 
 
 @pytest.mark.parametrize("ending", ["restartKernel", "shutdown"])
 def test_without_its_kernel_it_keeps_its_picture_and_says_why(lab, ending):
-    board = lab.run(CELL).locator(".ci-dashboard")
-    groups = board.locator(".ci-pane[data-shows=aten] .ci-group")
+    dashboard = lab.run(CELL).locator(".ci-dashboard")
+    groups = dashboard.locator(".ci-pane[data-shows=aten] .ci-group")
     expect(groups).to_have_count(3)
     lab.page.evaluate(f"async () => {{ await {KERNEL}.{ending}() }}")
     groups.first.click()
-    expect(board.get_by_role("alert")).to_contain_text("Run the cell again")
-    board.get_by_role("button", name="Call 1: compile").click()
+    expect(dashboard.get_by_role("alert")).to_contain_text("Run the cell again")
+    dashboard.get_by_role("button", name="Call 1: compile").click()
     expect(groups).to_have_count(3)
-    board.get_by_role("tab", name="Guards").click()
-    expect(board.get_by_role("tabpanel")).to_contain_text("has stopped")
-    expect(board).not_to_contain_text("Cannot send")
+    dashboard.get_by_role("tab", name="Guards").click()
+    expect(dashboard.get_by_role("tabpanel")).to_contain_text("has stopped")
+    expect(dashboard).not_to_contain_text("Cannot send")
 
 
 @pytest.mark.slow
 def test_a_request_to_a_busy_kernel_times_out_and_fills_in_later(lab, tmp_path):
-    board = lab.run(CELL).locator(".ci-dashboard")
+    dashboard = lab.run(CELL).locator(".ci-dashboard")
     lab.run(
         "import pathlib, time\n"
         "from inspector.views.requests import RequestHandler\n"
@@ -81,13 +81,13 @@ def test_a_request_to_a_busy_kernel_times_out_and_fills_in_later(lab, tmp_path):
         "    return usual(*args)\n"
         "RequestHandler.answer = slow"
     )
-    board.get_by_role("tab", name="Guards").click()
+    dashboard.get_by_role("tab", name="Guards").click()
     try:
-        expect(board.get_by_role("alert")).to_contain_text("has not answered", timeout=60_000)
+        expect(dashboard.get_by_role("alert")).to_contain_text("has not answered", timeout=60_000)
     finally:
         (tmp_path / "go").touch()
-    expect(board).to_contain_text("A call hits this entry only if")
-    expect(board.get_by_role("alert")).to_be_hidden()
+    expect(dashboard).to_contain_text("A call hits this entry only if")
+    expect(dashboard.get_by_role("alert")).to_be_hidden()
 
 
 @needs_controls

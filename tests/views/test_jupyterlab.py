@@ -66,20 +66,20 @@ def segment(cell, name):
 
 
 def test_the_main_cell_shows_its_calls_and_explains_the_recompile(lab, main):
-    board = main.locator(".ci-dashboard")
-    expect(board).to_have_count(1)
-    expect(board.locator(".ci-totals")).to_contain_text("5 calls")
-    hints = board.locator(".ci-segment").evaluate_all("all => all.map(each => each.title)")
+    dashboard = main.locator(".ci-dashboard")
+    expect(dashboard).to_have_count(1)
+    expect(dashboard.locator(".ci-totals")).to_contain_text("5 calls")
+    hints = dashboard.locator(".ci-segment").evaluate_all("all => all.map(each => each.title)")
     assert [hint.split()[-1] for hint in hints] == ["compile", "hit", "recompile", "compile", "hit"]
     expect(main.locator("img.ci-image")).to_be_hidden()
     segment(main, "Call 2: hit").click()
-    expect(board.locator(".ci-called")).to_contain_text("hit the cache")
+    expect(dashboard.locator(".ci-called")).to_contain_text("hit the cache")
     segment(main, "Call 3: recompile").click()
-    cause = board.locator(".ci-causes tbody td")
+    cause = dashboard.locator(".ci-causes tbody td")
     expect(cause).to_have_text([re.compile("signal"), "4", "6", re.compile(r"In\[\d\] line 4")])
     pane(main, "aten").locator("[data-node=sin]").click()
-    expect(board.locator(".ci-focus")).to_contain_text("rec.compilations[1].stages['aten']")
-    expect(board.locator(".ci-focus")).to_contain_text("aten::sin(Tensor self)")
+    expect(dashboard.locator(".ci-focus")).to_contain_text("rec.compilations[1].stages['aten']")
+    expect(dashboard.locator(".ci-focus")).to_contain_text("aten::sin(Tensor self)")
     expect(pane(main, "source").locator(".ci-lit")).to_contain_text("signal.sin() + 1")
     expect(pane(main, "kernels").locator(".ci-lit", has_text=".sin()").first).to_be_in_viewport()
     expect(pane(main, "kernels").locator(".ci-caption")).to_contain_text("sin")
@@ -192,14 +192,14 @@ def test_a_long_cell_shows_what_is_being_compiled(lab, folder):
 
 
 def test_inspect_on_updates_one_dashboard_across_cells(lab):
-    board = lab.run("%inspect on").locator(".ci-dashboard")
-    expect(board).to_contain_text("Waiting for a compiled call")
+    dashboard = lab.run("%inspect on").locator(".ci-dashboard")
+    expect(dashboard).to_contain_text("Waiting for a compiled call")
     lab.run("twice = torch.compile(lambda x: x.abs() * 2, backend='eager'); twice(torch.ones(2));")
-    expect(board.locator("[data-node]", has_text="abs")).to_be_visible()
+    expect(dashboard.locator("[data-node]", has_text="abs")).to_be_visible()
     lab.run("for _ in range(500): twice(torch.ones(2))")
-    expect(board.locator(".ci-track")).to_contain_text("hit × 500")
+    expect(dashboard.locator(".ci-track")).to_contain_text("hit × 500")
     lab.run("%inspect off")
-    expect(board.locator(".ci-totals")).not_to_contain_text("live")
+    expect(dashboard.locator(".ci-totals")).not_to_contain_text("live")
 
 
 def test_a_large_trace_shows_before_and_after_as_linked_panes(lab):
@@ -213,9 +213,9 @@ def test_a_large_trace_shows_before_and_after_as_linked_panes(lab):
 
 
 def test_a_cell_without_compiled_calls_says_how_to_start(lab):
-    board = lab.run("%%inspect\n1 + 1").locator(".ci-dashboard")
-    expect(board).to_contain_text("No compiled function was called")
-    expect(board).to_contain_text("@torch.compile")
+    dashboard = lab.run("%%inspect\n1 + 1").locator(".ci-dashboard")
+    expect(dashboard).to_contain_text("No compiled function was called")
+    expect(dashboard).to_contain_text("@torch.compile")
 
 
 def test_a_profile_that_comes_later_shades_the_open_panes(lab):
