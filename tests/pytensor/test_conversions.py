@@ -119,6 +119,19 @@ def test_a_mask_is_counted_past_the_range_of_its_dtype(fallback):
     assert inspector.check(fn, np.ones(300, bool)).ok
 
 
+@pytest.mark.parametrize("make", [lambda v: v > v[0], lambda v: v // v[0], lambda v: v.max()])
+def test_unsigned_integers_too_large_to_order_are_refused(make):
+    wide = pt.vector("wide", dtype="uint64")
+    small = np.array([4, 9], "uint64")
+    ours, plain = (
+        pytensor.function([wide], make(wide), mode)
+        for mode in (inspector.mode(backend="eager"), PERFORM)
+    )
+    assert_same([ours(small)], [plain(small)])
+    with pytest.raises(OverflowError, match="uint64"):
+        ours(np.array([4, 2**63 + 1], "uint64"))
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", CASES)
 def test_on_cuda(name):

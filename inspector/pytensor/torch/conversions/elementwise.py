@@ -22,6 +22,7 @@ from inspector.pytensor.torch.conversions.base import (
     is_pytensors,
     results,
 )
+from inspector.pytensor.torch.conversions.operators import required
 
 #: A loop of more steps than this runs outside the graph.
 MOST_UNROLLED = 64
@@ -82,11 +83,21 @@ ON_OPERANDS: dict[str, Functor] = {
     "Real": lambda x: x.real.clone(),
     "Imag": lambda x: x.imag.clone() if x.is_complex() else torch.zeros_like(x),
 }
+_ORDERING = {"LT", "LE", "GT", "GE", "Abs", "Sign", "Clip", "IntDiv", "Mod"}
+_ORDERING |= {"Maximum", "ScalarMaximum", "Minimum", "ScalarMinimum"}
 
 
 def working_dtype(name: str) -> Any:
     """Torch can hold the wide unsigned types, but has almost no arithmetic for them."""
     return torch.int64 if name in ("uint16", "uint32", "uint64") else getattr(torch, name)
+
+
+def for_ordering(x: Any, dtype: Any) -> Any:
+    """In a working dtype, where the upper half of uint64 would count as negative."""
+    cast = x.to(dtype)
+    if (x.dtype, dtype) != (torch.uint64, torch.int64):
+        return cast
+    return required(cast, (cast >= 0).all(), OverflowError, "torch orders uint64 only below 2**63")
 
 
 @converts("ScalarOp")
@@ -104,9 +115,10 @@ def scalar(op: Any, node: Apply, linking: Linking) -> Functor:
     dtype = working_dtype(compared if name in ON_OPERANDS else node.outputs[0].type.dtype)
     dtypes = [torch.bool if name == "Switch" else dtype] + [dtype] * (len(node.inputs) - 1)
     function = (FUNCTIONS | ON_OPERANDS)[name]
+    cast: Functor = for_ordering if name in _ORDERING else lambda x, dtype: x.to(dtype)
 
     def compute(*operands: Any) -> Any:
-        return function(*[each.to(dtypes[n]) for n, each in enumerate(operands)]).to(result)
+        return function(*[cast(each, dtypes[n]) for n, each in enumerate(operands)]).to(result)
 
     return compute
 

@@ -18,7 +18,7 @@ from inspector.pytensor.torch.conversions.base import (
     number,
     results,
 )
-from inspector.pytensor.torch.conversions.elementwise import working_dtype
+from inspector.pytensor.torch.conversions.elementwise import for_ordering, working_dtype
 
 # By the scalar Op. Each takes the last axis.
 _REDUCTIONS: dict[str, Functor] = {
@@ -41,7 +41,7 @@ def reduction(op: Any, node: Apply, linking: Linking) -> Functor:
     known = _REDUCTIONS | {"Add": lambda x: x.sum(-1)} | (_LOGICAL if result == torch.bool else {})
     if (function := known.get(name)) is None:
         raise NoConversion
-    return lambda x: function(flattened(x.to(dtype), axes)).to(result)
+    return lambda x: function(flattened(for_ordering(x, dtype), axes)).to(result)
 
 
 @converts("Argmax")
@@ -94,7 +94,9 @@ def searchsorted(op: Any, node: Apply, linking: Linking) -> Functor:
 
     def search(table: Any, values: Any, order: Any = None) -> Any:
         table = table if order is None else table[order.long()]
-        table, wanted = (_ordered(each.to(dtype)).contiguous() for each in (table, values))
+        table, wanted = (
+            _ordered(for_ordering(each, dtype)).contiguous() for each in (table, values)
+        )
         # NumPy sorts NaN last, and torch's search does not expect one.
         known = (~table.isnan()).sum()
         table = (
