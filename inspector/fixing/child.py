@@ -19,6 +19,7 @@ from inspector.observe.patches import Patches
 from inspector.observe.values import error_text
 from inspector.recording import observed
 from inspector.rerun.fix.printed import Printed
+from inspector.rerun.fix.written import Written
 
 if TYPE_CHECKING:
     from inspector.rerun.fix.watcher import Watcher
@@ -40,7 +41,7 @@ class _Child:
         self._folder, self._process = folder, os.getpid()
         self._request: Request = pickle.loads((folder / REQUEST).read_bytes())
         self._calls = os.open(folder / CALLS, os.O_WRONLY | os.O_CREAT)
-        self._printed, self._patches = Printed(), Patches()
+        self._printed, self._written, self._patches = Printed(), Written(), Patches()
         self._watcher: Watcher | None = None
         self._recording = ExitStack()
         self._failure = ""
@@ -54,6 +55,7 @@ class _Child:
         _read_from(request.edited)
         random.seed(0)
         self._printed.install(self._patches)
+        sys.addaudithook(self._written.audit)
         self._journal = self._recording.enter_context(observed())
         for name, action in {
             "numpy.random": lambda: sys.modules["numpy.random"].seed(0),
@@ -72,8 +74,10 @@ class _Child:
             self._failure = f"fails with {error_text(error, lines=1)}{program.where(error)}"
 
     def _watch(self) -> None:
+        from inspector.compat.torch import private
         from inspector.rerun.fix.watcher import Watcher
 
+        private.skip_code(Written.audit.__code__)
         self._watcher = Watcher(self._on_call)
         self._patches.enter_context(self._watcher.watching())
 
@@ -97,6 +101,7 @@ class _Child:
             from inspector.rerun.fix.summary import summarize
 
             self._watcher.transcript.printed = {"stdout": stdout, **self._printed.texts()}
+            self._watcher.transcript.written = self._written.texts()
             self._watcher.read_variables(vars(sys.modules["__main__"]))
             self._patches.close()
             run = summarize(self._journal, self._watcher)

@@ -64,6 +64,31 @@ def test_a_patch_across_modules_applies_in_a_folder_of_a_repository(tmp_path, ne
     assert "dynamic=True" in text
 
 
+COUNTER = """\
+import csv, time, torch
+state = {"step": 0}
+scale = torch.compile(lambda x: x * state["step"], backend="eager")
+table = csv.writer(open("losses.csv", "a"))
+open("clock.txt", "w").write(str(time.time_ns()))
+for _ in range(3):
+    state["step"] += 1
+    loss = scale(torch.ones(2)).sum().item()
+    row = [state["step"], loss]
+    table.writerow(ROW)
+"""
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("row", ["row", '[state["step"], loss]'])
+def test_a_fix_leaves_the_programs_table_as_it_was(tmp_path, command, row):
+    (tmp_path / "run.py").write_text(COUNTER.replace("ROW", row))
+    said = command("fix", "run.py").stdout
+    if row == "row":
+        assert "line 1 of `losses.csv` went from `1,2.0` to `tensor(1),2.0`" in said
+    else:
+        assert "3 graphs became 1" in said and 'writerow([state["step"].item(), loss])' in said
+
+
 @pytest.mark.portable
 def test_a_module_that_runs_to_the_end_has_its_steady_call_timed(tmp_path, command):
     (tmp_path / "run.py").write_text(

@@ -60,8 +60,10 @@ class _Reference:
         ignored = transcript.unsteady(old, self.second.transcript)
         if run.failure:
             return f"With it, the program {run.failure}."
-        if found := transcript.first_difference(old, new) or transcript.variable_difference(
-            old, new, ignored
+        if found := (
+            transcript.first_difference(old, new)
+            or transcript.variable_difference(old, new, ignored)
+            or transcript.file_difference(old, self.second.transcript, new)
         ):
             return f"It changes what the program does: {found}."
         return ""

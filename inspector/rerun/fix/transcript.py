@@ -1,6 +1,7 @@
 """What one run of a program did, and the first way in which another run differs."""
 
 import math
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -32,6 +33,8 @@ class Transcript:
     gradients: dict[str, list[Digest]] = field(default_factory=dict)
     #: By where it went, such as `stdout`.
     printed: dict[str, str] = field(default_factory=dict)
+    #: By path, what it wrote into text files.
+    written: dict[str, str] = field(default_factory=dict)
     #: The numbers and arrays that the program's variables hold at its end.
     variables: dict[str, Digest] = field(default_factory=dict)
 
@@ -54,6 +57,17 @@ def variable_difference(old: Transcript, new: Transcript, ignored: set[str]) -> 
         is_compared = is_array and name in old.variables and name not in ignored
         if is_compared and (found := difference(old.variables[name], value, _FLOOR, True)):
             return f"at the end, `{name}` {found}"
+    return ""
+
+
+def file_difference(old: Transcript, again: Transcript, new: Transcript) -> str:
+    """A file that two unedited runs write differently, as with a timer in it, is left out."""
+    for path, text in old.written.items():
+        name = f"`{os.path.basename(path)}`"
+        second, edited = ({name: each.written.get(path, "")} for each in (again, new))
+        is_steady = not any(_of_text({name: text}, second))
+        if is_steady and (found := next(_of_text({name: text}, edited), "")):
+            return found
     return ""
 
 
@@ -95,7 +109,8 @@ def _of_text(old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[str]:
 
 
 def _quoted(line: str | None) -> str:
-    return f"`{shorten(line.replace('`', chr(39)), 80)}`" if line else "nothing"
+    text = (line or "").rstrip("\r").replace("`", "'")
+    return f"`{shorten(text, 80)}`" if text else "nothing"
 
 
 def _alike(old: str, new: str) -> bool:

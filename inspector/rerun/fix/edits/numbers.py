@@ -21,6 +21,7 @@ from inspector.rerun.fix.edits.base import (
 )
 
 Changes = dict[str, dict[Any, Any]]
+_MAKE_TEXT = ("print", "str", "repr", "writerow", "dump", "dumps")
 
 
 class _InTensor(Edit):
@@ -84,9 +85,11 @@ class _InTensor(Edit):
     def keep_printing_number(self, source: Source, new: dict[Any, Any]) -> None:
         """`print` would show `tensor(3)` where it showed `3`."""
         for call in source.find(cst.Call):
-            for each in call.args if callee_name(call) == "print" else ():
-                if template := self.as_number(each.value):
-                    new[each.value] = expression(template, each.value)
+            for each in call.args if callee_name(call) in _MAKE_TEXT else ():
+                items = [item.value for item in getattr(each.value, "elements", ())]
+                for value in items or [each.value]:
+                    if template := self.as_number(value):
+                        new[value] = expression(template, value)
 
     def as_number(self, node: cst.CSTNode) -> str:
         return "_0.item()" * self.is_target(node)
