@@ -50,6 +50,7 @@ def test_the_first_collective_that_differs_is_named(job, name):
     assert "1 is `broadcast` on rank 1, but `all_reduce` on ranks 0 and 2" in finding.message
 
 
+@pytest.mark.slow
 def test_the_names_of_logs_count_where_all_claim_one_rank(job, tmp_path):
     for log in (job / "logs").iterdir():
         claimed = re.sub(rb'"rank": \d', b'"rank": 0', log.read_bytes())

@@ -8,6 +8,8 @@ import pytest
 
 import inspector
 
+pytestmark = pytest.mark.slow
+
 JOB = """
 import os, sys, torch, inspector
 from torch import distributed, nn
@@ -61,7 +63,6 @@ def rec(request, folder):
 
 
 @pytest.mark.parametrize("index", [0, 1])
-@pytest.mark.slow
 def test_every_bucket_is_shown_and_linked_to_its_own_line(rec, index):
     compilation = rec.compilations[index]
     assert compilation.backend == "inductor"

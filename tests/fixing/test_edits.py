@@ -17,6 +17,7 @@ def numbers(text):
     return [float(each) for each in NUMBER.findall(text)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("title", "edit", "source"), PROGRAMS, ids=[each[0] for each in PROGRAMS])
 def test_the_mended_cell_has_one_graph_and_prints_the_same(notebook, title, edit, source):
     repair = notebook.fix(f"torch.manual_seed(0)\n{source}")

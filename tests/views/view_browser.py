@@ -106,7 +106,7 @@ def _server(folder, arguments):
     finally:
         server.terminate()
         try:
-            server.wait(20)
+            server.wait(5)
         except subprocess.TimeoutExpired:
             server.kill()
             server.wait()
