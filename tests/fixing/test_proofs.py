@@ -115,6 +115,23 @@ UNSAFE = {
             return y * 2
         shrink(torch.ones(3))
         """,
+    "a side that is never taken has another dtype": """
+        @torch.compile(backend="eager")
+        def narrow(x):
+            y = x + 1
+            if y.sum() < 0:
+                y = y.half()
+            return y * 2
+        narrow(torch.ones(3))
+        """,
+    "a side that is never taken leaves the caller's tensor to be written": """
+        @torch.compile(backend="eager")
+        def bump(x):
+            if x.sum() > 1:
+                x = x / 2
+            return x.add_(1)
+        bump(torch.ones(3))
+        """,
     "a test that keeps the next from failing": """
         @torch.compile(backend="eager")
         def weigh(x, weight):

@@ -65,6 +65,9 @@ class UseWhere(_Select):
         first, second = (_shape_names(side, scope) if scope else set() for side in (yes, no))
         if first and second and not first & second:
             raise _Unfit
+        # It may have another dtype too, which `where` would widen.
+        if purity.casts(yes) != purity.casts(no):
+            raise _Unfit
         return expression("torch.where(_0, _1, _2)", test, _plain(yes), _plain(no))
 
 
@@ -228,7 +231,10 @@ class _Flattening:
         merged = dict(values)
         for name in yes | no:
             if yes.get(name) is not no.get(name) and self._is_read(name):
-                sides = (each.get(name) or self._earlier(name) for each in (yes, no))
+                sides = [each.get(name) or self._earlier(name) for each in (yes, no)]
+                # A choice is a new tensor, so a later write would miss the one that was chosen.
+                if any(map(self._comes_from_outside, sides)) and self._is_written_later(name):
+                    raise _Unfit
                 merged[name] = self._choose(test, *sides)
         return merged
 
@@ -282,6 +288,22 @@ class _Flattening:
         """Whether code outside the `if` has this variable."""
         own = set(variables(self._node))
         return any(each.value == name and each not in own for each in variables(self._scope))
+
+    def _comes_from_outside(self, side: Expression) -> bool:
+        values = [side, *(each.value for each in self._stores(code(side))[-1:])]
+        return not any(map(_makes_tensor, values))
+
+    def _is_written_later(self, name: str) -> bool:
+        calls = (c for c in inside(self._scope, cst.Call) if callee_name(c).endswith("_"))
+        items = (each.target for each in inside(self._scope, cst.AssignTarget))
+        written: list[cst.CSTNode] = [
+            *(each.target for each in inside(self._scope, cst.AugAssign)),
+            *(each for call in calls for each in purity.receiver(call)),
+            *(each for each in items if isinstance(each, cst.Subscript)),
+        ]
+        end = self._source.places[self._node].end.line
+        later = (each for each in written if self._source.places[each].start.line > end)
+        return any(_names(each)[:1] == [name] for each in later)
 
     def _is_used_once(self, name: str, statement: cst.CSTNode) -> bool:
         line = self._source.parents[statement]

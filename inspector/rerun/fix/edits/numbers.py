@@ -76,11 +76,12 @@ class _InTensor(Edit):
     def mentions_target(self, node: cst.CSTNode) -> bool:
         return any(map(self.is_target, inside(node, cst.BaseExpression)))  # type: ignore[type-abstract]
 
-    def replace_updates(self, source: Source, new: dict[Any, Any]) -> None:
+    def replace_updates(self, source: Source, new: dict[Any, Any], template: str = "_0") -> None:
         """After `+=` on a tensor, torch's backward pass can read the new value for the old."""
         for each in source.find(cst.AugAssign):
             if self.is_target(each.target):
-                new[each] = cst.Assign([cst.AssignTarget(each.target)], spelt_out(each))
+                value = expression(template, spelt_out(each))
+                new[each] = cst.Assign([cst.AssignTarget(each.target)], value)
 
     def keep_printing_number(self, source: Source, new: dict[Any, Any]) -> None:
         """`print` would show `tensor(3)` where it showed `3`."""
@@ -138,11 +139,30 @@ class KeepInTensor(_InTensor):
                 if isinstance(holder, cst.Dict) or isinstance(value, cst.BaseNumber):
                     changes[file][value] = expression(self.template, value)
             self._convert_loop_variables(source, changes[file])
+            self._convert_defaults(source, changes[file])
+        # Where a library makes the first value, as argparse does, each update must convert it.
+        is_converted = any(changes.values())
+        template = "_0" if is_converted else self.template.replace("tensor", "as_tensor")
+        for file, source in project.sources(self.key):
+            if changes[file] or not is_converted:
+                self.replace_updates(source, changes[file], template)
             if changes[file]:
-                self.replace_updates(source, changes[file])
                 self.keep_printing_number(source, changes[file])
         if any(changes.values()):
             yield project.edited(changes)
+
+    def _convert_defaults(self, source: Source, new: dict[Any, Any]) -> None:
+        """An attribute may begin in the body of its class, as a dataclass's field does."""
+        is_attribute = self.target.steps and not isinstance(self.target.steps[-1], Item)
+        for owner in source.find(cst.ClassDef) if is_attribute else ():
+            for line in owner.body.body:
+                match getattr(line, "body", None):
+                    case [cst.AnnAssign(cst.Name(self.key), hint, cst.BaseNumber() as value)]:
+                        new[hint.annotation] = expression("torch.Tensor")
+                        new[value] = expression(self.template, value)
+                    case [cst.Assign([cst.AssignTarget(cst.Name(self.key))], value)]:
+                        if isinstance(value, cst.BaseNumber):
+                            new[value] = expression(self.template, value)
 
     def _convert_loop_variables(self, source: Source, new: dict[Any, Any]) -> None:
         for loop in source.find(cst.For):

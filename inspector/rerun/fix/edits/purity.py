@@ -43,6 +43,16 @@ def is_total(node: cst.CSTNode) -> bool:
     return all(callee_name(each) in _TOTAL | _REDUCING for each in inside(node, cst.Call))
 
 
+def casts(node: cst.CSTNode) -> set[str]:
+    """The dtypes that it asks for by name."""
+    found = set()
+    for call in inside(node, cst.Call):
+        if (name := callee_name(call)) in ("float", "double", "half", "to"):
+            found.add(" ".join([name, *(code(each.value) for each in call.args)]))
+        found |= {code(a.value) for a in call.args if a.keyword and a.keyword.value == "dtype"}
+    return found
+
+
 def is_constant(node: cst.CSTNode) -> bool:
     if isinstance(node, cst.UnaryOperation):
         return is_constant(node.expression)
