@@ -30,6 +30,11 @@ def is_pure(node: cst.CSTNode) -> bool:
         )
         and all(is_constant(each) or code(each) in ("None", "...") for each in indices)
         and not inside(node, cst.NamedExpr)
+        # Integers cannot be divided by 0, which is often what a branch is there to prevent.
+        and not any(
+            isinstance(each.operator, cst.FloorDivide | cst.Modulo) and not is_constant(each.right)
+            for each in inside(node, cst.BinaryOperation)
+        )
     )
 
 
