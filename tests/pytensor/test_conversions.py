@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytensor
+import pytensor.scalar as ps
 import pytensor.tensor as pt
 import pytest
 import torch
@@ -11,8 +12,9 @@ from conversion_cases import FAMILIES, FLOATS, INPUTS, LOOPS, values
 from linker_graphs import assert_same
 from pytensor.compile.mode import Mode
 from pytensor.link.pytorch.dispatch import pytorch_funcify
+from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.math import Argmax
-from scipy import stats
+from scipy import special, stats
 
 import inspector
 from inspector.pytensor.graphs import Graph
@@ -130,6 +132,16 @@ def test_unsigned_integers_too_large_to_order_are_refused(make):
     assert_same([ours(small)], [plain(small)])
     with pytest.raises(OverflowError, match="uint64"):
         ours(np.array([4, 2**63 + 1], "uint64"))
+
+
+@pytest.mark.skipif(not hasattr(ps, "ndtri_exp"), reason="this PyTensor has no ndtri_exp")
+def test_the_normal_quantile_of_a_logarithm_is_right_where_exp_underflows():
+    given = np.concatenate(
+        [-np.logspace(-300, 300, 601), [-np.inf, -699, -701, -0.7, 0, 1, np.nan]]
+    )
+    y = pt.dvector("y")
+    fn = pytensor.function([y], Elemwise(ps.ndtri_exp)(y), inspector.mode(backend="eager"))
+    np.testing.assert_allclose(fn(given), special.ndtri_exp(given), rtol=1e-12)
 
 
 @pytest.mark.cuda

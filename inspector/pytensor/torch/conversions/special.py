@@ -27,6 +27,17 @@ def log1mexp(x: Any) -> Any:
     return torch.where(x < -math.log(2), (-x.exp()).log1p(), (-x.expm1()).log())
 
 
+def ndtri_exp(y: Any) -> Any:
+    y = y.double()
+    # Where `exp` underflows, the tail's expansion starts Newton's method. Far out it is exact.
+    x = -math.sqrt(2) * (-y - (math.log(4 * math.pi) + (-y).log()) / 2).sqrt()
+    for _ in range(2):
+        slope = math.sqrt(2 / math.pi) / torch.special.erfcx(-x / math.sqrt(2))
+        x = torch.where(y < -1e12, x, x - (torch.special.log_ndtr(x) - y) / slope)
+    lower, upper = torch.special.ndtri(y.exp()), -torch.special.ndtri(-y.expm1())
+    return torch.where(y > -math.log(2), upper, torch.where((y < -700) & y.isfinite(), x, lower))
+
+
 def betainc(a: Any, b: Any, x: Any) -> Any:
     return eager_step("betainc", 0, [each.double() for each in torch.broadcast_tensors(a, b, x)])
 
@@ -74,6 +85,7 @@ FUNCTIONS: dict[str, Any] = {
     "I0": torch.special.i0,
     "I1": torch.special.i1,
     "Log1mexp": log1mexp,
+    "NdtriExp": ndtri_exp,
     "PolyGamma": polygamma,
     "Psi": torch.digamma,
     "Sigmoid": torch.sigmoid,
