@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from inspector.compat.torch import callables, entries, frames
+from inspector.compat.torch import callables, entries, exports, frames
 from inspector.compat.torch.entries import Entry
 from inspector.compat.torch.traced_calls import TracedCall
 from inspector.dynamo import (
@@ -36,7 +36,7 @@ from inspector.model import Break, Cause, CauseKind, Compilation, Dispatch, Haza
 from inspector.observe import hub, sources, syntax
 from inspector.observe.values import describe
 from inspector.torch_trace.assembler import OPENERS, Assembler, Compile
-from inspector.torch_trace.events import PHASE, Event
+from inspector.torch_trace.events import PHASE, SPECIALIZED, Event
 from inspector.torch_trace.parsers.reasons import parse_reason, split_reasons
 from inspector.torch_trace.splits import Splits
 
@@ -70,7 +70,7 @@ class _Thread(threading.local):
 class Compiles:
     def __init__(self) -> None:
         self.thread = _Thread()
-        self._assembler = Assembler(Captured)
+        self._assembler = Assembler(Captured, exports.file_of)
         #: By `id` of the code that dynamo generated. None marks code without a graph.
         self._by_code: dict[int, tuple[weakref.ref[CodeType], Compilation | None]] = {}
         self._backward_status = ExitStack()
@@ -108,6 +108,9 @@ class Compiles:
         elif event.name in ("guard_added_fast", "guard_added"):
             with hub.contained("Locating conditions on sizes"):
                 sizes.note_condition(running.captured, event.data["expr"])
+        elif event.name == SPECIALIZED:
+            with hub.contained("Locating conditions on sizes"):
+                sizes.locate_fixed(compile_.fixed, event.data["sources"])
         elif event.name == "dynamo_cpp_guards_str":
             running.attempt = event.attempt
             with hub.contained("Locating guards"):
@@ -285,7 +288,7 @@ class Compiles:
                 )
             self._register(compilation)
             compilation.causes = tuple(
-                sizes.in_hindsight(each, captured) for each in compilation.causes
+                sizes.in_hindsight(each, captured, compile_.fixed) for each in compilation.causes
             )
             call.built(compilation)
             if not compilation.causes and not call.frontend:

@@ -70,6 +70,8 @@ class Use(StrEnum):
     BRANCH = "branch"
     #: The code needs it as a constant, as `range` does.
     CONSTANT = "pinned"
+    #: The code takes any size, but the backend compiled for one alone.
+    BACKEND = "backend"
     #: A number that sets a size.
     SIZE = "size"
     #: Sizes that happened to be equal were given one symbol.

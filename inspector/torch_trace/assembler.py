@@ -22,10 +22,12 @@ from inspector.model import (
     Sizes,
     Span,
 )
+from inspector.observe import sources
 from inspector.observe.privacy import redact, shorten
 from inspector.torch_trace import tuning
 from inspector.torch_trace.artifacts import Artifacts
-from inspector.torch_trace.events import PHASE, Event, count
+from inspector.torch_trace.events import PHASE, SPECIALIZED, Event, Files, count, stack_of
+from inspector.torch_trace.fixed_sizes import Fixed
 from inspector.torch_trace.guard_changes import Examples
 from inspector.torch_trace.parsers import metrics as parsed
 from inspector.torch_trace.parsers.breaks import is_prelude, parse_break
@@ -71,6 +73,8 @@ class Compile:
     #: Each break, with the user's stack at it.
     breaks: list[tuple[Break, list[tuple[str, int]]]] = field(default_factory=list)
     examples: Examples = field(default_factory=Examples)
+    #: By source, the sizes and numbers whose symbols became constants.
+    fixed: dict[str, Fixed] = field(default_factory=dict)
     started: bool = False
     finished: bool = False
     #: If dynamo refused because of the recompile limit, that limit; 0 if it does not say.
@@ -90,12 +94,15 @@ class Compile:
 
 
 class Assembler:
-    def __init__(self, new_artifacts: Callable[[], Artifacts]) -> None:
+    def __init__(
+        self, new_artifacts: Callable[[], Artifacts], file_of: Files | None = None
+    ) -> None:
         #: The newest compile under each of torch's ids. Its backward graph is compiled later.
         self.compiles: dict[str, Compile] = {}
         self.environment: dict[str, str] = {}
         #: File names by the number that stands for each in a stack.
         self.files: dict[int, str] = {}
+        self._file_of = file_of or self.files.get
         self._new_artifacts = new_artifacts
         self._phase_starts: dict[tuple[str, str], list[float]] = defaultdict(list)
         self._layouts: dict[tuple[Any, Any], tuple[Sizes, Sizes]] = {}
@@ -107,6 +114,7 @@ class Assembler:
             "describe_tensor": self._tensor,
             "describe_source": self._source,
             "create_symbol": self._symbol,
+            SPECIALIZED: self._specialized,
             "compilation_metrics": self._metrics,
             "bwd_compilation_metrics": self._backward_metrics,
             "compilation_metrics_runtime": self._runtime_metrics,
@@ -231,6 +239,13 @@ class Assembler:
         if re.search(r"[LG]\['", source := event.data["source"]) and not compile_.finished:
             compile_.artifacts.symbols[sys.intern(event.data["symbol"])] = source
             compile_.examples.numbers[source] = str(event.data["val"])
+
+    def _specialized(self, compile_: Compile, event: Event) -> None:
+        stack = stack_of(event.data.get("user_stack") or (), self._file_of)
+        at = sources.users_frame(list(stack))
+        location = compile_.artifacts.locate(*at, stack[at]) if at else None
+        for source in event.data["sources"]:
+            compile_.fixed.setdefault(source, Fixed(location, by_backend=not stack))
 
     def _metrics(self, compile_: Compile, event: Event) -> None:
         compile_.finished = True

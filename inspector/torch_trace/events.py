@@ -1,13 +1,19 @@
 """One record of torch's structured trace, whether it came from a live process or from a log."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 #: Torch marks the start and the end of each phase of a compile with such an event.
 PHASE = "chromium_event"
-_WITH_STACK = ("create_symbol", "guard_added_fast", "symbolic_shape_specialization")
+#: A symbol was replaced by a number.
+SPECIALIZED = "symbolic_shape_specialization"
+_WITH_STACK = ("create_symbol", "guard_added_fast", SPECIALIZED)
 _PHASE = re.compile(r'"name": "([^"]*)",\s*"ts": ([\d.]{1,20})')
+
+#: Gives the file name behind a number in a stack.
+Files = Callable[[int], str | None]
 
 
 @dataclass(slots=True)
@@ -52,6 +58,14 @@ class Event:
 def name_of(metadata: dict[str, Any]) -> str:
     kind = next(iter(metadata))
     return str(metadata[kind]["name"]) if kind in ("artifact", "graph_dump") else kind
+
+
+def stack_of(written: Any, file_of: Files) -> dict[tuple[str, int], str]:
+    """The code at each file and line of a stack, outermost first."""
+    return {
+        (file_of(each["filename"]) or "", count(each["line"])): str(each.get("loc") or "")
+        for each in written
+    }
 
 
 def count(value: Any) -> int:

@@ -1,7 +1,7 @@
 """Assembles the events of `torch.export` and of AOTInductor, which belong to no frame of dynamo."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,22 +11,19 @@ from inspector.observe import sources
 from inspector.observe.privacy import redact, shorten
 from inspector.torch_trace.artifacts import Artifacts
 from inspector.torch_trace.assembler import Assembler
-from inspector.torch_trace.events import PHASE, Event, count
+from inspector.torch_trace.events import PHASE, SPECIALIZED, Event, Files, stack_of
 from inspector.torch_trace.parsers.failures import parse_failure
 from inspector.torch_trace.parsers.graphs import devices
 from inspector.torch_trace.parsers.names import user_name
 
 PROGRAM = "exported_program"
 _AOT_INPUT = "before_pre_grad_graph"
-_SPECIALIZED = "symbolic_shape_specialization"
 _CONDITIONS = ("guard_added_fast", "guard_added")
 #: The events that only an export has a use for.
-EVENTS = (PROGRAM, _AOT_INPUT, _SPECIALIZED, *_CONDITIONS)
+EVENTS = (PROGRAM, _AOT_INPUT, *_CONDITIONS)
 _ID = "export"
 _VIOLATED = re.compile(r"^Constraints violated[^\n]*\n((?:  - [^\n]*\n?)+)")
 _SUGGESTED = re.compile(r"^Suggested fixes:\n((?: +\S[^\n]*\n?)+)", re.MULTILINE)
-
-Files = Callable[[int], str | None]
 
 
 class Export:
@@ -45,7 +42,7 @@ class Export:
             self.artifacts.first_stage = "exported"
             self.artifacts.texts = {"dynamo": event.payload}
             self.compilation._refresh()
-        elif event.name == _SPECIALIZED:
+        elif event.name == SPECIALIZED:
             at, value = self._line(event.data), str(event.data["value"])
             for source in filter(re.compile(r"L\['").search, event.data["sources"]):
                 found = Specialization(user_name(source, self.artifacts.aliases), value, at)
@@ -102,11 +99,3 @@ class Export:
         if not self.artifacts.from_log:
             self.artifacts.keep_sources({at[0]})
         return self.artifacts.locate(*at, frames[at])
-
-
-def stack_of(written: Any, file_of: Files) -> dict[tuple[str, int], str]:
-    """The code at each file and line of a stack, outermost first."""
-    return {
-        (file_of(each["filename"]) or "", count(each["line"])): str(each.get("loc") or "")
-        for each in written
-    }

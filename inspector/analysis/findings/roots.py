@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from inspector.causes.misses import is_training_flag
 from inspector.model import Break, Call, Cause, Compilation, Journal, Part, Root, Use
 
+_FIXED = (Use.CONSTANT, Use.BACKEND)
+
 
 @dataclass
 class Group:
@@ -83,13 +85,23 @@ def _followed(local: Cause, call: Call | None) -> Cause | None:
 
 
 def _joined_with_constants(found: dict[object, Group]) -> list[Group]:
-    """Once the code is seen to need a size as a constant, later conditions on it mean the same."""
+    """Once any graph is seen to need a size as a constant, its other changes mean the same."""
     for key, group in list(found.items()):
         first = group.history[0]
-        constant = found.get((group.function, first.name, first.kind, Use.CONSTANT, False))
-        if first.use == Use.CONDITION and constant and not (group.site or group.instances):
-            constant.history += (replace(each, use=Use.CONSTANT) for each in group.history)
-            constant.compilations += group.compilations
+        keys = ((group.function, first.name, first.kind, use, False) for use in _FIXED)
+        constant = next(filter(None, map(found.get, keys)), None)
+        if constant is None or group.site or group.instances or first.part == Part.MARKS:
+            continue
+        fixed = constant.history[0]
+        fixed_dims = {dim for each in constant.history for dim in each.dims}
+        is_same_size = any(fixed_dims.intersection(each.dims) for each in group.history)
+        if first.use == Use.CONDITION or (first.use == Use.OTHER and is_same_size):
+            told = {each.change for each in constant.history}
+            rest = (each for each in group.history if each.change not in told)
+            constant.history += (replace(each, use=fixed.use) for each in rest)
+            constant.compilations += (
+                c for c in group.compilations if c not in constant.compilations
+            )
             constant.seconds += group.seconds
             del found[key]
     return list(found.values())

@@ -140,6 +140,14 @@ class PadToFixedSizes(CauseRemedy, kind=SHAPE, use=Use.CONSTANT, held=True):
         return ", or write that line with tensor ops" * self.editable
 
 
+class PadForBackend(CauseRemedy, kind=SHAPE, use=Use.BACKEND, held=True):
+    location: Location | None
+    wording = (
+        "The compiler fixes this size for an operation{location}, so marking it dynamic would "
+        "fail. Pad `{target}` to a few fixed sizes."
+    )
+
+
 class TellSizesApart(CauseRemedy, kind=SHAPE, use=Use.EQUAL_BY_CHANCE):
     wording = (
         "Sizes that are equal in the first call get one symbol. Warm up with sizes that differ "

@@ -72,6 +72,12 @@ def scheduler_origins() -> dict[str, tuple[str, ...]]:
     return origins
 
 
+def lowered_stack() -> list[tuple[str, int]]:
+    """The frames behind the node that inductor is lowering now, outermost first."""
+    node = getattr(_inductor_state.get().graph, "current_node", None)
+    return frames(getattr(node, "stack_trace", None) or "")
+
+
 def schema_text(op: str) -> str:
     """The schema of an operator that is printed as `aten.add.Tensor`."""
     namespace, _, rest = op.partition(".")

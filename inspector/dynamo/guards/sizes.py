@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from inspector.compat.torch import private
+from inspector.compat.torch import graphs, private
 from inspector.dynamo.captured import Captured
 from inspector.dynamo.guards.evaluate import Scope
 from inspector.model import (
@@ -23,6 +23,8 @@ from inspector.model import (
     Value,
 )
 from inspector.observe import sources, syntax
+from inspector.torch_trace import fixed_sizes
+from inspector.torch_trace.fixed_sizes import Fixed
 from inspector.torch_trace.parsers.guard_wording import SOURCE
 from inspector.torch_trace.parsers.guards import RawGuard, is_branch
 from inspector.torch_trace.parsers.names import user_name
@@ -47,6 +49,14 @@ def note_condition(captured: Captured, expression: str) -> None:
         for symbol in captured.symbols.keys() & re.findall(r"\w+", expression):
             if not is_branch(captured.conditions.get(captured.symbols[symbol])):
                 captured.conditions[captured.symbols[symbol]] = location
+
+
+def locate_fixed(fixed: dict[str, Fixed], just_fixed: list[str]) -> None:
+    """Completes each line from the files, and finds it where inductor is what fixes the size."""
+    for source in just_fixed:
+        at = fixed[source].location
+        frame = (at.file, at.line) if at else sources.users_frame(graphs.lowered_stack())
+        fixed[source] = replace(fixed[source], location=frame and sources.locate(*frame))
 
 
 def explain(
@@ -121,16 +131,18 @@ def _tied(
             yield Dimension(path(size["source"]), int(size["dim"]))
 
 
-def in_hindsight(cause: Cause, new: Captured) -> Cause:
+def in_hindsight(cause: Cause, new: Captured, fixed: dict[str, Fixed]) -> Cause:
     """Adds what the new compile shows: no symbol can absorb the change, or it sets a size."""
-    if cause.use != Use.OTHER or type(cause.old) not in (int, float):
+    if cause.use != Use.OTHER:
         return cause
     could_be_symbol = (
         cause.path.role in (Role.OTHER, Role.ARRAY) and cause.path.root != Root.INTERMEDIATE
     )
     if could_be_symbol and type(cause.old) is int:
         cause = _as_symbol(cause, new)
-    if cause.kind == CauseKind.VALUE and cause.use == Use.OTHER and cause.location:
+    cause = fixed_sizes.in_hindsight(cause, fixed, new.aliases)
+    is_number = cause.kind == CauseKind.VALUE and type(cause.old) in (int, float)
+    if is_number and cause.use == Use.OTHER and cause.location:
         return replace(cause, use=syntax.use_at(cause.location, cause.path.leaf))
     return cause
 

@@ -13,6 +13,7 @@ from inspector.causes.tensors import shape_change
 from inspector.causes.values import Facts, compare
 from inspector.model import Cause, CauseKind, Path, Use
 from inspector.model.values import from_repr
+from inspector.torch_trace import fixed_sizes
 from inspector.torch_trace.assembler import Compile
 from inspector.torch_trace.guard_changes import guard_changes
 from inspector.torch_trace.parsers.guards import RawGuard, is_branch, parse_tree
@@ -40,7 +41,8 @@ def explain(new: Compile, earlier: Sequence[Compile]) -> tuple[Compile | None, l
 
     found = nearest(map(miss, split_reasons(new.reasons)[:_CANDIDATES])) or Miss(None, [])
     locate = new.artifacts.read_at
-    return found.entry, [replace(c, location=locate("", c.location)) for c in found.causes]
+    causes = (replace(c, location=locate("", c.location)) for c in found.causes)
+    return found.entry, [fixed_sizes.in_hindsight(each, new.fixed, {}) for each in causes]
 
 
 def _without_reasons(

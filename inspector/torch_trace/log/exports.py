@@ -8,8 +8,8 @@ from inspector.model import Call, Compilation, Journal, Location, Outcome
 from inspector.model.compilation import AOT_INDUCTOR, EXPORT
 from inspector.observe import sources
 from inspector.torch_trace.artifacts import Artifacts
-from inspector.torch_trace.events import PHASE, Event
-from inspector.torch_trace.exports import PROGRAM, Export, Files, stack_of
+from inspector.torch_trace.events import PHASE, Event, Files, stack_of
+from inspector.torch_trace.exports import PROGRAM, Export
 
 _PHASES = {"compile_fx_aot": AOT_INDUCTOR, "fullgraph_capture": EXPORT}
 _ENTRIES = ("_export", "_export_for_training")
