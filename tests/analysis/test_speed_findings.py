@@ -75,6 +75,11 @@ def test_a_compile_that_pays_only_after_more_calls_than_were_seen():
     assert found(measured(1.0, 3.0, calls=50)) == found(measured(1.0, 3.0)) == {}
 
 
+def test_more_calls_are_held_out_as_a_way_to_gain_only_where_each_call_gains():
+    assert "more often" in found(measured(1.0, 3.0, calls=10))["never_pays"].fix
+    assert "more often" not in found(measured(3.0, 1.0, calls=10))["never_pays"].fix
+
+
 def test_more_memory_names_the_line_and_ignores_a_trifle():
     journal = measured(1.0, 3.0)
     (profile,) = journal.profiles

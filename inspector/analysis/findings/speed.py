@@ -38,6 +38,10 @@ class ChooseBackend(Remedy):
 
 
 class RunEagerly(Remedy):
+    wording = "Run it uncompiled, unless it will be called on larger inputs."
+
+
+class RunEagerlyOrMoreOften(Remedy):
     wording = "Run it uncompiled, unless it will be called far more often or on larger inputs."
 
 
@@ -144,4 +148,5 @@ def _never_pays(journal: Journal, profile: Profile) -> Finding | None:
         message += f"and pays only after {needed:,} calls. {seen:,} were seen."
         cost *= 1 - seen / needed
     shown = next(iter(profile.compilations), "")
-    return Finding("never_pays", message, str(RunEagerly(None)), cost, None, shown)
+    remedy = RunEagerly if needed is None else RunEagerlyOrMoreOften
+    return Finding("never_pays", message, str(remedy(None)), cost, None, shown)
