@@ -341,6 +341,22 @@ def test_a_printed_guard_has_words(code):
     assert form_of(code).wording
 
 
+def test_a_guard_on_a_modules_own_tables_is_not_told_as_one_on_the_module():
+    class Counting(torch.nn.Module):
+        seen = 0
+
+        def forward(self, x):
+            self.seen += 1
+            return x + self.seen
+
+    with inspector.record() as rec:
+        torch.compile(Counting(), backend="eager")(torch.ones(2))
+    own = [guard for guard in rec.compilations[0].guards if guard.name == "self"]
+    assert [guard.text for guard in own if not guard.boilerplate] == ["has type Counting"]
+    texts = {guard.text for guard in own}
+    assert "its _buffers has no 'seen'" in texts and "has type dict" not in texts
+
+
 def test_a_context_variable_is_named():
     if not hasattr(sources, "ContextVarGetSource"):
         pytest.skip("this torch breaks the graph there")

@@ -24,6 +24,8 @@ _INTERNAL = re.compile(
     r"G\['__(?:builtins|optimizer|import_torch)|G\['torch'\]|\.__(?:dict|mro|class)__$"
     r"|\._(?:modules|parameters|buffers|\w*_hooks)$|^list\(dict\.keys|\.__(?:kw)?defaults__$"
 )
+# A module's name is also the name of these tables of its own, so the condition must tell which.
+_TABLE = re.compile(r"\.(?:(__dict__)|(?:__dict__\[')?(_modules|_parameters|_buffers)(?:'\])?)$")
 # What a library reads of its own functions and globals, and not of the user's objects.
 _PLUMBING = re.compile(r"G\[|\.__\w+__|^L\['(?:args|kwargs)'\]$|^(?:dict\(|type\()")
 
@@ -62,6 +64,10 @@ def _described(
     subjects = [guard.source] if guard.source else sources_in(guard.code)
     name = user_name(subjects[0], aliases) if subjects else "settings"
     text, boilerplate = _wording(guard, aliases)
+    if table := _TABLE.search(guard.source):
+        boilerplate = True
+        if guard.kind == "TYPE_MATCH" or expected_member(guard):
+            text = f"its {table[1] or table[2]} {text}"
     return name, text, guard.shown, boilerplate or any(map(_INTERNAL.search, subjects))
 
 
