@@ -8,10 +8,10 @@ import pytest
 import torch
 from playwright.sync_api import expect
 from view_browser import SLOW, voila
-from view_samples import HOSTILE, blocks, compilation, hostile, journal, profiled, tangle
+from view_samples import HOSTILE, blocks, compilation, hostile, journal, op, profiled, stage, tangle
 
 import inspector
-from inspector.model import Break, BreakKind, Call, Outcome
+from inspector.model import Break, BreakKind, Call, Outcome, Stage
 from inspector.views import static_copy
 from inspector.views.graph import layout
 from inspector.views.graph.listing import Listing
@@ -112,6 +112,23 @@ def test_a_link_out_of_a_long_tab_brings_the_panes_into_view_and_keeps_the_keys(
     expect(page.locator("[data-shows=source] .ci-lit")).to_be_in_viewport(timeout=5000)
     expect(page.get_by_role("tab", name="Graph")).to_be_in_viewport()
     expect(page.get_by_role("tab", name="Graph")).to_be_focused()
+
+
+def test_the_notes_below_the_panes_are_of_the_stages_on_show(page, show):
+    noted = Stage("bytecode", "return graph(x)", [], note="`graph` is the compiled graph.")
+    others = (stage([op("sin", "x")], name) for name in ("dynamo", "aten", "kernels"))
+    show(journal(compilation(*others, noted)))
+    below = page.locator(".ci-focus")
+    expect(below).to_contain_text("Click a line")
+    expect(below).not_to_contain_text("compiled graph", timeout=5000)
+    page.get_by_label("What this pane shows").first.select_option("bytecode")
+    expect(below.locator("code")).to_have_text("graph", timeout=5000)
+
+
+def test_a_wide_graph_opens_on_its_first_operation(page, show):
+    unused = [f"size_of_a_cached_tensor_{n}" for n in range(12)]
+    show(journal(compilation(stage([op("sin", "x")], inputs=(*unused, "x")))))
+    expect(page.locator("[data-node=sin]").first).to_be_in_viewport(timeout=5000)
 
 
 def test_the_kernels_keep_their_order_across_tabs(page, show):

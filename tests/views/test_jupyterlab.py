@@ -266,8 +266,10 @@ def test_a_proven_fix_shows_its_diff_and_its_button_adds_a_cell_that_works(lab):
     count = cells.count()
     proof.get_by_role("button", name="Put the mended code in a new cell").click()
     expect(cells.nth(count)).to_contain_text("torch.where(x.sum() > 1, x / 2, x)")
-    cells.nth(count).locator(".cm-content").click()
-    lab.command("notebook:run-cell")
+    # Were the old cell still the active one, this would start the whole search again.
+    expect(cells.nth(count)).to_have_class(re.compile("jp-mod-active"), timeout=10_000)
+    expect(cells.nth(count)).to_be_in_viewport()
+    lab.page.keyboard.press("Control+Enter")
     totals = lab.finish(cells.nth(count)).locator(".ci-dashboard .ci-totals")
     expect(totals).to_contain_text(re.compile("1 hit.*1 compile"))
 

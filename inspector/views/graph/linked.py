@@ -29,7 +29,7 @@ from inspector.views.graph.heat import Heat, percent
 from inspector.views.graph.listing import PAGE, Listing
 from inspector.views.graph.outline import Group, Outline, short_op, title
 from inspector.views.graph.picture import Picture, picture
-from inspector.views.markup import Child, Element, chip, el, quoted
+from inspector.views.markup import Child, Element, chip, el, message, quoted
 
 SOURCE = "source"
 _MOST_MATCHES = 30
@@ -233,7 +233,7 @@ class Linked:
         return {
             "name": stage.name,
             "size": wording.counted(len(ops), "kernel" if is_kernels else "op"),
-            "note": stage.note,
+            "note": message(stage.note) if stage.note else None,
             "drawable": bool(stage.nodes),
             "textual": stage.name in _TEXT_STAGES or not stage.nodes,
             "length": stage.text.rstrip("\n").count("\n") + 1,

@@ -2,7 +2,7 @@
 
 import { Client, Unanswered } from "./client.js";
 import { fill, h, patch, same, say, STEPS, Turns } from "./dom.js";
-import { claimKeys, insertCell } from "./host.js";
+import { claimKeys, goToNextCell, insertCell } from "./host.js";
 import { Tabs } from "./tabs.js";
 
 const PANELS = {
@@ -141,6 +141,8 @@ export class Dashboard {
   async #offer(button, source) {
     if (insertCell(this.model, source)) {
       button.textContent = "Added below this cell";
+      // The notebook draws the new cell in its next frame.
+      requestAnimationFrame(() => goToNextCell(this.element));
       return;
     }
     // Only JupyterLab lets an output add a cell. Elsewhere the code is opened, and copied if possible.

@@ -227,7 +227,10 @@ export class GraphView {
     const [across, down] = this.#fitting();
     const whole = Math.min(across, down);
     this.#resize(Math.min(1.1, whole >= SMALLEST_AT_FIRST ? whole : Math.min(1, Math.max(across, SMALLEST_AT_FIRST))));
-    const [x, , width] = this.#layout.boxes.reduce((a, b) => (b[1] < a[1] - 8 ? b : a), this.#layout.boxes[0] ?? [0, 0, 0]);
+    // An input that no operation reads can lie far to one side, with nothing else in view.
+    const working = this.#layout.boxes.filter((_, index) => ["op", "group"].includes(this.#drawn[index].box.kind));
+    const boxes = working.length ? working : this.#layout.boxes;
+    const [x, , width] = boxes.reduce((a, b) => (b[1] < a[1] - 8 ? b : a), boxes[0] ?? [0, 0, 0]);
     this.canvas.scrollTo((x + width / 2 + MARGIN) * this.#scale - this.canvas.clientWidth / 2, 0);
     this.#light(true);
   }

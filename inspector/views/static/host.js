@@ -58,6 +58,14 @@ export function insertCell(model, source) {
   return index >= 0;
 }
 
+/** Makes the cell below `element` the active one, since the notebook follows the focus. */
+export function goToNextCell(element) {
+  const cell = element.closest(".jp-Cell");
+  const next = cell?.nextElementSibling;
+  next?.focus({ preventScroll: true });
+  next?.scrollIntoView({ block: "nearest" });
+}
+
 /** Plain keys are ours while the focus is in `root`. Shortcuts such as Ctrl+S stay JupyterLab's. */
 export function claimKeys(root) {
   // JupyterLab reads the attribute as the event passes the document, just after the window.

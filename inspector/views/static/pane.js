@@ -1,6 +1,6 @@
 // The linked panes: each shows the source or a stage, and all follow one selection.
 
-import { h, patch, patiently, picker, same, say, STEPS, tool, Turns } from "./dom.js";
+import { build, h, patch, patiently, picker, same, say, STEPS, tool, Turns } from "./dom.js";
 import { GraphView } from "./graph.js";
 import { TextView } from "./text.js";
 
@@ -67,6 +67,7 @@ class Pane {
     this.notice.textContent = notice;
     this.body.replaceChildren(this.#view.element);
     this.#apply(false);
+    this.panes.explain();
   }
 
   #showStage(stage, failure) {
@@ -83,7 +84,7 @@ class Pane {
     };
     return [
       h("span.dim.size", {}, stage.drawable ? stage.size : ""),
-      stage.note && tool("note", stage.note, () => (this.notice.textContent = this.notice.textContent ? "" : stage.note)),
+      stage.note && tool("note", build(stage.note).textContent, () => patch(this.notice, this.notice.textContent ? [] : stage.note.slice(2))),
       stage.drawable && tool("search", "Search", () => this.#toggleFinder()),
       stage.drawable && tool(textual ? "graph" : "text", `Show as ${textual ? "graph" : "text"}`, flip),
     ];
@@ -195,6 +196,8 @@ export class Panes {
   #focus = null;
   #shown = null;
   #target = null;
+  /** What stands below the panes while nothing is selected. */
+  #hint = null;
   /** How many panes fit. */
   #room = 3;
 
@@ -327,7 +330,16 @@ export class Panes {
       (this.#panes[1] ?? this.#panes[0]).show(stage);
     }
     for (const pane of isSame ? [] : this.#panes) pane.mark(focus, pane === origin);
-    const notes = new Set(contents.stages.map(({ note }) => note).filter(Boolean));
-    patch(this.details, focus ? [focus.details] : [hint, ...notes].map(say));
+    this.#hint = focus ? null : hint;
+    if (focus) patch(this.details, [focus.details]);
+    else this.explain();
+  }
+
+  /** Shows the hint, with the notes of the stages on show. */
+  explain() {
+    if (!this.#hint) return;
+    const shown = this.contents.stages.filter(({ name, note }) => note && this.#panes.some(({ shows }) => shows === name));
+    const notes = new Map(shown.map(({ note }) => [JSON.stringify(note), note]));
+    patch(this.details, [say(this.#hint), ...notes.values()]);
   }
 }
