@@ -24,8 +24,15 @@ _INTERNAL = re.compile(
     r"G\['__(?:builtins|optimizer|import_torch)|G\['torch'\]|\.__(?:dict|mro|class)__$"
     r"|\._(?:modules|parameters|buffers|\w*_hooks)$|^list\(dict\.keys|\.__(?:kw)?defaults__$"
 )
-# A module's name is also the name of these tables of its own, so the condition must tell which.
-_TABLE = re.compile(r"\.(?:(__dict__)|(?:__dict__\[')?(_modules|_parameters|_buffers)(?:'\])?)$")
+# These tables go by their owner's name, so a condition on one must say which it is about.
+_TABLES = [
+    (re.compile(pattern), words)
+    for pattern, words in [
+        (r"\.__mro__\[[1-9]\d*\]\.__dict__\)?$", "a base class"),
+        (r"^(?:dict\()?type\(.*\.__dict__\)?$", "its class"),
+        (r"\.(?:__dict__\[')?(_modules|_parameters|_buffers|__dict__)(?:'\])?$", r"its \1"),
+    ]
+]
 # What a library reads of its own functions and globals, and not of the user's objects.
 _PLUMBING = re.compile(r"G\[|\.__\w+__|^L\['(?:args|kwargs)'\]$|^(?:dict\(|type\()")
 
@@ -64,11 +71,16 @@ def _described(
     subjects = [guard.source] if guard.source else sources_in(guard.code)
     name = user_name(subjects[0], aliases) if subjects else "settings"
     text, boilerplate = _wording(guard, aliases)
-    if table := _TABLE.search(guard.source):
+    if table := _table(guard.source):
         boilerplate = True
         if guard.kind == "TYPE_MATCH" or expected_member(guard):
-            text = f"its {table[1] or table[2]} {text}"
+            text = f"{table} {text}"
     return name, text, guard.shown, boilerplate or any(map(_INTERNAL.search, subjects))
+
+
+def _table(source: str) -> str:
+    found = ((pattern.search(source), words) for pattern, words in _TABLES)
+    return next((match.expand(words) for match, words in found if match), "")
 
 
 def _wording(guard: RawGuard, aliases: Mapping[str, str]) -> tuple[str, bool]:
