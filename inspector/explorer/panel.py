@@ -10,6 +10,7 @@ import torch
 import traitlets
 
 from inspector.adapters.base import adapter_for
+from inspector.compat.torch.fake_tensors import errors_unlogged
 from inspector.errors import InspectorError
 from inspector.explorer.inputs import Example, Form
 from inspector.explorer.subjects import Options, Subject
@@ -111,7 +112,8 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
     def _run(self) -> list[Child]:
         with self._prepared() as (compiled, args, kwargs), self._observed() as seen:
             try:
-                output = compiled(*args, **kwargs)
+                with errors_unlogged():
+                    output = compiled(*args, **kwargs)
             except KeyboardInterrupt:
                 self._merge(seen)
                 raise

@@ -1,5 +1,6 @@
 """`explore`, driven through its controls as a user would, on the real compilers."""
 
+import logging
 import re
 import sys
 
@@ -142,6 +143,18 @@ def test_the_recompile_limit_is_foreseen():
         driver.run("will recompile")
         driver.set("dtype", "float16")
         assert driver.run("will run eagerly").outcome == "eager"
+
+
+def test_a_bad_size_is_not_also_logged_with_a_traceback(caplog):
+    driver = Driver(Net(), torch.ones(2, 3))
+    driver.set("dim 1", 4)
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    logger.addHandler(caplog.handler)
+    try:
+        assert driver.run("will compile").outcome == "error"
+    finally:
+        logger.removeHandler(caplog.handler)
+    assert "Traceback" not in caplog.text and not logger.filters
 
 
 def test_errors_appear_in_the_widget():
