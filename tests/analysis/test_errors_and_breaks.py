@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import inspector
+from inspector.analysis.findings import findings
+from inspector.model import Compilation, Journal, Skip, SkipKind
 
 
 def record_calls(fn, *calls, **options):
@@ -57,6 +59,15 @@ def test_a_failed_backend_is_named():
     (finding,) = record_calls(lambda x: x.sin(), (torch.ones(2),), backend=fragile).findings
     assert "`fragile`" in finding.message
     assert "no kernel for sin" in finding.message
+
+
+def test_no_known_fix_is_not_labelled_as_untried_advice():
+    journal = Journal()
+    journal.compilations.append(Compilation("0/0", "f", error="AssertionError: a bug in torch"))
+    journal.skips.append(Skip(SkipKind.OTHER, "g"))
+    found = findings(journal)
+    assert {each.kind for each in found} == {"error", "uncompiled"}
+    assert all("No fix is known" in each.fix and not each.is_untried for each in found)
 
 
 def test_an_error_of_the_data_is_told_too():

@@ -77,4 +77,5 @@ def _finding(function: str, kind: Kind, skip: CudagraphSkip, compilation: Compil
     message = f"`{function}` runs without CUDA graphs{f', because {why}' * bool(why)}{at}.{said}"
     fix = str(remedy(None) if remedy else NoKnownFix(None, ""))
     location = where if is_own or skip.location else caller or where
-    return Finding("cudagraph_skip", message, fix, 0.0, location, compilation.id)
+    accepts = remedy is None
+    return Finding("cudagraph_skip", message, fix, 0.0, location, compilation.id, accepts=accepts)

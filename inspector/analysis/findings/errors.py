@@ -64,7 +64,8 @@ def _failed_compiles(journal: Journal) -> Iterator[Finding]:
             words, remedy = _told(each.failure or Failure(FailureKind.OTHER, _start(each.error)))
         where = (each.failure and each.failure.location) or each.location
         message = f"`{each.function}` {words}."
-        yield Finding("error", message, str(remedy), each.seconds, where, each.id)
+        accepts = not remedy.asks_for_change
+        yield Finding("error", message, str(remedy), each.seconds, where, each.id, accepts=accepts)
 
 
 def _was_given_up(journal: Journal, compilation: Compilation) -> bool:

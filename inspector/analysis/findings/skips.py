@@ -51,7 +51,8 @@ def findings(journal: Journal) -> Iterator[Finding]:
             caller = skip.caller or Caller()
             message, remedy = _told(skip, caller)
             seconds = skip.seconds if skip.calls else journal.eager_seconds(skip.function)
-            yield Finding("uncompiled", message, str(remedy), seconds, caller.location)
+            fix, accepts = str(remedy), not remedy.asks_for_change
+            yield Finding("uncompiled", message, fix, seconds, caller.location, accepts=accepts)
     yield from _unexplained(journal)
 
 
