@@ -79,7 +79,7 @@ class MarkUnbacked(CauseRemedy, _Marks, kind=SHAPE, use=Use.ZERO_OR_ONE):
     function = "torch._dynamo.decorators.mark_unbacked"
     wording = (
         "Sizes 0 and 1 get graphs of their own. Drop or pad such inputs, or, if nothing branches "
-        "on the size, call {self.calls} {self.when}."
+        "on the size, call {self.calls} {self.when}. Not every graph compiles with that mark."
     )
 
     @staticmethod
