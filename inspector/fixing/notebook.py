@@ -157,7 +157,7 @@ class _Notebook:
         remade = listed(list(dict.fromkeys(name for each in assigned for name in sorted(each))))
         parts = [each.text(texts[each.file]) for each in prelude]
         parts.append(texts[edited.main].partition("\n")[2].strip("\n"))
-        warning = f"# This makes {remade} anew, without what earlier cells did to them.\n"
+        warning = f"# This makes {remade} anew, without the changes of earlier cells.\n"
         return f"%%inspect --fresh\n{warning * bool(remade)}" + _typed("\n\n".join(parts))
 
 

@@ -269,6 +269,8 @@ def test_a_proven_fix_shows_its_diff_and_its_button_adds_a_cell_that_works(lab):
     # Were the old cell still the active one, this would start the whole search again.
     expect(cells.nth(count)).to_have_class(re.compile("jp-mod-active"), timeout=10_000)
     expect(cells.nth(count)).to_be_in_viewport()
+    # One untrusted cell would leave the whole notebook unsigned when it is saved.
+    assert lab.page.evaluate("jupyterapp.shell.currentWidget.content.activeCell.model.trusted")
     lab.page.keyboard.press("Control+Enter")
     totals = lab.finish(cells.nth(count)).locator(".ci-dashboard .ci-totals")
     expect(totals).to_contain_text(re.compile("1 hit.*1 compile"))

@@ -54,7 +54,8 @@ export function insertCell(model, source) {
       String(html).includes(model.get("_replaces")),
     );
   const index = [...(notebook?.cells ?? [])].findIndex(shows);
-  if (index >= 0) notebook.sharedModel.insertCell(index + 1, { cell_type: "code", source });
+  // The cell has no output to distrust, and an untrusted one would leave the notebook unsigned.
+  if (index >= 0) notebook.sharedModel.insertCell(index + 1, { cell_type: "code", source, metadata: { trusted: true } });
   return index >= 0;
 }
 
