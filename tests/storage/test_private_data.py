@@ -174,7 +174,9 @@ def test_a_pytensor_array_keeps_its_type_and_shape_only(mode, shared):
         with pytest.raises(Exception):  # noqa: B017
             fn(np.ones(3))
     text = shared(rec)
-    assert not re.search(r"1\.?42\.?85|" + np.float64(datum).tobytes().hex().upper(), text)
+    # The number must start there, since a recording's times hold any few digits by chance.
+    assert not re.search(r"(?<!\d)(142\.85|1\.4285\d*e\+)", text)
+    assert np.float64(datum).tobytes().hex().upper() not in text
     for name in ("pytensor", "rewritten", "funcified"):
         labels = {node.label for node in rec.compilations[0].stages[name].nodes}
         assert {"f64[2]", "2.5"} <= labels
