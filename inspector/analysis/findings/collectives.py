@@ -39,7 +39,7 @@ def findings(journal: Journal) -> Iterator[Finding]:
                 "If they are in one process group, they wait for each other and the job hangs."
             )
             shown = calls[odd[0][1][0]].compilations[0]
-            yield Finding(KIND, message, str(SameCollectives(None)), 0.0, shown.location, shown.id)
+            yield SameCollectives(None).finding(KIND, message, 0.0, shown.location, shown.id)
 
 
 def _contrast(usual: tuple[Order, list[int]], odd: tuple[Order, list[int]]) -> str:

@@ -18,5 +18,5 @@ def findings(journal: Journal) -> Iterator[Finding]:
                     f"Inductor could not run `{mutation.op}` in place on `{mutation.target}`, "
                     f"and left a copy{size} on every call."
                 )
-                fix = str(ReadBeforeWriting(mutation.target))
-                yield Finding("left_copy", message, fix, 0.0, mutation.location, compilation.id)
+                remedy = ReadBeforeWriting(mutation.target)
+                yield remedy.finding("left_copy", message, 0.0, mutation.location, compilation.id)

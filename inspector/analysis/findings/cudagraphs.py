@@ -75,7 +75,6 @@ def _finding(function: str, kind: Kind, skip: CudagraphSkip, compilation: Compil
     at = f", at {skip.location}" if skip.location else ""
     said = f" Torch's reason: {skip.reason}." if skip.reason else ""
     message = f"`{function}` runs without CUDA graphs{f', because {why}' * bool(why)}{at}.{said}"
-    fix = str(remedy(None) if remedy else NoKnownFix(None, ""))
+    fix = remedy(None) if remedy else NoKnownFix(None, "")
     location = where if is_own or skip.location else caller or where
-    accepts = remedy is None
-    return Finding("cudagraph_skip", message, fix, 0.0, location, compilation.id, accepts=accepts)
+    return fix.finding("cudagraph_skip", message, 0.0, location, compilation.id)

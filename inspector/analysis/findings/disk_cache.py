@@ -48,10 +48,7 @@ def findings(journal: Journal) -> Iterator[Finding]:
         more = f" and {counted(len(others), 'other graph')}" if others else ""
         message = f"The disk cache did not serve `{first.function}`{more}: {reason}."
         remedy, seconds = _remedy(first), sum(each.seconds for each in (first, *others))
-        accepts = not remedy.asks_for_change
-        yield Finding(
-            KIND, message, str(remedy), seconds, first.location, first.id, accepts=accepts
-        )
+        yield remedy.finding(KIND, message, seconds, first.location, first.id)
 
 
 def _reason(compilation: Compilation) -> str:

@@ -64,8 +64,7 @@ def _failed_compiles(journal: Journal) -> Iterator[Finding]:
             words, remedy = _told(each.failure or Failure(FailureKind.OTHER, _start(each.error)))
         where = (each.failure and each.failure.location) or each.location
         message = f"`{each.function}` {words}."
-        accepts = not remedy.asks_for_change
-        yield Finding("error", message, str(remedy), each.seconds, where, each.id, accepts=accepts)
+        yield remedy.finding("error", message, each.seconds, where, each.id)
 
 
 def _was_given_up(journal: Journal, compilation: Compilation) -> bool:

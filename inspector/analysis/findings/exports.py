@@ -28,4 +28,4 @@ def findings(journal: Journal) -> Iterator[Finding]:
                 f"`{compilation.function}` was to keep `{each.size}` dynamic, but {line} fixes it "
                 f"to {each.value}. A program that is exported so takes no other size there."
             )
-            yield Finding(KIND, message, str(FreeSize(at)), 0.0, at, compilation.id)
+            yield FreeSize(at).finding(KIND, message, 0.0, at, compilation.id)

@@ -83,4 +83,4 @@ def findings(journal: Journal) -> Iterator[Finding]:
         reads = listed([f"`{name}`" for name in hazard.reads])
         words = wording.format(subject=hazard.subject, reads=reads)
         message = f"In `{hazard.function}`, at {hazard.location}, {words}."
-        yield Finding(KIND, message, str(remedy(hazard.subject)), 0.0, hazard.location)
+        yield remedy(hazard.subject).finding(KIND, message, 0.0, hazard.location)

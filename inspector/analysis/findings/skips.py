@@ -51,8 +51,7 @@ def findings(journal: Journal) -> Iterator[Finding]:
             caller = skip.caller or Caller()
             message, remedy = _told(skip, caller)
             seconds = skip.seconds if skip.calls else journal.eager_seconds(skip.function)
-            fix, accepts = str(remedy), not remedy.asks_for_change
-            yield Finding("uncompiled", message, fix, seconds, caller.location, accepts=accepts)
+            yield remedy.finding("uncompiled", message, seconds, caller.location)
     yield from _unexplained(journal)
 
 
@@ -104,5 +103,5 @@ def _unexplained(journal: Journal) -> Iterator[Finding]:
                 f"`{function}` ran no compiled graph. It has no tensor work that dynamo traces, "
                 "compiling is switched off, or dynamo gave up on it before recording began."
             )
-            fix = str(RecordFirstCall(function))
-            yield Finding("uncompiled", message, fix, journal.eager_seconds(function))
+            remedy = RecordFirstCall(function)
+            yield remedy.finding("uncompiled", message, journal.eager_seconds(function))

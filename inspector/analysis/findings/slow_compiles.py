@@ -75,8 +75,9 @@ def _repeated_blocks(compilation: Compilation, ops: Sequence[Node]) -> Finding |
         f"`{compilation.function}` compiles {count} blocks of `{holder or 'self'}` that are alike, "
         f"each on its own: {sizes[key]:,} of its {len(ops):,} operations."
     )
-    fix = str(CompileEachBlock(path))
-    return Finding(KIND, message, fix, saved, compilation.location, compilation.id)
+    return CompileEachBlock(path).finding(
+        KIND, message, saved, compilation.location, compilation.id
+    )
 
 
 def _unrolled_loop(compilation: Compilation, ops: Sequence[Node]) -> Finding | None:
@@ -101,7 +102,7 @@ def _unrolled_loop(compilation: Compilation, ops: Sequence[Node]) -> Finding | N
         f"{len(ops):,} operations."
     )
     saved = compilation.seconds * len(repeated) / len(ops)
-    return Finding(KIND, message, str(CompileTheBody(at)), saved, at, compilation.id)
+    return CompileTheBody(at).finding(KIND, message, saved, at, compilation.id)
 
 
 def _loop_around(node: Node, compilation: Compilation) -> Location | None:

@@ -118,7 +118,7 @@ def _slower(journal: Journal, profile: Profile) -> Finding | None:
         f"against {precise(theirs)}.{why}"
     )
     seconds = lost * max(_calls_seen(journal, profile), 1)
-    return Finding("slower_than_eager", message, str(remedy(None)), seconds, where, shown)
+    return remedy(None).finding("slower_than_eager", message, seconds, where, shown)
 
 
 def _more_memory(profile: Profile) -> Finding | None:
@@ -134,7 +134,7 @@ def _more_memory(profile: Profile) -> Finding | None:
     remedy = SaveLess if saved > (profile.eager_saved_bytes or 0) else SplitAtPeak
     shown = next(iter(profile.compilations), "")
     where = most.location if most else None
-    return Finding("more_memory", message, str(remedy(None)), 0.0, where, shown)
+    return remedy(None).finding("more_memory", message, 0.0, where, shown)
 
 
 def _never_pays(journal: Journal, profile: Profile) -> Finding | None:
@@ -149,4 +149,4 @@ def _never_pays(journal: Journal, profile: Profile) -> Finding | None:
         cost *= 1 - seen / needed
     shown = next(iter(profile.compilations), "")
     remedy = RunEagerly if needed is None else RunEagerlyOrMoreOften
-    return Finding("never_pays", message, str(remedy(None)), cost, None, shown)
+    return remedy(None).finding("never_pays", message, cost, None, shown)

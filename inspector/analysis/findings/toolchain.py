@@ -89,4 +89,4 @@ def _finding(failure: Failure, compilation: str) -> Finding:
     tried = "it tried " * (failure.subject == Tool.CXX)
     detail = f" ({tried}`{failure.message}`)" if failure.message else ""
     message = f"Inductor cannot compile, because {lack}{detail}."
-    return Finding(KIND, message, str(remedy(None)), compilation=compilation)
+    return remedy(None).finding(KIND, message, compilation=compilation)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Self, dataclass_transform
 
-from inspector.model import Caller, Cause, Compilation, Location, Path, Root
+from inspector.model import Caller, Cause, Compilation, Finding, Location, Path, Root
 from inspector.model.values import show
 from inspector.observe.sources import library_of
 
@@ -101,6 +101,18 @@ class Remedy:
     @property
     def names_target(self) -> bool:
         return "{target}" in self.wording
+
+    def finding(
+        self,
+        kind: str,
+        message: str,
+        seconds: float = 0.0,
+        location: Location | None = None,
+        compilation: str = "",
+    ) -> Finding:
+        """A finding that has this remedy as its whole fix."""
+        accepts = not self.asks_for_change
+        return Finding(kind, message, str(self), seconds, location, compilation, accepts=accepts)
 
     def __str__(self) -> str:
         words = {f.name: _WORDS.get(f.name, str)(getattr(self, f.name)) for f in fields(self)}
