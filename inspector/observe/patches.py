@@ -1,7 +1,8 @@
 """Changes to other libraries that are all undone when the last recording closes."""
 
+import logging
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -12,7 +13,7 @@ from inspector.observe.upstream import Private
 
 
 class Patches(ExitStack):
-    """An exit stack that knows how to replace a name and how to wait for an import."""
+    """An exit stack that knows how to replace a name, filter a log and wait for an import."""
 
     def replace(self, name: Private, make: Callable[[Any], Any]) -> None:
         """Puts `make(original)` in the place of `name`."""
@@ -27,6 +28,13 @@ class Patches(ExitStack):
 
         self.callback(restore)
         setattr(holder, attribute, stand_in)
+
+    def filter_logs(self, names: Iterable[str], keep: Callable[[logging.LogRecord], bool]) -> None:
+        """Shows `keep` each record of these loggers, and drops those that it refuses."""
+        for logger in map(logging.getLogger, names):
+            # A filter, since a handler would change where the message is printed.
+            self.callback(logger.removeFilter, keep)
+            logger.addFilter(keep)
 
     def when_imported(self, module: str, action: Callable[[], None]) -> None:
         """Runs `action` once `module` is loaded, so that we never import a compiler first."""

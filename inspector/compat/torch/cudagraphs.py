@@ -18,7 +18,4 @@ def on_skip(patches: Patches, receive: Callable[[str], None]) -> None:
                 receive(message)
         return True
 
-    for logger in map(logging.getLogger, _LOGGERS):
-        # A filter, since a handler would change where the message is printed.
-        patches.callback(logger.removeFilter, listen)
-        logger.addFilter(listen)
+    patches.filter_logs(_LOGGERS, listen)

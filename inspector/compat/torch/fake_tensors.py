@@ -1,19 +1,13 @@
 """Keeping torch from logging an error of fake tensors that it also raises."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_LOGGER = logging.getLogger("torch._subclasses.fake_tensor")
+from inspector.observe.patches import Patches
 
 
 @contextmanager
 def errors_unlogged() -> Iterator[None]:
-    def has_no_traceback(record: logging.LogRecord) -> bool:
-        return not record.exc_info
-
-    _LOGGER.addFilter(has_no_traceback)
-    try:
+    with Patches() as patches:
+        patches.filter_logs(["torch._subclasses.fake_tensor"], lambda record: not record.exc_info)
         yield
-    finally:
-        _LOGGER.removeFilter(has_no_traceback)

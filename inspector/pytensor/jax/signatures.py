@@ -15,6 +15,7 @@ from inspector.causes.tensors import TensorFacts, compare
 from inspector.causes.values import described
 from inspector.compat.jax import MISS_LOGGERS
 from inspector.model import Cause, CauseKind, Guard, Node, Path, Root
+from inspector.observe.patches import Patches
 from inspector.pytensor.graphs import short_dtype
 
 _EXPLAINED = re.compile(r"\bat (\w+), now (\w+)\[([\d,]*)\]\S* and before (\w+)\[([\d,]*)\]")
@@ -123,15 +124,9 @@ def explanations() -> Iterator[list[str]]:
         texts.append(text)
         return wanted
 
-    loggers = [logging.getLogger(name) for name in MISS_LOGGERS]
-    try:
-        for logger in loggers:
-            logger.addFilter(collect)
-        with jax.explain_cache_misses(True):
-            yield texts
-    finally:
-        for logger in loggers:
-            logger.removeFilter(collect)
+    with Patches() as patches, jax.explain_cache_misses(True):
+        patches.filter_logs(MISS_LOGGERS, collect)
+        yield texts
 
 
 def explained(texts: Sequence[str], function: str, parameters: dict[str, Node]) -> list[Cause]:
