@@ -124,6 +124,7 @@ CASES = {
     "reduction": (lambda a, b: (a @ b).log_softmax(1).mean(0), {}),
     "concatenation": (lambda a, b: torch.cat([a @ b, a.sin(), b @ a]).cumsum(0), {}),
     "mutation": (lambda a, b: a.index_put_((b[0].long(),), b, accumulate=True).sort(), {}),
+    "accumulate": (lambda a, b: (a.sin().index_add(0, b[0].long(), b.cos()) @ b).relu(), {}),
     "template": (lambda a, b: (a.sin().exp().sum(0) + a @ b).relu(), TEMPLATES),
     "flex_attention": (attention, {}),
     "user_kernel": (user_kernel, {}),
@@ -147,7 +148,7 @@ class Written(BaseException):
 def stop(graph):
     wrapper = graph.codegen()[0].value
     texts = {"kernels": wrapper, "inductor": graphs.printed(graph.module)}
-    raise Written(texts | {"origins": graphs.scheduler_origins()})
+    raise Written(texts | {"schedule": graphs.schedule()})
 
 
 def first_choice(name, choices, *args, **kwargs):

@@ -69,7 +69,7 @@ def snapshot(compile_: Compile, event: Event) -> Any:
     graph_module = None
     with hub.contained("Linking stages exactly"):
         if stage.endswith("kernels"):
-            artifacts.buffer_origins[stage] = graphs.scheduler_origins()
+            artifacts.schedules[stage] = graphs.schedule()
         elif (graph_module := frames.logged_graph(stage)) is not None:
             graphs.snapshot(artifacts, stage, graph_module)
     return graph_module

@@ -13,6 +13,7 @@ from inspector.observe.cells import cell_number
 from inspector.observe.values import error_text
 from inspector.torch_trace import stages
 from inspector.torch_trace.graph_links import NodeFacts
+from inspector.torch_trace.kernel_links import Step
 from inspector.torch_trace.parsers.guard_wording import readable_guards
 from inspector.torch_trace.parsers.guards import parse_tree
 from inspector.torch_trace.parsers.names import user_name
@@ -45,8 +46,8 @@ class Artifacts:
     symbols: dict[str, str] = field(default_factory=dict)
     #: By stage, then node. Only a live compile has these.
     facts: dict[str, dict[str, NodeFacts]] = field(default_factory=dict)
-    #: By kernel stage, then buffer: the nodes that inductor's scheduler fused to fill it.
-    buffer_origins: dict[str, dict[str, tuple[str, ...]]] = field(default_factory=dict)
+    #: By kernel stage. Only a live compile has these too.
+    schedules: dict[str, list[Step]] = field(default_factory=dict)
     #: The user's names for sources that do not show them, such as `L['args'][0]`.
     aliases: dict[str, str] = field(default_factory=dict)
     #: The file and line that first read each source.

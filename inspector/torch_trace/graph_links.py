@@ -176,7 +176,7 @@ def align_backward(
 
 
 def align_passes(after: Stage, before: Stage) -> dict[str, str]:
-    """Inductor's passes keep names. A new node stands for a vanished user of its inputs."""
+    """Inductor's passes keep names. A new node stands for one that vanished from its place."""
     kept = {node.name for node in after.nodes}
     earlier = {node.name: node for node in before.nodes}
     replaced_users: dict[str, list[Node]] = defaultdict(list)
@@ -193,4 +193,14 @@ def align_passes(after: Stage, before: Stage) -> dict[str, str]:
         candidates += [user for name in sources for user in replaced_users[name]]
         if candidates:
             origins[node.name] = max(candidates, key=lambda c: _code(c) == _code(node)).name
+    for user in (each for each in reversed(after.nodes) if each.name in origins):
+        # A folded constant or a random number has no input to go by, so its user tells.
+        was = earlier[origins[user.name]]
+        if user.name in earlier:
+            gone = [name for name in was.inputs if name not in kept]
+            new = [name for name in user.inputs if name not in earlier]
+            pairs = dict(zip(new, gone, strict=True)) if len(new) == len(gone) else {}
+        else:
+            pairs = dict.fromkeys(user.inputs, was.name)
+        origins.update({name: of for name, of in pairs.items() if name not in origins})
     return origins

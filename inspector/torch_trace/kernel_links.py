@@ -6,7 +6,8 @@ returned, or passed to a library call, pins down the node that it holds.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from inspector.model import KernelKind, Node, NodeKind, Stage
 from inspector.torch_trace.parsers.graphs import op_name, split_arguments
@@ -23,34 +24,72 @@ _NODES_OF = {
     KernelKind.COPY: ("device_put", "copy"),
     KernelKind.USER: ("triton_kernel_wrapper_mutation", "triton_kernel_wrapper_functional"),
 }
+_NODES_OF_CALL: dict[str, tuple[str, ...]] = {
+    "randint": ("randint", "inductor_seeds"),
+    "scatter_reduce": ("scatter_reduce", "scatter_add"),
+}
 
 
-def members(
-    wrapper: Wrapper, graph: Stage, buffer_origins: Mapping[str, Sequence[str]]
-) -> dict[str, set[str]]:
-    """By launch. `buffer_origins` is what the scheduler said, if it was seen."""
-    flow = _Flow(wrapper, graph)
-    found = {} if buffer_origins else flow.members()
+class Step(NamedTuple):
+    """What inductor's scheduler runs as one: a library call, or a loop of fused nodes."""
+
+    writes: Sequence[str]
+    nodes: Sequence[str]
+    external: bool
+
+
+def members(wrapper: Wrapper, graph: Stage, schedule: Sequence[Step]) -> dict[str, set[str]]:
+    """By launch. `schedule` is empty if the scheduler was not seen."""
+    flow, scheduled = _Flow(wrapper, graph), _scheduled(wrapper.launches, schedule)
+    found = {} if schedule else flow.members()
     launched = Counter(launch.node.op for launch in wrapper.launches)
     inner = {node.name for node in graph.nodes if "." in node.name}
+    calls = {name: {node} for name, node in flow.external.items()}
+    for name in (launch.node.name for launch in wrapper.launches if launch.external):
+        calls[name] = scheduled.get(name) or calls.get(name, set())
+    library_nodes = set[str]().union(*calls.values())
     for launch in wrapper.launches:
         name, kernel = launch.node.name, launch.node.kernel
         assert kernel is not None
-        own = {node for buffer in launch.writes for node in buffer_origins.get(buffer, ())}
+        own = scheduled.get(name, set())
         if launch.external:
-            # One that works in place writes a buffer that the scheduler gives to its maker.
-            is_in_place = set(launch.writes) <= set(launch.reads) or kernel.kind in _NODES_OF
-            matched = {flow.external[name]} if name in flow.external else set()
-            found[name] = matched if is_in_place or not own else own
+            found[name] = calls[name]
         elif in_branch := {f"{kernel.within}.{node}" for node in launch.listed} & inner:
             found[name] = in_branch
         else:
             # Equal kernels share one definition, whose comment is about the first of them.
             own = own or set(launch.listed if launched[launch.node.op] == 1 else ())
-            found[name] = (own or found.get(name, set())) - flow.library_nodes
+            found[name] = (own or found.get(name, set())) - library_nodes
         if kernel.kind == KernelKind.TEMPLATE:
             # A template also claims the nodes that made its operands.
             found[name] -= {node for each in launch.node.inputs for node in found.get(each, ())}
+    return found
+
+
+def _scheduled(launches: Sequence[Launch], schedule: Sequence[Step]) -> dict[str, set[str]]:
+    """Pairs steps with launches in order, since several launches may write one buffer."""
+    writers: dict[tuple[str, bool], list[int]] = defaultdict(list)
+    for index, launch in enumerate(launches):
+        # The wrapper does not say which operand a library call mutates.
+        for buffer in launch.writes + launch.reads * launch.external:
+            writers[buffer, launch.external].append(index)
+    found: dict[str, set[str]] = defaultdict(set)
+    at = -1
+    for step in schedule:
+        # Only a C++ kernel holds several steps.
+        start = at if at >= 0 and launches[at].node.op.startswith("cpp_") else at + 1
+        later = [i for buffer in step.writes for i in writers[buffer, step.external] if i >= start]
+        if later:
+            at = min(later)
+        elif not step.external and start < len(launches) and not launches[start].external:
+            # What it writes is used up inside the kernel, so the wrapper has no name for it.
+            at = start
+        else:
+            continue
+        # A mutation also claims the nodes of the launch that filled its buffer.
+        fillers = (i for buffer in step.writes for i in writers[buffer, False] if i < at)
+        filled = {node for i in fillers for node in found[launches[i].node.name]}
+        found[launches[at].node.name] |= set(step.nodes) - filled or set(step.nodes)
     return found
 
 
@@ -94,7 +133,8 @@ class _Flow:
 
     def _match_external(self, launch: Launch) -> None:
         kind = launch.node.kernel.kind if launch.node.kernel else KernelKind.LIBRARY
-        wanted = _NODES_OF.get(kind, (op_name(launch.node.op).strip("_"),))
+        called = op_name(launch.node.op).strip("_")
+        wanted = _NODES_OF.get(kind) or _NODES_OF_CALL.get(called, (called,))
         taken = set(self.external.values())
         sources = set(launch.reads)
         sources |= {self.external.get(name, name) for name in launch.node.inputs}

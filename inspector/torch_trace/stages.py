@@ -180,7 +180,7 @@ class _Builder:
 
     def _link_kernels(self, wrapper: Wrapper, graph: Stage) -> None:
         stage = wrapper.stage
-        observed = self.artifacts.buffer_origins.get(stage.name, {})
+        observed = self.artifacts.schedules.get(stage.name, [])
         members = kernel_links.members(wrapper, graph, observed)
         stage.note = "" if observed else _MATCHED
         order = {node.name: (index, node) for index, node in enumerate(graph.nodes)}

@@ -175,3 +175,51 @@ def test_statements_and_inner_graphs_become_nodes():
     for stage in stages.values():
         (cosine,) = [node for node in stage.nodes if node.op in ("cos", "aten.cos.default")]
         assert "false" in cosine.module and "t.cos()" in cosine.location.code
+
+
+def _accumulate(x, index, weight):
+    total = torch.zeros(10, 4)
+    total = total.index_add(0, index, x.sin())
+    product = total @ weight
+    product[index] = x.cos()
+    spread = torch.ones(10, 4)
+    spread = spread.scatter_add(0, index[:, None].expand(-1, 4), x.tanh())
+    noise = torch.rand(10, 4)
+    return (product * spread + noise).relu()
+
+
+@pytest.fixture(scope="module")
+def accumulated(tmp_path_factory):
+    found = {}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("in_place")))
+        for _ in range(2):
+            torch._dynamo.reset()
+            clear_caches()
+            with inspector.record() as rec:
+                torch.compile(_accumulate)(torch.ones(6, 4), torch.arange(6), torch.ones(4, 4))
+            found[rec.compilations[0].disk_cache] = rec.compilations[0]
+    return found
+
+
+@pytest.mark.parametrize("cache", ["miss", "hit"])
+def test_work_done_in_place_belongs_to_the_launch_that_does_it(accumulated, cache):
+    launches = [node for node in accumulated[cache].stages["kernels"].nodes if node.kernel]
+    library = sorted(node.fused for node in launches if node.kernel.kind == "library")
+    assert library == [("inductor_seeds",), ("mm",), ("scatter_add",)]
+    fused = [{op.rstrip("_") for op in node.fused} for node in launches]
+    product = fused.index({"mm"})
+    assert {"sin", "index_put"} <= set().union(*fused[:product])
+    assert {"cos", "index_put", "relu"} <= set().union(*fused[product + 1 :])
+    assert sum("scatter_add" in each for each in fused) == 1
+
+
+@pytest.mark.parametrize("cache", ["miss", "hit"])
+def test_constants_and_random_numbers_that_inductor_makes_anew_keep_their_lines(accumulated, cache):
+    nodes = [node for node in accumulated[cache].stages["inductor"].nodes if node.kind == "op"]
+    made = [node for node in nodes if "full" in node.op or "inductor_" in node.op]
+    assert {node.location and node.location.code for node in made} == {
+        "total = torch.zeros(10, 4)",
+        "spread = torch.ones(10, 4)",
+        "noise = torch.rand(10, 4)",
+    }

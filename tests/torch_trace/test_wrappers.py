@@ -14,6 +14,7 @@ import inspector
 from inspector.model import Detail
 from inspector.torch_trace import tuning
 from inspector.torch_trace.artifacts import Artifacts
+from inspector.torch_trace.kernel_links import Step
 
 FIXTURES = {
     path.name.removeprefix("wrappers-").removesuffix(".json.gz"): json.load(gzip.open(path))  # noqa: SIM115
@@ -25,9 +26,9 @@ versions = pytest.mark.parametrize("version", FIXTURES)
 
 def kernels_of(version, case, live=True, **more):
     texts = dict(FIXTURES[version][case])
-    origins = texts.pop("origins")
+    schedule = [Step(*each) for each in texts.pop("schedule")]
     detail = Detail()
-    Artifacts(texts, buffer_origins={"kernels": origins} if live else {}, **more).build(detail)
+    Artifacts(texts, schedules={"kernels": schedule} if live else {}, **more).build(detail)
     return detail.stages["kernels"]
 
 
@@ -113,6 +114,14 @@ def test_kinds_and_contents_along_a_chain(version, live, case, expected):
     told = [(n.kernel.kind, " ".join(sorted({op.rstrip("_") for op in n.fused}))) for n in found]
     assert told == expected
     assert all(one.name in other.inputs for one, other in pairwise(found))
+
+
+@versions
+def test_two_kernels_that_write_one_buffer_each_have_their_own_nodes(version):
+    fill, scatter, *rest = (set(n.fused) for n in launches(kernels_of(version, "accumulate")))
+    assert fill & {"sin", "cos"} == {"sin"}
+    assert scatter & {"sin", "cos", "index_put_"} == {"cos", "index_put_"}
+    assert rest == [{"mm"}, {"relu"}]
 
 
 @versions

@@ -10,6 +10,7 @@ from inspector.observe import sources
 from inspector.observe.upstream import Private
 from inspector.torch_trace.artifacts import Artifacts
 from inspector.torch_trace.graph_links import NodeFacts
+from inspector.torch_trace.kernel_links import Step
 from inspector.torch_trace.parsers.stacks import frames
 
 _inductor_state = Private("torch._inductor.virtualized", "V")
@@ -56,20 +57,24 @@ def _dynamo_facts(node: Any) -> NodeFacts:
     return NodeFacts(meta.get("stack_trace") or node_stacks.printed(node), innermost)
 
 
-def scheduler_origins() -> dict[str, tuple[str, ...]]:
-    """For each buffer of the graph that inductor is writing now, the nodes fused to fill it."""
+def schedule() -> list[Step]:
+    """The steps of the graph that inductor is writing now, in the order of their launches."""
     scheduler = getattr(_inductor_state.get().graph, "scheduler", None)
-    origins = {}
-    for group in scheduler.nodes if scheduler is not None else ():
+    if scheduler is None:
+        return []
+    steps = []
+    for group in scheduler.nodes:
         operations = [each.node for each in group.get_nodes() if each.node is not None]
+        if all(each.is_no_op() for each in operations):
+            continue
+        nodes = [node for each in operations for node in each.origins]
         if group.is_extern():
-            # A library call also claims the nodes that made its operands.
-            own = (getattr(each, "origin_node", None) for each in operations)
-            names = tuple(node.name for node in own if node is not None)
-        else:
-            names = tuple(node.name for each in operations for node in each.origins)
-        origins.update(dict.fromkeys(group.get_buffer_names(), names))
-    return origins
+            # A library call also claims the earlier nodes that made its operands.
+            nodes = sorted(nodes)[-1:]
+        # The wrapper writes the result of a mutation under the name of what it mutates.
+        buffers = [scheduler.mutation_real_name.get(b, b) for b in group.get_buffer_names()]
+        steps.append(Step(buffers, [node.name for node in nodes], group.is_extern()))
+    return steps
 
 
 def lowered_stack() -> list[tuple[str, int]]:
