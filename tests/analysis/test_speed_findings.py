@@ -58,7 +58,7 @@ def found(journal):
             "leave it 3 graphs",
             "Remove the graph breaks",
         ),
-        ({"guards": 0.1}, "in `cpp_fused_0`", "max-autotune"),
+        ({"guards": 0.1}, "in `cpp_fused_0`", "torch.compiler.disable"),
         ({"guards": 0.1, "symbols": {"s0": "dimension 0"}}, "model.py line 3", "dynamic=False"),
     ],
 )
@@ -66,6 +66,35 @@ def test_each_reason_for_being_slower(facts, reason, fix):
     finding = found(measured(3.0, 1.0, calls=5, **facts))["slower_than_eager"]
     assert reason in finding.message and fix in finding.fix
     assert finding.seconds == pytest.approx(5 * 2.0)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "config", "is_advised"),
+    [
+        ("triton_poi_fused_0", {}, True),
+        ("triton_poi_fused_0", {"inductor.max_autotune": "True"}, False),
+        ("cpp_fused_0", {}, False),
+    ],
+)
+def test_tuning_is_advised_only_where_it_can_change_the_kernel(kernel, config, is_advised):
+    journal = measured(3.0, 1.0)
+    journal.profiles[0].kernels = [Timing(kernel, LINE, 3.0)]
+    journal.compilations[0].config = config
+    assert ("max-autotune" in found(journal)["slower_than_eager"].fix) == is_advised
+
+
+def test_a_lines_share_of_a_fused_kernel_is_called_an_estimate():
+    journal = measured(4.0, 1.0)
+    assert "estimate" not in found(journal)["slower_than_eager"].message
+    journal.profiles[0].lines = [Timing(str(LINE), LINE, 3.5, 1.0)]
+    assert "estimate" in found(journal)["slower_than_eager"].message
+
+
+def test_one_kernel_is_not_given_the_time_of_all_on_its_line():
+    journal = measured(4.0, 1.0)
+    assert "other kernels" not in found(journal)["slower_than_eager"].message
+    journal.profiles[0].kernels = [Timing(name, LINE, 2.0) for name in ("mm", "mm#2")]
+    assert "in `mm` and other kernels" in found(journal)["slower_than_eager"].message
 
 
 def test_a_compile_that_pays_only_after_more_calls_than_were_seen():

@@ -99,6 +99,28 @@ def test_a_kernel_has_its_bytes_and_flops_and_a_share_of_the_limit():
     assert lines["wave = product.sin()"].seconds == pytest.approx(fused.seconds * 10 / 11)
 
 
+def test_a_kernel_that_adds_at_an_index_is_charged_mostly_to_that_line():
+    def pool(x, index):
+        wave = x.tanh()
+        total = torch.zeros(8, 16).index_add(0, index, wave)
+        return total.relu()
+
+    profile = only(inspector.profile(pool, torch.ones(64, 16), torch.arange(64) % 8))
+    assert all(each.location for each in profile.lines)
+    assert "index_add" in profile.lines[0].location.code
+    assert profile.kernels[0].bytes >= 64 * 16 * 4
+
+
+def test_a_write_into_a_large_cache_counts_only_what_is_written():
+    def store(cache, at, row):
+        cache[at] = row * 2
+
+    arguments = torch.zeros(4096, 16), torch.tensor([3]), torch.ones(1, 16)
+    (kernel,) = only(inspector.profile(store, *arguments)).kernels
+    assert kernel.bytes == 8 + 2 * 16 * 4
+    assert kernel.flops <= 2 * 16
+
+
 def test_symbolic_sizes_count_with_their_real_values():
     profile = only(inspector.profile(torch.compile(layer, dynamic=True), X, torch.ones(32, 16)))
     assert by_code(profile.kernels)["product = x @ w"].flops == 2 * 64 * 32 * 16

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from inspector.analysis.remedies.base import Remedy
 from inspector.analysis.units import OVERHEADS, amount, counted, duration, precise
-from inspector.model import Finding, Journal, Overhead, Profile
+from inspector.model import Compilation, Finding, Journal, Overhead, Profile, Timing
 
 # Less than this is not worth a finding, whatever the ratio.
 _LEAST_BYTES = 1_000_000
@@ -23,9 +23,13 @@ class TryStaticSizes(Remedy):
 
 
 class KeepLineEager(Remedy):
+    wording = "Move that line into a function under `torch.compiler.disable`, and measure again."
+
+
+class TuneKernels(Remedy):
     wording = (
-        'Measure with `mode="max-autotune"`, or move that line into a function under '
-        "`torch.compiler.disable`."
+        'Measure with `mode="max-autotune-no-cudagraphs"`, or move that line into a function '
+        "under `torch.compiler.disable`."
     )
 
 
@@ -91,13 +95,8 @@ def _slower(journal: Journal, profile: Profile) -> Finding | None:
         )
     elif worst and behind > min(outside, lost * 0.75):
         kernel = next((k for k in profile.kernels if k.location == worst.location), None)
-        why = (
-            f" {worst.location} takes {precise(worst.seconds or 0)}"
-            + (f", in `{kernel.name}`," if kernel else "")
-            + f" and {precise(worst.eager_seconds or 0)} in eager mode."
-        )
+        why, remedy = _slow_line(worst, kernel), _for_slow_kernel(kernel, graphs)
         shown, where = worst.compilation, worst.location
-        remedy = TryStaticSizes if any(each.symbols for each in graphs) else KeepLineEager
     elif between:
         why = (
             f" Graph breaks leave it {counted(len(graphs), 'graph')}, and {precise(outside)} is "
@@ -119,6 +118,26 @@ def _slower(journal: Journal, profile: Profile) -> Finding | None:
     )
     seconds = lost * max(_calls_seen(journal, profile), 1)
     return remedy(None).finding("slower_than_eager", message, seconds, where, shown)
+
+
+def _slow_line(line: Timing, kernel: Timing | None) -> str:
+    ratio = (kernel.seconds or 0) / line.seconds if kernel and line.seconds else 1.0
+    inside = f", in `{kernel.name}`{' and other kernels' * (ratio < 0.95)}," if kernel else ""
+    return (
+        f" {line.location} takes {precise(line.seconds or 0)}{inside}"
+        f" and {precise(line.eager_seconds or 0)} in eager mode."
+        + " That kernel fuses other lines too, so the line's share is an estimate."
+        * (ratio > 1.05)
+    )
+
+
+def _for_slow_kernel(kernel: Timing | None, graphs: list[Compilation]) -> type[Remedy]:
+    if any(each.symbols for each in graphs):
+        return TryStaticSizes
+    is_tuned = any(each.config.get("inductor.max_autotune") == "True" for each in graphs)
+    # Inductor has nothing to tune in a fused C++ loop.
+    is_loop = kernel is not None and kernel.name.startswith("cpp_")
+    return KeepLineEager if is_tuned or is_loop else TuneKernels
 
 
 def _more_memory(profile: Profile) -> Finding | None:

@@ -25,6 +25,17 @@ _TRANSCENDENTAL = {"exp", "expm1", "log", "log1p", "sin", "cos", "tan", "tanh", 
 _TRANSCENDENTAL |= {"pow", "atan", "atan2", "asin", "acos", "sinh", "cosh", "lgamma", "digamma"}
 #: How many plain operations a transcendental one counts for, when a kernel's time is shared.
 _TRANSCENDENTAL_WEIGHT = 10
+#: Adding at an index is atomic, so it is done for one element at a time.
+_ATOMIC_WEIGHT = 20
+_ATOMIC = {"scatter_add", "scatter_reduce", "unsafe_masked_index_put_accumulate"}
+_PUTS = {"index_put", "unsafe_index_put"}
+
+
+def _weight(node: Node) -> int:
+    name = op_name(node.op).strip("_")
+    if name in _ATOMIC or (name in _PUTS and node.arguments.endswith("True")):
+        return _ATOMIC_WEIGHT
+    return _TRANSCENDENTAL_WEIGHT if name in _TRANSCENDENTAL else 1
 
 
 class Costs:
@@ -46,8 +57,8 @@ class Costs:
         working = [each for each in members if op_name(each.op) not in VIEWS] or members
         weights = {}
         for node in working:
-            factor = _TRANSCENDENTAL_WEIGHT if op_name(node.op) in _TRANSCENDENTAL else 1
-            weights[node.name] = factor * (self._product_flops(node) or self._elements(node) or 1)
+            work = self._product_flops(node) or self._elements(node) or 1
+            weights[node.name] = _weight(node) * work
         return {name: weight / sum(weights.values()) for name, weight in weights.items()}
 
     def flops(self, launch: Node) -> int | None:
@@ -62,9 +73,12 @@ class Costs:
         inside = {node.name for node in self.members(launch)}
         moved: dict[str, int | None] = {}
         for name in inside:
-            for operand in (
-                self.nodes[each] for each in self.nodes[name].inputs if each in self.nodes
-            ):
+            operands = [self.nodes[each] for each in self.nodes[name].inputs if each in self.nodes]
+            is_partial = op_name(self.nodes[name].op) == "index_put_"
+            if is_partial and operands and self.base(operands[0]).name not in inside:
+                # Of a tensor that exists, such as a cache, only the given places are written.
+                moved[name], operands = self.size(operands[-1]), operands[1:]
+            for operand in operands:
                 base = self.base(operand)
                 if base.name not in inside and self._is_tensor(operand):
                     # A slice reads less than its base, and a broadcast no more.
@@ -72,7 +86,7 @@ class Costs:
                     moved[base.name] = min(filter(None, sizes), default=None)
             for result in self._results(self.nodes[name]):
                 if op_name(self.nodes[name].op) not in VIEWS and self._leaves(result, inside):
-                    moved[result.name] = self.size(result)
+                    moved.setdefault(result.name, self.size(result))
         return sum(filter(None, moved.values())) or None
 
     def _results(self, node: Node) -> list[Node]:
@@ -131,6 +145,9 @@ class Costs:
 
     def _elements(self, node: Node) -> int:
         """Those of its result, or for a reduction, of its operand."""
+        if op_name(node.op).strip("_") in _PUTS | _ATOMIC:
+            # It works on the values that it is given, however large their target is.
+            return max(map(prod, self._operands(node)[1:]), default=0)
         own = self.shape(node)
         is_selection = op_name(node.op) in _MOVES and own is not None
         shapes = [own] if is_selection else [own, *self._operands(node)]
