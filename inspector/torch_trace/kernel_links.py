@@ -7,6 +7,7 @@ returned, or passed to a library call, pins down the node that it holds.
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from inspector.model import KernelKind, Node, NodeKind, Stage
@@ -96,7 +97,14 @@ def _scheduled(launches: Sequence[Launch], schedule: Sequence[Step]) -> dict[str
 class _Flow:
     def __init__(self, wrapper: Wrapper, graph: Stage) -> None:
         self.launches = wrapper.launches
-        self.nodes = {node.name: node for node in graph.nodes if "." not in node.name}
+        self.nodes: dict[str, Node] = {}
+        # A graph may go on naming a tensor after an operation has written it in place.
+        latest: dict[str, str] = {}
+        for node in (each for each in graph.nodes if "." not in each.name):
+            inputs = tuple(latest.get(name, name) for name in node.inputs)
+            self.nodes[node.name] = replace(node, inputs=inputs)
+            if inputs and op_name(node.op).endswith("_"):
+                latest[node.inputs[0]] = node.name
         self.by_op: dict[str, list[Node]] = defaultdict(list)
         for node in self.nodes.values():
             self.by_op[op_name(node.op).strip("_")].append(node)
@@ -111,7 +119,7 @@ class _Flow:
         for node in self.nodes.values():
             if node.kind == NodeKind.OUTPUT:
                 results = split_arguments(re.sub(r"^[(\[]|[)\]]$", "", node.arguments))
-                self._pin(wrapper.results, results)
+                self._pin(wrapper.results, (latest.get(name, name) for name in results))
 
     def _base(self, name: str) -> str:
         """The node whose storage a chain of views reads."""
