@@ -1,5 +1,6 @@
 """How true a profile is, and what profiling a long run costs."""
 
+import argparse
 import ctypes
 import statistics
 import time
@@ -86,7 +87,9 @@ def long_run(step: Step, calls: int) -> tuple[float, float]:
     return sum(profiled) / sum(bare), parts(rec.profiles[0]) / statistics.median(bare)
 
 
-def rounds(steps: tuple[Step, Step], profile: Callable[[], Any]) -> dict[str, list[float]]:
+def rounds(
+    steps: tuple[Step, Step], profile: Callable[[], Any], count: int
+) -> dict[str, list[float]]:
     """Each profile is set against the plain loops just before and after it."""
 
     def plain() -> tuple[float, float]:
@@ -96,7 +99,7 @@ def rounds(steps: tuple[Step, Step], profile: Callable[[], Any]) -> dict[str, li
 
     found: dict[str, list[float]] = defaultdict(list)
     before = plain()
-    for _ in range(5):
+    for _ in range(count):
         (measured,), after = profile().profiles, plain()
         call, speedup = map(statistics.mean, zip(before, after, strict=True))
         found["call, ms"].append(call * 1e3)
@@ -112,12 +115,12 @@ def spread(ratios: list[float]) -> str:
     return f"{statistics.median(ratios):.3f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def report(title: str, model: nn.Module, x: torch.Tensor, trains: bool) -> None:
+def report(title: str, model: nn.Module, x: torch.Tensor, trains: bool, count: int) -> None:
     compiled = torch.compile(model)
     steps = step_of(model, x, trains), step_of(compiled, x, trains)
     with inspector.record():
         loop(steps[1], 3)
-    found = rounds(steps, lambda: inspector.profile(compiled, x, backward=trains))
+    found = rounds(steps, lambda: inspector.profile(compiled, x, backward=trains), count)
     cost, share = long_run(steps[1], calls := round(6e3 / statistics.median(found["call, ms"])))
     (planted,) = inspector.profile(Planted(model), x, backward=trains).profiles
     slowest_eager = max(planted.lines, key=lambda each: each.eager_seconds or 0)
@@ -131,11 +134,22 @@ def report(title: str, model: nn.Module, x: torch.Tensor, trains: bool) -> None:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5, help="profiles taken of each model")
+    count = parser.parse_args().rounds
     # Whether glibc hands memory back after each call depends on what else is on the heap, and
     # moves a call's time by a quarter. These are M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
     ctypes.CDLL(None).mallopt(-1, 2**30), ctypes.CDLL(None).mallopt(-3, 2**25)
     torch.manual_seed(0)
     print("torch", torch.__version__)
-    report("GPT-2 training step", Gpt2Loss(), torch.randint(1000, (4, 64)), trains=True)
+    report(
+        "GPT-2 training step", Gpt2Loss(), torch.randint(1000, (4, 64)), trains=True, count=count
+    )
     with torch.no_grad():
-        report("Convolutional net", ConvNet().eval(), torch.randn(32, 3, 48, 48), trains=False)
+        report(
+            "Convolutional net",
+            ConvNet().eval(),
+            torch.randn(32, 3, 48, 48),
+            trains=False,
+            count=count,
+        )
