@@ -117,9 +117,9 @@ class Compiles:
                 _snapshot_guards(running.captured)
         elif event.name == "fx_graph_cache_miss":
             with hub.contained("Explaining misses of the disk cache"):
-                known_changes = compile_.compilation.cache_changes
+                known_changes, call = compile_.compilation.cache_changes, hub.current()
                 compile_.compilation.cache_changes = known_changes or disk_cache.changes(
-                    compile_, event.payload
+                    compile_, event.payload, is_generated=bool(call and call.frontend)
                 )
         elif event.name == "dynamo_output_graph":
             running.attempt, running.graph_module = event.attempt, capture.snapshot(compile_, event)

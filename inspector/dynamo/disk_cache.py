@@ -31,12 +31,14 @@ _PROPERTY = re.compile(
     r"\b(dtype|shape|stride|device|requires_grad|storage_offset|is_inference)="
     r"(\w*\.?\w*\([^=]*?(?:=[^)]*)?\)|[\w.]+)(?=, \w+=)"
 )
+_NUMBER = re.compile(r"(?<![\w.])-?\d[\d.e+-]*")
 _BACKWARD = "fx_kwargs[is_backward]"
+_GRAPH = KeyChange(KeyPart.GRAPH)
 _MOST_ENTRIES = 500
 _BEGAN = time.time()
 
 
-def changes(compile_: Compile, verdict: str) -> tuple[KeyChange, ...]:
+def changes(compile_: Compile, verdict: str, is_generated: bool) -> tuple[KeyChange, ...]:
     """`verdict` is what torch logged of the miss. A first compile has no changes."""
     miss, compilation = json.loads(verdict), compile_.compilation
     ours = _key(miss.get("components", ()))
@@ -54,6 +56,9 @@ def changes(compile_: Compile, verdict: str) -> tuple[KeyChange, ...]:
             found += [[KeyChange(KeyPart.GUARDS)]] * is_news
         elif _is_same_code(cited, _stored_citations(path)) and (theirs := _stored_key(path)):
             told = list(_differences(theirs, ours))
+            # Every PyTensor function cites the linker's lines, so only its graph tells it apart.
+            if is_generated and (_GRAPH in told or not _has_same_ops(theirs, ours)):
+                continue
             is_same_graph = all(each.part not in (KeyPart.INPUT, KeyPart.GRAPH) for each in told)
             if theirs.get(_BACKWARD) == ours.get(_BACKWARD) and (is_same_graph or is_news):
                 found.append(told)
@@ -109,6 +114,12 @@ def _is_same_code(ours: frozenset[Citation], theirs: frozenset[Citation]) -> boo
     return shared > 0 and 2 * shared >= max(len(ours), len(theirs))
 
 
+def _has_same_ops(theirs: Key, ours: Key) -> bool:
+    """Sizes are written into a graph, so other inputs explain other numbers, but no more."""
+    before, after = (_NUMBER.sub("", key.get("gm", ("", ""))[1]) for key in (theirs, ours))
+    return before == after
+
+
 def _differences(theirs: Key, ours: Key) -> Iterator[KeyChange]:
     absent = "", "unset"
     # The hashes decide, because some values print an address.
@@ -126,9 +137,8 @@ def _differences(theirs: Key, ours: Key) -> Iterator[KeyChange]:
     is_aligned = all(name in theirs and name in ours for name in inputs)
     told = [each for pair in pairs for each in _input_changes(*pair)] if is_aligned else []
     yield from told
-    # Sizes are written into a graph, so other inputs explain another graph.
-    if (changed.pop("gm", None) or inputs) and not told:
-        yield KeyChange(KeyPart.GRAPH)
+    if (changed.pop("gm", None) or inputs) and not (told and _has_same_ops(theirs, ours)):
+        yield _GRAPH
     if any(name.startswith("system_info") for name in changed):
         yield KeyChange(KeyPart.SYSTEM)
     settings = {name: texts for name, texts in changed.items() if "system_info" not in name}

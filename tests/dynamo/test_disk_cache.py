@@ -7,6 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
 import pytest
 import torch
 
@@ -102,6 +105,35 @@ def test_an_edited_line_is_a_changed_graph(cache, tmp_path):
     as_if_from_an_earlier_process(cache)
     (finding,) = misses(defined("cos"))
     assert finding.message.endswith("the graph changed.") and not finding.is_untried
+    as_if_from_an_earlier_process(cache)
+    (finding,) = misses(defined("tan"), size=5)
+    assert finding.message.endswith("from `[4]` to `[5]` and the graph changed.")
+    assert "mark_dynamic" not in finding.fix
+
+
+def test_sizes_written_into_a_graph_are_no_change_of_the_graph(cache):
+    def centred(x):
+        return x.reshape(2, -1) - x.sum() / len(x)
+
+    assert not misses(centred)
+    as_if_from_an_earlier_process(cache)
+    (finding,) = misses(centred, size=6)
+    assert finding.message.endswith("the shape of `x` went from `[4]` to `[6]`.")
+
+
+def test_pytensor_functions_that_share_only_the_linkers_lines_are_not_compared(cache):
+    def linked(op, size):
+        torch._dynamo.reset()
+        v = pt.dvector("v")
+        with inspector.record() as rec:
+            pytensor.function([v], op(v).sum(), mode="PYTORCH")(np.ones(size))
+        as_if_from_an_earlier_process(cache)
+        return [each.message for each in rec.findings]
+
+    assert not linked(pt.tanh, 2)
+    assert not linked(pt.cos, 2) and not linked(pt.sin, 3)
+    (message,) = linked(pt.sin, 5)
+    assert message.endswith("the shape of `v` went from `[3]` to `[5]`.")
 
 
 def test_another_build_of_torch(cache, monkeypatch):
