@@ -233,7 +233,7 @@ class Calls:
             call, state.call = state.call or hub.OpenCall(), None
             self.compiles.end_call()
             call.function = self.compiles.names.of(frames.callee_of(stale))
-            hub.log(call, 0, "The call raised before its end could be observed.")
+            hub.log(call, state.began, 0, "The call raised before its end could be observed.")
         return True
 
     def _end(self, thread: _Thread, frame: FrameType, nanoseconds: int) -> None:
@@ -280,7 +280,8 @@ class Calls:
         skip = None
         with hub.contained("Explaining calls that ran no graph"):
             skip = self._skip(call, frame, callee, bool(codes or error))
-        runs = [(each.calls.repeat, run) for each, run in hub.log(call, nanoseconds, error)]
+        logged = hub.log(call, thread.state.began, nanoseconds, error)
+        runs = [(each.calls.repeat, run) for each, run in logged]
         # What switched compiling off may end before the next call, which then has another reason.
         is_passing = skip is not None and skip.kind != SkipKind.AFTER_DISPATCH_MODE
         repeats = not (built or error or is_passing or watchers)

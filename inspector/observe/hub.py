@@ -261,11 +261,13 @@ def call(function: str, frontend: Frontend | None = None) -> Iterator[OpenCall]:
         finally:
             state.call = state.frame = None
             with contained("Logging a call"):
-                log(opened, time.perf_counter_ns() - began, error)
+                log(opened, began, time.perf_counter_ns() - began, error)
 
 
-def log(opened: OpenCall, nanoseconds: int, error: str = "") -> list[tuple[Journal, Run]]:
-    finished = opened.finished(time.time() - nanoseconds / 1e9, nanoseconds / 1e9, error)
+def log(opened: OpenCall, began: int, nanoseconds: int, error: str) -> list[tuple[Journal, Run]]:
+    """`began` is a `perf_counter_ns`. The call may have ended well before it is logged."""
+    started = time.time() - (time.perf_counter_ns() - began) / 1e9
+    finished = opened.finished(started, nanoseconds / 1e9, error)
     for compilation in opened.compilations:
         keep(compilation)
     return [(journal, journal.calls.add(finished)) for journal in journals]

@@ -112,7 +112,7 @@ def _failed_build(maker: Any, error: Exception) -> None:
     compilation = reporting.graphs_only(name, source_map, marks, error_text(error))
     opened = hub.OpenCall(name)
     opened.failed(compilation)
-    hub.log(opened, 0, error_text(error))
+    hub.log(opened, time.perf_counter_ns(), 0, error_text(error))
     fix = AllowFallback(name) if on_torch else None
     reporting.report(reporting.findings(name, source_map, marks, compilation.id, fix))
 

@@ -1,12 +1,14 @@
 """The trace for Perfetto."""
 
 import json
+import time
 from collections import defaultdict
 
 import pytest
 import torch
 
 import inspector
+from inspector.dynamo.calls import Calls
 from inspector.storage import chrome_trace
 
 
@@ -39,6 +41,20 @@ def test_the_phases_add_up_to_the_compile_and_lie_inside_its_call(tmp_path):
     assert calls[0]["ts"] <= forward["ts"] < calls[0]["ts"] + calls[0]["dur"] <= backward["ts"]
     names = {each["name"] for each in events}
     assert {"tracing", "guards", "AOTAutograd", "post_grad passes", "code generation"} <= names
+
+
+def test_slow_bookkeeping_after_a_call_does_not_move_its_start(monkeypatch):
+    add_entries, delayed = Calls._add_entries, []
+
+    def slowly(*args):
+        delayed.append(time.sleep(0.5))
+        return add_entries(*args)
+
+    monkeypatch.setattr(Calls, "_add_entries", slowly)
+    with inspector.record() as rec:
+        torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    (call,), (compilation,) = rec.calls, rec.compilations
+    assert delayed and call.started <= compilation.started <= call.started + call.seconds
 
 
 @pytest.mark.parametrize("name", ["torch-2.13.log.gz", "version-1.inspector"])

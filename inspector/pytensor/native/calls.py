@@ -141,7 +141,8 @@ def call(original: Callable[..., Any], fn: Function, args: Any, kwargs: Any) -> 
         else:
             with hub.contained("Recording a PyTensor call"):
                 jit = Span("numba", started, thread.numba_seconds - compiling)
-                _log(fn, known, expected, jit if len(overloads) > count else None, took, error)
+                built = jit if len(overloads) > count else None
+                _log(fn, known, expected, built, began, took, error)
 
 
 _ONLY: dict[Signature, None] = {(): None}
@@ -164,6 +165,7 @@ def _log(
     known: Entries,
     expected: Signature | None,
     jit: Span | None,
+    began: int,
     took: int,
     error: str,
 ) -> None:
@@ -182,5 +184,5 @@ def _log(
         is_built_here = is_first and not hub.journals[-1].is_earlier(compilation)
         opened.built(compilation) if jit or is_built_here else opened.ran(compilation)
         reporting.report(entries.findings(fn, compilation.id))
-    known.runs = [(journal.calls, run) for journal, run in hub.log(opened, took, error)]
+    known.runs = [(journal.calls, run) for journal, run in hub.log(opened, began, took, error)]
     known.last_hit = None if error or signature is None else (hub.journals, signature)
