@@ -8,6 +8,7 @@ import runpy
 import statistics
 import sys
 import tempfile
+import threading
 import time
 import warnings
 from array import array
@@ -48,23 +49,29 @@ def timed(work: Callable[[], object]) -> float:
 
 @contextlib.contextmanager
 def least_hook() -> Iterator[None]:
-    """The least that a hook must do: find the call, keep two times, and hear which entry ran."""
+    """Hears which entry ran, notices an exception, and keeps the call's times for its thread."""
+    local, log, clock = threading.local(), array("Q").fromlist, time.perf_counter_ns
+    codes: deque[Any] = deque(maxlen=1)
 
-    def stand_in(original: Callable[[bool], bool]) -> Callable[[bool], bool]:
-        keep, frame = array("Q").append, None
+    def before(original: Callable[[], bool]) -> Callable[[], bool]:
+        def before_call() -> bool:
+            local.began = clock()
+            return original()
 
-        def around_call(value: bool) -> bool:
-            nonlocal frame
-            frame = sys._getframe(1) if frame is None else None
-            keep(time.perf_counter_ns())
-            return original(value)
+        return before_call
 
-        private.skip_code(around_call.__code__)
-        return around_call
+    def after(original: Callable[[int], None]) -> Callable[[int], None]:
+        def after_call(depth: int) -> None:
+            original(depth)
+            if codes.pop() and sys.exception() is None:
+                log([0, local.began, clock()])
+
+        return after_call
 
     with Patches() as patches:
-        hits.report_to(deque[Any](maxlen=0).append, patches)
-        patches.replace(private.around_call, stand_in)
+        hits.report_to(codes.append, patches)
+        patches.replace(private.before_call, before)
+        patches.replace(private.after_call, after)
         yield
 
 

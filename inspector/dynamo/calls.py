@@ -1,33 +1,33 @@
 """The start and end of each call of a compiled callable. A cache hit takes only the fast path."""
 
 import functools
-import operator
 import sys
 import threading
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from sys import exception
 from time import perf_counter_ns, time_ns
 from types import CodeType, FrameType
 from typing import Any, Protocol
 
 import torch
 
-from inspector.compat.torch import callables, cudagraphs, frames, hits, private
+from inspector.compat.torch import callables, cudagraphs, entries, frames, hits, private
 from inspector.dynamo import bypasses, skips
 from inspector.dynamo.bypasses import Bypasses
 from inspector.dynamo.compiles import Compiles, translate
 from inspector.dynamo.hazards import report_ignored_hooks
-from inspector.model import Cause, Journal, Location, Outcome, Skip, SkipKind
-from inspector.model.calls import Run
+from inspector.dynamo.plans import CodeSink, Plan, Thread
+from inspector.model import Location, Outcome, Skip, SkipKind
 from inspector.observe import hub, sources
 from inspector.observe.patches import Patches
 from inspector.observe.values import error_text
 from inspector.torch_trace.parsers.cudagraphs import parse_skip
 
 _LONGEST_PLAN = 64
+#: Stands for the wrapper's frame, and finds it, in a call that has not needed it so far.
+_UNSEEN = frames.calling_wrapper
 
 
 class Watcher(Protocol):
@@ -52,65 +52,22 @@ def unwatched() -> Iterator[None]:
         watchers[:0] = paused
 
 
-class _CodeSink(threading.local):
-    """Gives each thread the code objects that it runs from dynamo's cache.
-
-    An exception in dynamo's callback aborts the process, and Ctrl-C can raise in any Python
-    code. So calling this object runs only C: a property, a thread-local lookup, an append.
-    """
-
-    __call__ = property(operator.attrgetter("append"))
-    append: Callable[[CodeType], None] = deque[CodeType](maxlen=0).append
-    thread: "_Thread | None" = None
-
-
-@dataclass(slots=True)
-class _Plan:
-    """Where to log a call that runs the same code as an earlier one, while nothing has changed."""
-
-    journals: tuple[Journal, ...]
-    runs: Sequence[tuple[Callable[[Run, int, int], None], Run]]
-    hooks_registered: int
-    #: Keeps alive the code, or for an eager call the causes, whose ids are this plan's key.
-    keyed: object
-    #: Set where the code alone does not tell calls apart. Reading the callable costs microseconds.
-    callee: "weakref.ref[Any] | None"
-    #: Set if the call runs one graph, so that its next repeat needs no key.
-    only_code: CodeType | None
-
-
-@dataclass(slots=True)
-class _Thread:
-    state: hub.ThreadState
-    codes: list[CodeType] = field(default_factory=list)
-    #: False inside a call that a PyTensor or `jit` function opened.
-    outermost: bool = True
-    #: Why the call will miss, if its callable is at the recompile limit.
-    misses: list[Cause] | None = None
-    #: The plan of its last call.
-    plan: _Plan | None = None
-
-
-def _key(thread: _Thread) -> object:
-    return tuple(map(id, thread.codes)) or id(thread.misses)
-
-
 class Calls:
     def __init__(self, compiles: Compiles) -> None:
         self.compiles = compiles
-        self.sink = _CodeSink()
-        self.plans: dict[object, _Plan] = {}
+        self.sink = CodeSink()
+        #: Holds `thread`. A subclass could give that a default, but is slower to read.
+        self._local = threading.local()
+        self.plans: dict[object, Plan] = {}
         self.limits = compiles.limits
         self.bypasses = Bypasses()
         self.sees_hits = False
-        #: Where torch's wrapper calls the hook, before the function and after it has returned.
-        #: Python copies a `finally` block, so after an exception the hook is called elsewhere.
-        #: They are learned again when Python specializes the wrapper, which moves them.
-        self._starts_at = self._returns_at = -1
+        self._report_to: Callable[[hits.Sink], None] = lambda _: None
 
     def install(self, patches: Patches) -> None:
         with hub.contained("Recording cache hits and eager calls"):
-            hits.report_to(self.sink, patches)
+            # Until a second thread runs compiled code, nothing has to ask which thread ran it.
+            self._report_to = hits.report_to(self._first_on_thread().codes.append, patches)
             self.sees_hits = True
         with hub.contained("Noticing the recompile limit"):
             self.limits.look_for_full_caches()
@@ -118,12 +75,17 @@ class Calls:
             self.bypasses.install(patches)
         cudagraphs.on_skip(patches, self._cudagraph_skipped)
         patches.callback(self._close)
-        patches.replace(private.around_call, self._stand_in)
+        if private.before_no_frames.exists():
+            patches.replace(private.before_no_frames, _keeping_the_frame)
+        patches.replace(private.after_call, self._after_call)
+        patches.replace(private.before_call, self._before_call)
+        if frames.is_called_elsewhere():
+            self._report_to(self.sink)
 
     def _cudagraph_skipped(self, message: str) -> None:
         if self.compiles.thread.running:
             return  # The compile's metrics tell of it.
-        call, thread, skip = hub.current(), self.sink.thread, parse_skip(message)
+        call, thread, skip = hub.current(), self._thread(), parse_skip(message)
         ran = thread.codes[-1:] if call and thread else []
         if ran and (compilation := self.compiles.compilation_of(ran[0], dict)):
             compilation._add_cudagraph_skip(skip)
@@ -131,129 +93,155 @@ class Calls:
             hub.note(f"A backward graph runs without CUDA graphs: {skip.reason}.")
 
     def _close(self) -> None:
-        thread = self.sink.thread
-        if thread is not None and thread.state.frame is not None:
+        thread = self._thread()
+        if thread is not None and thread.state.wrapper is not None:
             self._recover(thread, sys._getframe())
-            thread.state.frame = None
+            thread.state.wrapper = None
         self._forget_plans()
 
-    def _stand_in(self, original: Callable[[bool], bool]) -> Callable[[bool], bool]:
-        sink, handles = self.sink, torch.utils.hooks.RemovableHandle
+    # `sys._getframe`, `id` and `f_code` each run every audit hook, and from Python 3.12 on torch's
+    # dependency filelock installs one. So for a repeated hit, these two hooks use none of them.
+    def _before_call(self, original: Callable[[], bool]) -> Callable[[], bool]:
+        local, limits, bypasses = self._local, self.limits, self.bypasses
 
-        # `sys._getframe`, `id` and `f_code` each run every audit hook, and from Python 3.12 on
-        # torch's dependency filelock installs one. So a repeated hit uses just one of them.
-        def around_call(value: bool) -> bool:
+        def before_call() -> bool:
             try:
-                thread = sink.thread or self._first_on_thread()
+                try:
+                    thread = local.thread
+                except AttributeError:
+                    thread = self._first_on_thread()
                 state = thread.state
-                frame = state.frame
-                if frame is None or frame.f_lasti != self._returns_at:
-                    caller = sys._getframe(1)
-                    if (
-                        frame is None
-                        and caller.f_lasti == self._starts_at
-                        and not (state.muted or state.call or watchers)
-                        and not (self.limits.reached or self.bypasses.has_layers)
-                    ):
-                        thread.outermost, thread.misses, state.frame = True, None, caller
-                        thread.codes.clear()
-                        state.began = perf_counter_ns()
-                    else:
-                        self._begin_or_end(thread, caller)
+                if (
+                    state.wrapper is None
+                    and state.call is None
+                    and not (state.muted or watchers or limits.reached or bypasses.has_layers)
+                ):
+                    thread.codes.clear()
+                    state.wrapper = _UNSEEN
+                    state.began = perf_counter_ns()
                 else:
-                    spent = perf_counter_ns() - state.began
-                    codes, plan = thread.codes, thread.plan
-                    if plan is None or len(codes) != 1 or codes[0] is not plan.only_code:
-                        plan = thread.plan = self.plans.get(_key(thread))
-                    if (
-                        plan is not None
-                        and state.call is None
-                        and plan.journals is hub.journals
-                        and plan.hooks_registered == handles.next_id
-                        and (plan.callee is None or plan.callee() is frames.callee_of(frame))
-                    ):
-                        state.frame = None
-                        started = (time_ns() - spent) // 1000
-                        for repeat, run in plan.runs:
-                            repeat(run, spent, started)
-                    else:
-                        self._end(thread, frame, spent)
+                    self._begin(thread, sys._getframe(1))
+            except Exception:
+                with hub.contained("Recording a call"):
+                    raise
+            except BaseException:
+                frames.finish_clean_up(sys._getframe(1))
+                raise
+            return original()
+
+        _hide(before_call)
+        return before_call
+
+    def _after_call(self, original: Callable[[int], None]) -> Callable[[int], None]:
+        local, handles = self._local, torch.utils.hooks.RemovableHandle
+
+        def after_call(depth: int) -> None:
+            try:
+                original(depth)
+                try:
+                    thread = local.thread
+                except AttributeError:
+                    thread = self._first_on_thread()
+                state, plan = thread.state, thread.plan
+                spent = perf_counter_ns() - state.began
+                if (
+                    state.wrapper is _UNSEEN
+                    and thread.codes == plan.codes
+                    and plan.journals is hub.journals
+                    and plan.hooks_registered == handles.next_id
+                    and exception() is None
+                ):
+                    state.wrapper = None
+                    plan.append([plan.index, time_ns(), spent])
+                elif state.wrapper is not None:
+                    self._end(thread, sys._getframe(1), spent)
             except Exception:
                 with hub.contained("Recording a call"):
                     raise
             except BaseException:
                 # A Ctrl-C in our hook would skip the rest of the wrapper's clean-up.
-                frames.finish_clean_up(sys._getframe(1), functools.partial(original, value))
+                frames.finish_clean_up(sys._getframe(1))
                 raise
-            return original(value)
 
-        with hub.contained("Hiding our hook from dynamo"):
-            private.skip_code(around_call.__code__)
-        return around_call
+        _hide(after_call)
+        return after_call
 
-    def _first_on_thread(self) -> _Thread:
-        thread = _Thread(hub.local.state)
-        self.sink.append, self.sink.thread = thread.codes.append, thread
+    def _thread(self) -> Thread | None:
+        return getattr(self._local, "thread", None)
+
+    def _first_on_thread(self) -> Thread:
+        self._report_to(self.sink)
+        thread = Thread(state := hub.local.state)
+        # An earlier recording may have closed in the middle of this thread's call.
+        state.wrapper = None
+        state.call = state.call if state.call and state.call.is_enclosing else None
+        self.sink.append, self._local.thread = thread.codes.append, thread
         return thread
 
-    def _begin_or_end(self, thread: _Thread, frame: FrameType) -> None:
+    def _begin(self, thread: Thread, frame: FrameType) -> None:
         state = thread.state
-        if state.frame is frame:
-            spent = perf_counter_ns() - state.began
-            if sys.exception() is None:
-                self._returns_at = frame.f_lasti
-            self._end(thread, frame, spent)
-        elif frame.f_lasti == self._starts_at or (
-            frame.f_lasti != self._returns_at and frames.is_before_call(frame)
-        ):
-            self._starts_at = frame.f_lasti
-            if (state.frame is None or self._recover(thread, frame)) and not state.muted:
-                thread.outermost = state.call is None
-                thread.misses = self.limits.foresee(frame) if self.limits.reached else None
-                if self.bypasses.has_layers:
-                    self.bypasses.release_layers()
-                for watcher in watchers:
-                    watcher.began(frame)
-                thread.codes.clear()
-                state.frame = frame
-                state.began = perf_counter_ns()
+        is_nested = state.wrapper is not None and not self._recover(thread, frame)
+        if is_nested or state.muted or not frames.is_wrapper(frame):
+            return
+        thread.misses = self.limits.foresee(frame) if self.limits.reached else None
+        if self.bypasses.has_layers:
+            self.bypasses.release_layers()
+        for watcher in watchers:
+            watcher.began(frame)
+        thread.codes.clear()
+        state.wrapper = frame
+        state.began = perf_counter_ns()
 
     def _forget_plans(self) -> None:
         for plan in list(self.plans.values()):
-            plan.only_code = plan.keyed = None  # A thread may still hold it as its last.
+            plan.forget()
         self.plans.clear()
 
-    def _recover(self, thread: _Thread, frame: FrameType) -> bool:
+    def _recover(self, thread: Thread, frame: FrameType) -> bool:
         """Closes a call that raised before its end was seen. False if `frame` is nested in it."""
         state, stale = thread.state, thread.state.frame
         if any(each is stale for each in sources.frames(frame)):
             return False
-        state.frame = None
-        if thread.outermost and stale is not None:
+        state.wrapper = None
+        if stale is not None and not (state.call and state.call.is_enclosing):
             call, state.call = state.call or hub.OpenCall(), None
             self.compiles.end_call()
             call.function = self.compiles.names.of(frames.callee_of(stale))
             hub.log(call, state.began, 0, "The call raised before its end could be observed.")
         return True
 
-    def _end(self, thread: _Thread, frame: FrameType, nanoseconds: int) -> None:
+    def _end(self, thread: Thread, frame: FrameType, nanoseconds: int) -> None:
         state = thread.state
+        if state.wrapper is not _UNSEEN and state.wrapper is not frame:
+            return  # It is nested in the open call.
+        plan = self.plans.get(thread.key())
+        if (
+            plan is not None
+            and not (state.call or watchers or _has_raised(frame))
+            and plan.journals is hub.journals
+            and plan.hooks_registered == torch.utils.hooks.RemovableHandle.next_id
+            and (plan.callee is None or plan.callee() is frames.callee_of(frame))
+        ):
+            state.wrapper, thread.plan = None, plan
+            plan.repeat(thread.codes, nanoseconds, (time_ns() - nanoseconds) // 1000)
+            return
+        call = state.call or hub.OpenCall()
         try:
-            state.call = state.call or hub.OpenCall()
-            self._complete(state.call, thread, frame, nanoseconds)
+            state.wrapper, state.call = frame, call
+            self._complete(call, thread, frame, nanoseconds)
         finally:
-            state.frame, state.call = None, None if thread.outermost else state.call
+            state.wrapper, state.call = None, call if call.is_enclosing else None
 
     def _complete(
-        self, call: hub.OpenCall, thread: _Thread, frame: FrameType, nanoseconds: int
+        self, call: hub.OpenCall, thread: Thread, frame: FrameType, nanoseconds: int
     ) -> None:
         callee = frames.callee_of(frame)
         call.function = call.function or self.compiles.names.of(callee)
-        error = _raised_in(frame)
+        error = error_text(raised) if _has_raised(frame) and (raised := exception()) else ""
         for watcher in watchers:
             watcher.ended(frame, call.function, error)
         if error:
-            call.raised_at = _users_line(sys.exception())
+            call.raised_at = _users_line(exception())
         codes = list({id(code): code for code in thread.codes}.values())
         built = list(call.compilations)
         certain = calls_modules = False
@@ -272,7 +260,7 @@ class Calls:
             self._forget_plans()  # A compile begins a new run in its lane.
             with hub.contained("Noticing the recompile limit"):
                 self.limits.update(callee)
-        if not thread.outermost:
+        if call.is_enclosing:
             return
         if not (certain or built or error):
             hub.note("Calls whose outcome could not be observed are left out.")
@@ -281,7 +269,7 @@ class Calls:
         with hub.contained("Explaining calls that ran no graph"):
             skip = self._skip(call, frame, callee, bool(codes or error))
         logged = hub.log(call, thread.state.began, nanoseconds, error)
-        runs = [(each.calls.repeat, run) for each, run in logged]
+        runs = [(each.calls, run) for each, run in logged]
         # What switched compiling off may end before the next call, which then has another reason.
         is_passing = skip is not None and skip.kind != SkipKind.AFTER_DISPATCH_MODE
         repeats = not (built or error or is_passing or watchers)
@@ -291,10 +279,11 @@ class Calls:
             # Another instance of a module runs the same code, but may have hooks of its own.
             varies = calls_modules or not codes or self.compiles.names.is_shared(callee)
             exact = weakref.ref(callee) if varies else None
-            only = codes[0] if len(thread.codes) == 1 else None
-            plan = _Plan(hub.journals, runs, hooks, codes or thread.misses, exact, only)
-            if replaced := self.plans.get(key := _key(thread)):
-                replaced.only_code = None
+            plan = Plan(hub.journals, runs, hooks, codes or thread.misses, exact)
+            # Code objects compare by content, and only the name of a graph makes that unique.
+            plan.is_plain = not varies and len(runs) == 1 and any(map(entries.has_graph, codes))
+            if replaced := self.plans.get(key := thread.key()):
+                replaced.forget()
             self.plans[key] = plan
 
     def _skip(self, call: hub.OpenCall, frame: FrameType, callee: object, ran: bool) -> Skip | None:
@@ -329,13 +318,28 @@ class Calls:
         return calls_modules
 
 
-def _raised_in(frame: FrameType) -> str:
-    """The exception leaving the frame. One that a caller is handling does not count."""
-    error = sys.exception()
+def _hide(hook: Callable[..., object]) -> None:
+    with hub.contained("Hiding our hook from dynamo"):
+        private.skip_code(hook.__code__)
+
+
+def _keeping_the_frame(original: Callable[[], Any]) -> Callable[[], Any]:
+    """The call will not be seen to end, and only its frame can tell later whose call it was."""
+
+    def keep() -> Any:
+        hub.current()
+        return original()
+
+    return keep
+
+
+def _has_raised(frame: FrameType) -> bool:
+    """Whether an exception is leaving the frame. One that a caller is handling does not count."""
+    error = exception()
     if error is None:
-        return ""
+        return False
     leaving = error.__traceback__ is not None and error.__traceback__.tb_frame is frame
-    return "" if frames.has_returned(frame, not leaving) else error_text(error)
+    return not frames.has_returned(frame, not leaving)
 
 
 def _users_line(error: BaseException | None) -> Location | None:

@@ -1,12 +1,11 @@
-"""Calls, and a log that holds a repeated call in sixteen bytes."""
+"""Calls, and a log that holds a repeated call in three integers."""
 
-import operator
 import threading
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from itertools import groupby, repeat
+from itertools import groupby
 from typing import NamedTuple, overload
 
 from inspector.model.causes import Cause, CauseKind
@@ -71,16 +70,17 @@ class Run:
     call: Call
     #: The position in the log of the first of them.
     first: int
-    #: This run's position among the runs, shifted as it stands in a log entry.
-    tag: int
+    #: This run's position among the runs.
+    index: int
+    #: These two are brought up to date each time the log is asked for its runs.
     count: int = 0
-    ticks: int = 0
+    nanoseconds: int = 0
     #: False once the function compiled again: later calls belong to a new run.
     open: bool = True
 
     @property
     def seconds(self) -> float:
-        return (self.ticks << _TICK_BITS) / 1e9
+        return self.nanoseconds / 1e9
 
 
 class Stretch(NamedTuple):
@@ -92,19 +92,22 @@ class Stretch(NamedTuple):
     seconds: float
 
 
-# A log entry is a run's index above a duration in units of 128 ns: room for 67 million runs,
-# and for calls of nine hours. The call's start, in microseconds since the epoch, follows it.
-_DURATION_BITS = 38
-_TICK_BITS = 7
-_LONGEST = (1 << _DURATION_BITS) - 1
+#: Takes one log entry: a run's index, the call's end in nanoseconds since the epoch, and its
+#: duration in nanoseconds.
+Appender = Callable[[list[int]], None]
+_WIDTH = 3
+# Twice this many seconds still fit an entry. Only a damaged log gives more.
+_LONGEST = 9e9
 
 
 class CallLog(Sequence[Call]):
     """The calls in order. Views read `runs`, whose length does not grow with repeats."""
 
     def __init__(self) -> None:
-        self.runs: list[Run] = []
+        self._runs: list[Run] = []
         self._entries = array("Q")
+        #: How many items of the entries the runs have counted.
+        self._counted = 0
         self._open: dict[tuple[str, int | None], dict[object, Run]] = {}
         self._lock = threading.RLock()
 
@@ -112,13 +115,26 @@ class CallLog(Sequence[Call]):
     def of(cls, runs: Iterable[Call], order: Iterable[tuple[int, int, int]]) -> "CallLog":
         """A finished log, from each run's call and what `order` gave."""
         log = cls()
-        log.runs = [Run(call, 0, n << _DURATION_BITS, open=False) for n, call in enumerate(runs)]
+        log._runs = [Run(call, -1, index, open=False) for index, call in enumerate(runs)]
         for position, (index, nanoseconds, started) in enumerate(order):
-            run = log.runs[index]
-            if not run.count:
+            run = log._runs[index]
+            if run.first < 0:
                 run.first = position
             log.repeat(run, nanoseconds, started)
         return log
+
+    @property
+    def runs(self) -> list[Run]:
+        while self._counted < len(self._entries):
+            for index, first, end in self._spans(self._counted, len(self._entries)):
+                nanoseconds = sum(self._entries[first + 2 : end : _WIDTH])
+                # Python switches threads and raises interrupts only at calls and at a loop's end.
+                if self._counted != first:
+                    break
+                run, self._counted = self._runs[index], end
+                run.count += (end - first) // _WIDTH
+                run.nanoseconds += nanoseconds
+        return self._runs
 
     def add(self, call: Call) -> Run:
         """Logs a call. While the returned run is open, `repeat` logs more like it."""
@@ -132,50 +148,53 @@ class CallLog(Sequence[Call]):
             key = (call.outcome, tuple(call.causes), tuple(call.compilations), call.error)
             run = lane.get(key)
             if run is None:
-                run = Run(call, len(self), len(self.runs) << _DURATION_BITS, open=not builds)
-                self.runs.append(run)
+                run = Run(call, len(self), len(self._runs), open=not builds)
+                self._runs.append(run)
                 if run.open:
                     lane[key] = run
-            self.repeat(run, round(call.seconds * 1e9), round(call.started * 1e6))
+            seconds, started = min(call.seconds, _LONGEST), min(call.started, _LONGEST)
+            self.repeat(run, round(seconds * 1e9), round(started * 1e6))
             return run
 
     def repeat(self, run: Run, nanoseconds: int, started: int = 0) -> None:
-        # Python switches threads and raises interrupts only at calls, and this has just one.
-        ticks = nanoseconds >> _TICK_BITS
-        run.count += 1
-        run.ticks += ticks
-        self._entries.fromlist([run.tag | (ticks if ticks < _LONGEST else _LONGEST), started])
+        """`started` is in microseconds since the epoch."""
+        self._entries.fromlist([run.index, started * 1000 + nanoseconds, nanoseconds])
+
+    def appender(self, run: Run) -> Appender | None:
+        """What logs more calls of this run at less cost than `repeat`, if this log allows it."""
+        return self._entries.fromlist
 
     def order(self, last: int = 0, first: int = 0) -> Iterator[tuple[int, int, int]]:
         """Each call as the index of its run, its nanoseconds, and its start in microseconds.
 
         With `last`, only that many of the newest. With `first`, those from that position on.
         """
-        entries = self._entries[-2 * last or 2 * first :]
-        for entry, started in zip(entries[::2], entries[1::2], strict=True):
-            yield entry >> _DURATION_BITS, (entry & _LONGEST) << _TICK_BITS, started
+        items = iter(self._entries[_WIDTH * (-last or first) :])
+        for index, ended, nanoseconds in zip(items, items, items, strict=True):
+            yield index, nanoseconds, (ended - nanoseconds) // 1000
 
     def stretches(self, most: int) -> Iterator[Stretch]:
         """Those of the first `most` calls."""
-        entries = self._entries[: 2 * most]
-        indices = map(operator.rshift, entries[::2], repeat(_DURATION_BITS))
-        first = 0
-        for index, group in groupby(indices):
-            last = first + len(list(group)) - 1
-            started = entries[2 * first + 1]
-            ended = entries[2 * last + 1] + ((entries[2 * last] & _LONGEST) << _TICK_BITS) / 1e3
-            seconds = max(ended - started, 0) / 1e6
-            yield Stretch(self.runs[index], last - first + 1, started / 1e6, seconds)
-            first = last + 1
+        runs, entries = self.runs, self._entries
+        for index, first, end in self._spans(0, _WIDTH * most):
+            started = entries[first + 1] - entries[first + 2]
+            seconds = max(entries[end - 2] - started, 0) / 1e9
+            yield Stretch(runs[index], (end - first) // _WIDTH, started // 1000 / 1e6, seconds)
+
+    def _spans(self, first: int, last: int) -> Iterator[tuple[int, int, int]]:
+        """For neighbouring entries of one run: its index, and where their items begin and end."""
+        for index, group in groupby(self._entries[first:last:_WIDTH]):
+            end = first + _WIDTH * len(list(group))
+            yield index, first, end
+            first = end
 
     def _call(self, position: int) -> Call:
-        entry, started = self._entries[2 * position : 2 * position + 2]
-        seconds = ((entry & _LONGEST) << _TICK_BITS) / 1e9
-        call = self.runs[entry >> _DURATION_BITS].call
-        return replace(call, seconds=seconds, started=started / 1e6)
+        index, ended, nanoseconds = self._entries[_WIDTH * position : _WIDTH * (position + 1)]
+        started = (ended - nanoseconds) // 1000 / 1e6
+        return replace(self._runs[index].call, seconds=nanoseconds / 1e9, started=started)
 
     def __len__(self) -> int:
-        return len(self._entries) // 2
+        return len(self._entries) // _WIDTH
 
     @overload
     def __getitem__(self, index: int) -> Call: ...

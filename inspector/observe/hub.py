@@ -64,6 +64,8 @@ class OpenCall:
     causes: list[Cause] = field(default_factory=list)
     compilations: list[Compilation] = field(default_factory=list)
     raised_at: Location | None = None
+    #: Whether `call` opened it, around any calls of torch.compile, and so will log it.
+    is_enclosing: bool = False
 
     def ran(self, compilation: Compilation) -> None:
         self.add(compilation, Outcome.HIT)
@@ -99,15 +101,22 @@ class OpenCall:
 
 
 class ThreadState:
-    __slots__ = ("began", "call", "frame", "muted")
+    __slots__ = ("began", "call", "muted", "wrapper")
 
     def __init__(self) -> None:
         self.call: OpenCall | None = None
-        #: The frame of the outermost torch.compile wrapper. A plain hit never makes an `OpenCall`.
-        self.frame: FrameType | None = None
+        #: The frame of the outermost torch.compile wrapper, or a function that finds it. A plain
+        #: hit needs neither that frame nor an `OpenCall`, and is cheaper without them.
+        self.wrapper: FrameType | Callable[[], FrameType | None] | None = None
         self.muted = False
         #: The `perf_counter_ns` at which the latest call began.
         self.began = 0
+
+    @property
+    def frame(self) -> FrameType | None:
+        if callable(self.wrapper):
+            self.wrapper = self.wrapper()
+        return self.wrapper
 
 
 class _Local(threading.local):
@@ -249,7 +258,7 @@ def call(function: str, frontend: Frontend | None = None) -> Iterator[OpenCall]:
         finally:
             outer.frontend = inner_of
     else:
-        opened = OpenCall(function, frontend)
+        opened = OpenCall(function, frontend, is_enclosing=True)
         began = state.began = time.perf_counter_ns()
         error = ""
         try:
@@ -259,7 +268,7 @@ def call(function: str, frontend: Frontend | None = None) -> Iterator[OpenCall]:
             error = error_text(raised)
             raise
         finally:
-            state.call = state.frame = None
+            state.call = state.wrapper = None
             with contained("Logging a call"):
                 log(opened, began, time.perf_counter_ns() - began, error)
 

@@ -108,7 +108,7 @@ class Sampler:
     def _measure(self, graph: _Graph, run: Run, inputs: Any) -> Any:
         samples, state, began = graph.samples, hub.local.state, perf_counter_ns()
         count, samples.runs = samples.runs, samples.runs + 1
-        if state.frame is not None or state.call is not None:
+        if state.wrapper is not None or state.call is not None:
             samples.inside += 1
             samples.calls += graph.last_call != state.began
             graph.last_call = state.began

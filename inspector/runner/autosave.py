@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from inspector.model import CallLog, Journal
-from inspector.model.calls import Run
+from inspector.model.calls import Appender, Run
 
 _PERIOD_SECONDS = 1.0
 #: This many of each kind of call are saved before they return. Later repeats wait for the thread.
@@ -60,8 +60,15 @@ class _WatchedLog(CallLog):
         super().__init__()
         self._autosave = autosave
 
+    def appender(self, run: Run) -> Appender | None:
+        return super().appender(run) if self._has_many(run) else None
+
+    def _has_many(self, run: Run) -> bool:
+        # A count is never too high, and asking for the runs brings it up to date.
+        return run.count > _SAVED_AT_ONCE or self.runs[run.index].count > _SAVED_AT_ONCE
+
     def repeat(self, run: Run, nanoseconds: int, started: int = 0) -> None:
         CallLog.repeat(self, run, nanoseconds, started)
-        if run.count <= _SAVED_AT_ONCE:
+        if not self._has_many(run):
             self._autosave.save()
             self._autosave.start()

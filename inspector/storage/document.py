@@ -241,11 +241,12 @@ def _restore(saved: Detail, detail: Detail) -> None:
 
 
 def _call_log(saved: SavedCalls) -> CallLog:
-    if len(saved.order) != len(saved.nanoseconds) or min(saved.nanoseconds, default=0) < 0:
+    durations = saved.nanoseconds
+    if len(saved.order) != len(durations) or not all(0 <= each < 2**63 for each in durations):
         raise Malformed("calls.nanoseconds does not give each call a duration")
     if set(saved.order) != set(range(len(saved.runs))):
         raise Malformed("calls.order does not match the runs")
     starts = list(accumulate(saved.starts)) or [0] * len(saved.order)
-    if len(starts) != len(saved.order) or not all(0 <= each < 2**63 for each in starts):
+    if len(starts) != len(saved.order) or not all(0 <= each * 1000 < 2**63 for each in starts):
         raise Malformed("calls.starts does not give each call a time")
-    return CallLog.of(saved.runs, zip(saved.order, saved.nanoseconds, starts, strict=True))
+    return CallLog.of(saved.runs, zip(saved.order, durations, starts, strict=True))

@@ -1,16 +1,18 @@
 """Whatever goes wrong, the user's program goes on as it would, and the recording stays true."""
 
+import contextlib
 import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from workload import record_every_hook
 
 import inspector
-from inspector.compat.torch import graphs
+from inspector.compat.torch import graphs, private
 from inspector.dynamo import calls, compiles, global_state, limits
 from inspector.dynamo.guards import sizes as size_causes
 from inspector.observe import hub
@@ -150,6 +152,103 @@ def test_threads_keep_their_calls_apart():
         sys.setswitchinterval(interval)
     assert sorted(outcomes(rec)) == ["compile"] * 2 + ["hit"] * 598
     assert all([c.function for c in call.compilations] == [call.function] for call in rec.calls)
+
+
+@contextlib.contextmanager
+def paused_call():
+    """Starts a call on another thread. The function given lets it run its second graph and end."""
+    inside, go = threading.Event(), threading.Event()
+    pause = torch.compiler.disable(lambda: (inside.set(), go.wait()))
+
+    def halves(x):
+        x = x.sin()
+        pause()
+        return x.cos()
+
+    compiled = compile_(halves)
+    with ThreadPoolExecutor(1) as pool:
+        go.set(), pool.submit(compiled, X).result(), go.clear(), inside.clear()
+        future = pool.submit(compiled, X)
+        inside.wait()
+        try:
+            yield lambda again=0: (
+                go.set(),
+                future.result(),
+                [pool.submit(compiled, X).result() for _ in range(again)],
+            )
+        finally:
+            go.set()
+
+
+def test_a_call_that_was_running_before_the_recording_lends_no_graph_to_another():
+    with paused_call() as finish:
+        wait = torch.compiler.disable(finish)
+        with inspector.record() as rec:
+            compile_(lambda x: (x + 1, wait())[0])(X)
+    assert [len(call.compilations) for call in rec.calls] == [1]
+
+
+def test_a_call_that_outlives_its_recording_is_no_call_of_the_next():
+    with contextlib.ExitStack() as stack:
+        with inspector.record():
+            finish = stack.enter_context(paused_call())
+        with inspector.record() as rec:
+            finish(again=2)
+    assert outcomes(rec) == ["hit", "hit"]
+
+
+def test_each_change_is_noticed_after_many_repeats():
+    @compile_
+    def compiled(x):
+        return x + 1
+
+    @compile_
+    def other(x):
+        return x + 2
+
+    def repeat(function=compiled):
+        for _ in range(5):
+            function(X)
+
+    with inspector.record() as rec:
+        repeat(), repeat(other), repeat()
+        with inspector.record() as inner:
+            repeat()
+        repeat()
+        with hub.muted():
+            repeat()
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(repeat, other).result()
+        repeat()
+    first, second = rec.compilations
+    expected = [first, second, first, first, first, second, first]
+    assert [call.compilations for call in rec.calls] == [[e] for e in expected for _ in range(5)]
+    assert outcomes(inner) == ["hit"] * 5
+    assert [run.count for run in rec._journal.calls.runs] == [1, 24, 1, 9]
+    starts = [call.started for call in rec.calls]
+    assert starts == sorted(starts)
+
+
+@pytest.mark.skipif(not private.before_no_frames.exists(), reason="this torch runs it eagerly")
+def test_fullgraph_finding_no_frame_is_an_error_of_that_function():
+    def skipped(x):
+        return x + 1
+
+    private.skip_code(skipped.__code__)
+    with inspector.record() as rec, pytest.raises(RuntimeError, match="no compiled frames"):
+        compile_(skipped, fullgraph=True)(X)
+    assert [(call.function, call.outcome) for call in rec.calls] == [("skipped", "error")]
+
+
+def test_dynamo_as_a_context_manager_is_no_call():
+    compiled = compile_(lambda x: x + 1)
+    with inspector.record() as rec:
+        with torch._dynamo.config.patch(raise_on_ctx_manager_usage=False):
+            context = torch._dynamo.optimize("eager")
+            context.__enter__(), (lambda x: x * 2)(X), context.__exit__(None, None, None)
+        compiled(X), compiled(X)
+    assert outcomes(rec) == ["compile", "hit"]
+    assert [len(call.compilations) for call in rec.calls] == [1, 1]
 
 
 def test_a_compiled_function_calling_another_is_one_call():

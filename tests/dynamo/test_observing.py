@@ -12,7 +12,7 @@ import torch
 
 import inspector
 from inspector.compat.torch import hits, private
-from inspector.dynamo import calls
+from inspector.dynamo import plans
 from inspector.observe.upstream import Private
 from inspector.settings import settings
 
@@ -193,7 +193,19 @@ def test_errors_and_nested_calls_among_repeated_hits():
     assert outcomes(rec) == ["error" if each == "e" else "hit" for each in order]
 
 
-def test_a_repeated_hit_takes_one_frame_and_no_ids(monkeypatch):
+def test_the_first_hook_of_a_program_is_noticed_after_many_repeats(monkeypatch):
+    monkeypatch.setattr(torch.utils.hooks.RemovableHandle, "next_id", 0)
+    net = Net()
+    compiled = torch.compile(net, backend="eager")
+    with inspector.record() as rec:
+        for _ in range(5):
+            compiled(X)
+        net.proj.register_forward_hook(lambda *_: None)
+        compiled(X)
+    assert "ignored_hook" in [finding.kind for finding in rec.findings]
+
+
+def test_a_repeated_hit_takes_no_frame_and_no_ids(monkeypatch):
     """Each of those runs the audit hooks, which cost more than all the rest of a hit."""
     compiled, asked = torch.compile(lambda x: x + 1, backend="eager"), []
 
@@ -206,9 +218,9 @@ def test_a_repeated_hit_takes_one_frame_and_no_ids(monkeypatch):
             compiled(X)
         private.skip_code(frame.__code__)
         patch.setattr(sys, "_getframe", frame)
-        patch.setattr(calls, "id", lambda each: asked.append("id") or id(each), raising=False)
+        patch.setattr(plans, "id", lambda each: asked.append("id") or id(each), raising=False)
         compiled(X)
-    assert asked == ["frame"]
+    assert asked == []
 
 
 def test_a_hit_takes_few_bytes():

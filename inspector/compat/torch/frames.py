@@ -1,6 +1,7 @@
 """The local variables of torch's running functions, which show what no hook is handed."""
 
 import sys
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import CellType, CodeType, FrameType, FunctionType
@@ -16,6 +17,11 @@ from inspector.observe.upstream import MissingUpstream, Private
 _compile = Private("torch._dynamo.convert_frame", "_compile")
 # The variables that may hold each stage's graph in the function that logs it.
 _GRAPHS = {"dynamo": ("gm",), "aten": ("fw_module", "gm", "fx_g"), "backward": ("bw_module",)}
+# The settings that the wrapper restores after a call, with the variables that hold their values.
+_RESTORED = (
+    ("set_skip_guard_eval_unsafe", "prior_skip_guard_eval_unsafe"),
+    ("set_eval_frame_isolate_recompiles_id", "prior_isolate_recompiles_id"),
+)
 
 
 def _read(frame: FrameType, *names: str) -> list[Any]:
@@ -56,23 +62,32 @@ def compiled_callable(wrapper: FrameType) -> Callable[..., Any]:
     return FunctionType(code, wrapper.f_globals, closure=tuple(cells))
 
 
-def is_before_call(frame: FrameType) -> bool:
-    """Whether a frame is such a wrapper, and has yet to call the user's function."""
-    is_wrapper = frame.f_code.co_name == callables.WRAPPER
-    return is_wrapper and "prior_skip_guard_eval_unsafe" not in frame.f_locals
+def is_wrapper(frame: FrameType) -> bool:
+    return frame.f_code.co_name == callables.WRAPPER
+
+
+def calling_wrapper() -> FrameType | None:
+    """The innermost wrapper on this thread that has gone on to call the user's function."""
+    wrappers = filter(is_wrapper, frames(sys._getframe(1)))
+    return next((w for w in wrappers if "prior_skip_guard_eval_unsafe" in w.f_locals), None)
+
+
+def is_called_elsewhere() -> bool:
+    """Whether another thread is inside a wrapper."""
+    others = (top for key, top in sys._current_frames().items() if key != threading.get_ident())
+    return any(is_wrapper(each) for top in others for each in frames(top))
 
 
 def has_returned(wrapper: FrameType, default: bool) -> bool:
     return bool(wrapper.f_locals.get("call_succeeded", default))
 
 
-def finish_clean_up(wrapper: FrameType, restore_guard_skipping: Callable[[], object]) -> None:
+def finish_clean_up(wrapper: FrameType) -> None:
     """Does what the wrapper's `finally` block would have gone on to do."""
     variables = wrapper.f_locals
-    if "prior_isolate_recompiles_id" in variables:
-        restore_guard_skipping()
-        restore = wrapper.f_globals["set_eval_frame_isolate_recompiles_id"]
-        restore(variables["prior_isolate_recompiles_id"])
+    for setter, prior in _RESTORED:
+        if prior in variables:
+            wrapper.f_globals[setter](variables[prior])
     for cleanup in variables.get("cleanups", ()):
         cleanup()
 

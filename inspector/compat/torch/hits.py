@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable
+from functools import partial
 from types import CodeType
 from typing import Any
 
@@ -18,13 +19,24 @@ _add_global = Private("torch._dynamo.output_graph", "OutputGraph.install_global_
 Sink = Callable[[CodeType], None]
 
 
-def report_to(sink: Sink, patches: Patches) -> None:
-    """Calls `sink` with the generated code of each entry that runs a graph. It must run only C."""
-    if has_free_callback():
-        patches.callback(_set_callback.get(), None)
-        _set_callback(sink)
-    else:
-        _GraphWrappers(sink).install(patches)
+def report_to(sink: Sink, patches: Patches) -> Callable[[Sink], None]:
+    """Calls `sink` with the generated code of each entry that runs a graph. It must run only C.
+
+    Returns a function that puts another sink in its place.
+    """
+    if not has_free_callback():
+        wrappers = _GraphWrappers(sink)
+        wrappers.install(patches)
+        return partial(setattr, wrappers, "sink")
+
+    def replace(other: Sink) -> None:
+        # Otherwise the recording has closed, or the bytecode debugger has taken the callback.
+        if _get_callback() is sink:
+            _set_callback(other)
+
+    patches.callback(_set_callback.get(), None)
+    _set_callback(sink)
+    return replace
 
 
 def has_free_callback() -> bool:
@@ -36,7 +48,7 @@ class _GraphWrappers:
     """Generated code finds its graph in a global, so a function put there sees each run."""
 
     def __init__(self, sink: Sink) -> None:
-        self._sink = sink
+        self.sink = sink
         # Weak, so that a graph is still freed when dynamo deletes its global.
         self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -65,7 +77,6 @@ class _GraphWrappers:
             self._wrappers.add(wrapper)
 
     def _wrapper(self, graph: Callable[..., Any]) -> Any:
-        sink = self._sink
         # Only one code calls each graph. Asking for it every time would run the audit hooks.
         caller: Callable[[], CodeType | None] = type(None)
 
@@ -73,7 +84,7 @@ class _GraphWrappers:
             nonlocal caller
             if (code := caller()) is None:
                 caller = weakref.ref(code := sys._getframe(1).f_code)
-            sink(code)
+            self.sink(code)
             return graph(*args)
 
         return run_graph

@@ -30,7 +30,7 @@ class Watcher:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # The caller says which module is meant, because DataParallel copies the slot to replicas.
         module = sys._getframe(1).f_locals["self"]
-        if hub.local.state.frame is not None or not hub.listening():
+        if hub.local.state.wrapper is not None or not hub.listening():
             return module._call_impl(*args, **kwargs)
         return self.listener(module, partial(module._call_impl, *args, **kwargs))
 
@@ -57,7 +57,7 @@ def on_attribute(patches: Patches, listener: Callable[[Any, Any, Any], None]) ->
     def watch(original: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
         def __getattr__(wrapper: Any, name: str) -> Any:
             value = original(wrapper, name)
-            if hub.local.state.frame is None and hub.listening():
+            if hub.local.state.wrapper is None and hub.listening():
                 listener(wrapper, vars(wrapper).get("_modules", {}).get("_orig_mod"), value)
             return value
 

@@ -20,8 +20,11 @@ check_size, standard_gamma = torch._check, torch._standard_gamma
 #: It logs three records for each tensor that a compile meets.
 describe_tensor = Private("torch._subclasses.meta_utils", "trace_structured", optional=True)
 trace_log = Private("torch._logging._internal", "trace_log")
-#: The wrapper of torch.compile calls this with dynamo off, before the user's function and after it.
-around_call = Private("torch._dynamo.eval_frame", "set_skip_guard_eval_unsafe")
+# The wrapper of torch.compile calls these with dynamo off, before the user's function and after it.
+before_call = Private("torch._dynamo.eval_frame", "_is_skip_guard_eval_unsafe_stance")
+after_call = Private("torch._C", "_functorch.pop_dynamic_layer_stack_and_undo_to_depth")
+#: It calls this instead of `after_call` when it is about to raise that `fullgraph` found no frame.
+before_no_frames = Private("torch._dynamo.eval_frame", "get_skip_reasons", optional=True)
 skip_code = Private("torch._dynamo.eval_frame", "skip_code")
 trace_id = Private("torch._guards", "CompileContext.current_trace_id")
 traced_stack = Private("torch._guards", "TracingContext.extract_stack")

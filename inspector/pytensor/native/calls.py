@@ -78,7 +78,7 @@ def _timing_numba() -> Any:
 
 def is_outermost() -> bool:
     state = hub.local.state
-    return not (_thread.is_inside or state.call or state.frame)
+    return not (_thread.is_inside or state.call or state.wrapper)
 
 
 @contextmanager
