@@ -75,6 +75,8 @@ class Calls:
             self.bypasses.install(patches)
         cudagraphs.on_skip(patches, self._cudagraph_skipped)
         patches.callback(self._close)
+        patches.callback(hub.on_change.remove, self._forget_plans)
+        hub.on_change.append(self._forget_plans)
         if private.before_no_frames.exists():
             patches.replace(private.before_no_frames, _keeping_the_frame)
         patches.replace(private.after_call, self._after_call)
@@ -102,7 +104,7 @@ class Calls:
     # `sys._getframe`, `id` and `f_code` each run every audit hook, and from Python 3.12 on torch's
     # dependency filelock installs one. So for a repeated hit, these two hooks use none of them.
     def _before_call(self, original: Callable[[], bool]) -> Callable[[], bool]:
-        local, limits, bypasses = self._local, self.limits, self.bypasses
+        local, at_limit, bypasses = self._local, self.limits.watched, self.bypasses
 
         def before_call() -> bool:
             try:
@@ -114,7 +116,7 @@ class Calls:
                 if (
                     state.wrapper is None
                     and state.call is None
-                    and not (state.muted or watchers or limits.reached or bypasses.has_layers)
+                    and not (state.muted or watchers or at_limit or bypasses.has_layers)
                 ):
                     thread.codes.clear()
                     state.wrapper = _UNSEEN
@@ -147,7 +149,6 @@ class Calls:
                 if (
                     state.wrapper is _UNSEEN
                     and thread.codes == plan.codes
-                    and plan.journals is hub.journals
                     and plan.hooks_registered == handles.next_id
                     and exception() is None
                 ):
@@ -183,7 +184,7 @@ class Calls:
         is_nested = state.wrapper is not None and not self._recover(thread, frame)
         if is_nested or state.muted or not frames.is_wrapper(frame):
             return
-        thread.misses = self.limits.foresee(frame) if self.limits.reached else None
+        thread.misses = self.limits.foresee(frame) if self.limits.watched else None
         if self.bypasses.has_layers:
             self.bypasses.release_layers()
         for watcher in watchers:
@@ -202,7 +203,7 @@ class Calls:
         state, stale = thread.state, thread.state.frame
         if any(each is stale for each in sources.frames(frame)):
             return False
-        state.wrapper = None
+        state.wrapper = thread.misses = None
         if stale is not None and not (state.call and state.call.is_enclosing):
             call, state.call = state.call or hub.OpenCall(), None
             self.compiles.end_call()
@@ -222,7 +223,7 @@ class Calls:
             and plan.hooks_registered == torch.utils.hooks.RemovableHandle.next_id
             and (plan.callee is None or plan.callee() is frames.callee_of(frame))
         ):
-            state.wrapper, thread.plan = None, plan
+            state.wrapper, thread.misses, thread.plan = None, None, plan
             plan.repeat(thread.codes, nanoseconds, (time_ns() - nanoseconds) // 1000)
             return
         call = state.call or hub.OpenCall()
@@ -230,7 +231,8 @@ class Calls:
             state.wrapper, state.call = frame, call
             self._complete(call, thread, frame, nanoseconds)
         finally:
-            state.wrapper, state.call = None, call if call.is_enclosing else None
+            state.wrapper = thread.misses = None
+            state.call = call if call.is_enclosing else None
 
     def _complete(
         self, call: hub.OpenCall, thread: Thread, frame: FrameType, nanoseconds: int

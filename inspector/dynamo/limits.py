@@ -22,21 +22,28 @@ _refused: dict[int, tuple[weakref.ref[CodeType], Limit, list[weakref.ref[CodeTyp
 
 class LimitWatch:
     def __init__(self) -> None:
-        #: True once any code has a full cache. Until then, calls need no look at their start.
-        self.reached = False
+        #: The ids of the code with a full cache whose calls are still given causes. While there
+        #: is none, calls need no look at their start.
+        self.watched: set[int] = set()
         self._explained: Counter[int] = Counter()
         self._repeats, self._limits = Repeats(), (0, 0)
         self._thread, self._limit = threading.get_ident(), 0
 
     def look_for_full_caches(self) -> None:
         self._limit = in_force(LimitKind.CONFIG)
-        self.reached = any(map(is_full, entries.compiled_codes()))
+        limits = _usual_limits()
+        self.watched |= {id(c) for c in entries.compiled_codes() if is_full(c, limits=limits)}
+
+    def _watch(self, code: CodeType) -> None:
+        if self._explained[id(code)] < EXPLAINED_CALLS:
+            self.watched.add(id(code))
 
     def refuse(self, code: CodeType, limit: Limit) -> None:
         is_elsewhere = threading.get_ident() != self._thread and limit.kind == LimitKind.CONFIG
         if is_elsewhere and self._limit != limit.limit:
             limit = replace(limit, on_other_thread=self._limit)
-        key, self.reached = id(code), True
+        self._watch(code)
+        key = id(code)
         held = [weakref.ref(each.code) for each in entries.cache_entries(code) if each.code]
         _refused[key] = weakref.ref(code, lambda _: _refused.pop(key, None)), limit, held
         hub.add_limit(limit)
@@ -53,7 +60,8 @@ class LimitWatch:
 
     def update(self, callee: object) -> None:
         first = callables.first_frame(callee)
-        self.reached = self.reached or (first is not None and is_full(first[0].__code__))
+        if first is not None and is_full(first[0].__code__):
+            self._watch(first[0].__code__)
 
     def foresee(self, wrapper: FrameType) -> list[Cause] | None:
         """A call may change the values that make it miss, so they are read before it runs."""
@@ -76,6 +84,7 @@ class LimitWatch:
             return None
         self._explained[key] += 1
         if self._explained[key] == EXPLAINED_CALLS:
+            self.watched.discard(key)
             hub.note(
                 f"Only the first {EXPLAINED_CALLS} calls of {callables.display_name(callee)} "
                 "after the recompile limit are given causes."

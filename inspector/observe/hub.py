@@ -32,6 +32,8 @@ from inspector.settings import settings
 
 #: The open recordings. Replaced whole, never changed, so that readers need no lock.
 journals: tuple[Journal, ...] = ()
+#: Each is called when `journals` has been replaced.
+on_change: list[Callable[[], None]] = []
 #: Tests turn this on, so that a fault in a hook raises instead of becoming a note.
 strict = False
 
@@ -127,16 +129,22 @@ class _Local(threading.local):
 local = _Local()
 
 
+def _set_journals(*opened: Journal) -> None:
+    global journals
+    journals = opened
+    for listener in on_change:
+        listener()
+
+
 def start(journal: Journal, install: Callable[[Patches], None]) -> None:
     """Opens a recording. `install` puts the observers in place if it is the only one."""
-    global journals
     with _lock:
         first = not journals
         if not first:
             journal.environment.update(journals[0].environment)
             journal.notes += _turned_off
         journal.live, journal.began = True, time.time()
-        journals = (*journals, journal)
+        _set_journals(*journals, journal)
         if first:
             try:
                 install(_patches)
@@ -146,7 +154,6 @@ def start(journal: Journal, install: Callable[[Patches], None]) -> None:
 
 
 def stop(journal: Journal) -> None:
-    global journals
     with _lock:
         try:
             if journals == (journal,):
@@ -154,7 +161,7 @@ def stop(journal: Journal) -> None:
                 _ids.clear()
                 _turned_off.clear()
         finally:
-            journals = tuple(other for other in journals if other is not journal)
+            _set_journals(*(other for other in journals if other is not journal))
             journal.live = False
             journal.compiling.clear()
 
@@ -189,14 +196,14 @@ def muted() -> Iterator[None]:
 @contextmanager
 def only(journal: Journal) -> Iterator[None]:
     """Keeps what happens out of the other open recordings."""
-    global journals
     with _lock:
-        others, journals = tuple(each for each in journals if each is not journal), (journal,)
+        others = [each for each in journals if each is not journal]
+        _set_journals(journal)
     try:
         yield
     finally:
         with _lock:
-            journals = (*others, *journals)
+            _set_journals(*others, *journals)
 
 
 class contained:

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import inspector
+from inspector.dynamo import limits
 
 config = torch._dynamo.config
 
@@ -35,6 +36,22 @@ def test_the_accumulated_limit():
     assert "at the accumulated recompile limit of 3" in finding.message
     assert "raise `torch._dynamo.config.accumulated_recompile_limit`" in finding.fix
     assert all(each.causes for each in rec.calls[3:])
+
+
+def test_causes_end_after_many_calls_but_another_function_still_gets_its_own(monkeypatch):
+    monkeypatch.setattr(limits, "EXPLAINED_CALLS", 3)
+    looks, foresee = [], limits.LimitWatch.foresee
+    monkeypatch.setattr(limits.LimitWatch, "foresee", lambda *a: looks.append(1) or foresee(*a))
+    first, second = make(), torch.compile(lambda x, word: x * len(word), backend="eager")
+    with config.patch(recompile_limit=1), inspector.record() as rec:
+        for word in "abbbbbb":
+            first(torch.ones(2), word)
+        assert len(looks) == 3
+        for word in "abb":
+            second(torch.ones(2), word)
+    assert [each.outcome for each in rec.calls[1:7]] == ["eager"] * 6
+    assert [bool(each.causes) for each in rec.calls] == [0, 1, 1, 1, 0, 0, 0, 0, 1, 1]
+    assert any("Only the first 3 calls" in note for note in rec.notes)
 
 
 def test_near_the_accumulated_limit():

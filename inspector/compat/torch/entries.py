@@ -25,6 +25,8 @@ _resumed = Private(
 #: How the globals begin that dynamo adds for a graph, and for the code after a graph break.
 GRAPH, RESUME = "__compiled_fn", "__resume_at"
 _MACHINERY = ("torch._dynamo", "torch._functorch", "torch._inductor", "torch._compile")
+# Most of what torch's objects hold is of these types, and leads nowhere.
+_LEAVES = frozenset({type(None), bool, int, float, str, dict, set})
 
 
 class Check(NamedTuple):
@@ -192,11 +194,12 @@ def _reachable(roots: list[Any]) -> Iterator[object]:
     seen: dict[int, object] = {}
     while pending and len(seen) < 5000:
         thing = pending.popleft()
-        if id(thing) in seen:
+        if (kind := type(thing)) in _LEAVES:
             continue
-        seen[id(thing)] = thing
+        if (key := id(thing)) in seen:
+            continue
+        seen[key] = thing
         yield thing
-        kind = type(thing)
         if kind is FunctionType:
             pending += [*(thing.__closure__ or ()), *vars(thing).values()]
             if thing.__code__.co_filename.startswith("<") or "__name__" not in thing.__globals__:
