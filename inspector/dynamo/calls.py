@@ -148,9 +148,10 @@ class Calls:
                 spent = perf_counter_ns() - state.began
                 if (
                     state.wrapper is _UNSEEN
-                    and thread.codes == plan.codes
+                    and (thread.codes == plan.codes or (plan := thread.advance()))
                     and plan.hooks_registered == handles.next_id
                     and exception() is None
+                    and (plan.callee is None or plan.callee() is frames.callee_of(sys._getframe(1)))
                 ):
                     state.wrapper = None
                     plan.append([plan.index, time_ns(), spent])
@@ -223,7 +224,8 @@ class Calls:
             and plan.hooks_registered == torch.utils.hooks.RemovableHandle.next_id
             and (plan.callee is None or plan.callee() is frames.callee_of(frame))
         ):
-            state.wrapper, thread.misses, thread.plan = None, None, plan
+            state.wrapper = thread.misses = None
+            thread.follow(plan)
             plan.repeat(thread.codes, nanoseconds, (time_ns() - nanoseconds) // 1000)
             return
         call = state.call or hub.OpenCall()
@@ -283,7 +285,7 @@ class Calls:
             exact = weakref.ref(callee) if varies else None
             plan = Plan(hub.journals, runs, hooks, codes or thread.misses, exact)
             # Code objects compare by content, and only the name of a graph makes that unique.
-            plan.is_plain = not varies and len(runs) == 1 and any(map(entries.has_graph, codes))
+            plan.is_plain = len(runs) == 1 and any(map(entries.has_graph, codes))
             if replaced := self.plans.get(key := thread.key()):
                 replaced.forget()
             self.plans[key] = plan

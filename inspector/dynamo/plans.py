@@ -25,12 +25,14 @@ class Plan:
     keyed: object = None
     #: Set where the code alone does not tell calls apart. Reading the callable costs microseconds.
     callee: "weakref.ref[Any] | None" = None
-    #: Whether the code alone tells that a call belongs here, and it has one log to go to.
+    #: Whether its calls have one log to go to, and run code that no other code equals.
     is_plain: bool = False
     #: While this is set, a call that ran this code is handed to `append`, under `index`.
     codes: list[CodeType] | None = None
     append: Appender = deque[Any](maxlen=0).append
     index: int = 0
+    #: The plan of the call that last came after it. A loop makes its calls in the same order.
+    successor: "Plan | None" = None
 
     def repeat(self, codes: list[CodeType], nanoseconds: int, started: int) -> None:
         for log, run in self.runs:
@@ -40,7 +42,7 @@ class Plan:
 
     def forget(self) -> None:
         """A thread may still hold it as its last."""
-        self.is_plain, self.codes, self.keyed = False, None, None
+        self.is_plain, self.codes, self.keyed, self.successor = False, None, None, None
 
 
 @dataclass(slots=True)
@@ -52,6 +54,18 @@ class Thread:
     misses: list[Cause] | None = None
     #: The plan of its last repeated call.
     plan: Plan = field(default_factory=Plan)
+
+    def advance(self) -> Plan | None:
+        """Moves on to the successor of the last plan, if the open call ran that one's code."""
+        plan = self.plan.successor
+        if plan is None or self.codes != plan.codes:
+            return None
+        self.plan = plan
+        return plan
+
+    def follow(self, plan: Plan) -> None:
+        if plan is not self.plan:
+            self.plan.successor, self.plan = plan, plan
 
     def key(self) -> object:
         """What the open call's plan is filed under."""

@@ -193,6 +193,22 @@ def test_errors_and_nested_calls_among_repeated_hits():
     assert outcomes(rec) == ["error" if each == "e" else "hit" for each in order]
 
 
+def test_calls_that_take_turns_are_each_logged_as_their_own():
+    def sine(x):
+        return x.sin()
+
+    def cosine(x):
+        return x.cos()
+
+    compiled = [torch.compile(fn, backend="eager", dynamic=False) for fn in (sine, cosine)]
+    ways = [(fn, torch.ones(size)) for fn in compiled for size in (2, 3)]
+    order = [0, 1, 2, 3] * 10 + [0, 0, 2] * 10 + random.Random(0).choices(range(4), k=100)
+    with inspector.record() as rec:
+        for fn, x in map(ways.__getitem__, order):
+            fn(x)
+    assert [call.compilations for call in rec.calls] == [[rec.compilations[n]] for n in order]
+
+
 def test_the_first_hook_of_a_program_is_noticed_after_many_repeats(monkeypatch):
     monkeypatch.setattr(torch.utils.hooks.RemovableHandle, "next_id", 0)
     net = Net()
@@ -202,6 +218,18 @@ def test_the_first_hook_of_a_program_is_noticed_after_many_repeats(monkeypatch):
             compiled(X)
         net.proj.register_forward_hook(lambda *_: None)
         compiled(X)
+    assert "ignored_hook" in [finding.kind for finding in rec.findings]
+
+
+def test_a_hook_on_another_instance_is_noticed_after_many_repeats():
+    plain, hooked = Net(), Net()
+    hooked.proj.register_forward_hook(lambda *_: None)
+    compiled = [torch.compile(net, backend="eager") for net in (plain, hooked)]
+    with inspector.record() as rec:
+        for _ in range(5):
+            compiled[0](X)
+        compiled[1](X)
+    assert outcomes(rec)[-1] == "hit"
     assert "ignored_hook" in [finding.kind for finding in rec.findings]
 
 
