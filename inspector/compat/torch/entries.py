@@ -26,7 +26,7 @@ _resumed = Private(
 GRAPH, RESUME = "__compiled_fn", "__resume_at"
 _MACHINERY = ("torch._dynamo", "torch._functorch", "torch._inductor", "torch._compile")
 # Most of what torch's objects hold is of these types, and leads nowhere.
-_LEAVES = frozenset({type(None), bool, int, float, str, dict, set})
+_LEAVES = (type(None), bool, int, float, str, dict, set)
 
 
 class Check(NamedTuple):
