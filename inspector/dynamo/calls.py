@@ -102,7 +102,7 @@ class Calls:
         self._forget_plans()
 
     # `sys._getframe`, `id` and `f_code` each run every audit hook, and from Python 3.12 on torch's
-    # dependency filelock installs one. So for a repeated hit, these two hooks use none of them.
+    # dependency filelock installs one. So a repeated hit uses them only to check its callee.
     def _before_call(self, original: Callable[[], bool]) -> Callable[[], bool]:
         local, at_limit, bypasses = self._local, self.limits.watched, self.bypasses
 
@@ -123,12 +123,8 @@ class Calls:
                     state.began = perf_counter_ns()
                 else:
                     self._begin(thread, sys._getframe(1))
-            except Exception:
-                with hub.contained("Recording a call"):
-                    raise
-            except BaseException:
-                frames.finish_clean_up(sys._getframe(1))
-                raise
+            except BaseException as error:
+                _contain(error, sys._getframe(1))
             return original()
 
         _hide(before_call)
@@ -139,7 +135,6 @@ class Calls:
 
         def after_call(depth: int) -> None:
             try:
-                original(depth)
                 try:
                     thread = local.thread
                 except AttributeError:
@@ -157,13 +152,10 @@ class Calls:
                     plan.append([plan.index, time_ns(), spent])
                 elif state.wrapper is not None:
                     self._end(thread, sys._getframe(1), spent)
-            except Exception:
-                with hub.contained("Recording a call"):
-                    raise
-            except BaseException:
-                # A Ctrl-C in our hook would skip the rest of the wrapper's clean-up.
-                frames.finish_clean_up(sys._getframe(1))
-                raise
+            except BaseException as error:
+                _contain(error, sys._getframe(1))
+            finally:
+                original(depth)
 
         _hide(after_call)
         return after_call
@@ -320,6 +312,14 @@ class Calls:
                     calls_modules |= report_ignored_hooks(code, compilation, values)
         call.compilations.sort(key=lambda each: ran.index(each) if each in ran else len(ran))
         return calls_modules
+
+
+def _contain(error: BaseException, wrapper: FrameType) -> None:
+    if not isinstance(error, Exception):
+        # A Ctrl-C in our hook would skip the rest of the wrapper's clean-up.
+        frames.finish_clean_up(wrapper)
+    with hub.contained("Recording a call"):
+        raise error
 
 
 def _hide(hook: Callable[..., object]) -> None:

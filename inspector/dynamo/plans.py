@@ -18,6 +18,7 @@ from inspector.observe import hub
 class Plan:
     """Where to log a call that runs the same code as an earlier one, while nothing has changed."""
 
+    #: Plans are forgotten when these change, but another thread may be making one just then.
     journals: tuple[Journal, ...] = ()
     runs: Sequence[tuple[CallLog, Run]] = ()
     hooks_registered: int = 0

@@ -65,6 +65,18 @@ def test_a_fault_in_a_hook_becomes_a_note(owner, hook, monkeypatch):
     assert hub.current() is None
 
 
+def test_a_fault_in_torchs_own_clean_up_reaches_the_program(monkeypatch):
+    def fault(depth):
+        raise RuntimeError("torch's own")
+
+    compiled = compile_(lambda x: x + 1)
+    compiled(X)
+    monkeypatch.setattr(hub, "strict", False)
+    monkeypatch.setattr(*private.after_call.locate(), fault)
+    with inspector.record(), pytest.raises(RuntimeError, match="torch's own"):
+        compiled(X)
+
+
 def test_a_backend_that_raises():
     def broken(graph, inputs):
         raise ValueError("no kernels today")

@@ -12,7 +12,7 @@ import torch
 
 import inspector
 from inspector.compat.torch import hits, private
-from inspector.dynamo import plans
+from inspector.dynamo import calls, plans
 from inspector.observe.upstream import Private
 from inspector.settings import settings
 
@@ -246,7 +246,8 @@ def test_a_repeated_hit_takes_no_frame_and_no_ids(monkeypatch):
             compiled(X)
         private.skip_code(frame.__code__)
         patch.setattr(sys, "_getframe", frame)
-        patch.setattr(plans, "id", lambda each: asked.append("id") or id(each), raising=False)
+        for module in (calls, plans):
+            patch.setattr(module, "id", lambda each: asked.append("id") or id(each), raising=False)
         compiled(X)
     assert asked == []
 
