@@ -38,7 +38,6 @@ class Bypasses:
         self._methods: weakref.WeakKeyDictionary[Any, Counter[Any]] = weakref.WeakKeyDictionary()
         #: Modules that dynamo must not see watched. They are watched until the next compiled call.
         self._layers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.has_layers = False
 
     def install(self, patches: Patches) -> None:
         patches.callback(self._close)
@@ -52,7 +51,9 @@ class Bypasses:
                 self._watcher.attach(module)
 
     def release_layers(self) -> None:
-        self.has_layers = False
+        if Bypasses not in hub.slow_path:
+            return
+        hub.ask_for_slow_path(Bypasses, False)
         for layer in list(self._layers):
             if not (layer in self._originals and modules.is_called_plainly(layer)):
                 self._watcher.detach(layer)
@@ -77,7 +78,7 @@ class Bypasses:
         looks[code] += 1
         if looks[code] <= _LOOKS_AT_A_METHOD:
             self._layers.update(each for each in module.modules() if self._watcher.attach(each))
-            self.has_layers = True
+            hub.ask_for_slow_path(Bypasses, True)
 
     def _run(self, module: Any, call: Callable[[], Any]) -> Any:
         skip = None

@@ -42,14 +42,29 @@ class Watcher(Protocol):
 watchers: list[Watcher] = []
 
 
+def _set_watchers(*present: Watcher) -> None:
+    watchers[:] = present
+    hub.ask_for_slow_path(Watcher, bool(present))
+
+
+@contextmanager
+def watched_by(watcher: Watcher) -> Iterator[None]:
+    try:
+        _set_watchers(*watchers, watcher)
+        yield
+    finally:
+        _set_watchers(*(each for each in watchers if each is not watcher))
+
+
 @contextmanager
 def unwatched() -> Iterator[None]:
     """For calls that are made only to be timed, whose number differs from run to run."""
-    paused, watchers[:] = list(watchers), []
+    paused = list(watchers)
+    _set_watchers()
     try:
         yield
     finally:
-        watchers[:0] = paused
+        _set_watchers(*paused, *watchers)
 
 
 class Calls:
@@ -104,7 +119,7 @@ class Calls:
     # `sys._getframe`, `id` and `f_code` each run every audit hook, and from Python 3.12 on torch's
     # dependency filelock installs one. So a repeated hit uses them only to check its callee.
     def _before_call(self, original: Callable[[], bool]) -> Callable[[], bool]:
-        local, at_limit, bypasses = self._local, self.limits.watched, self.bypasses
+        local, slow_path = self._local, hub.slow_path
 
         def before_call() -> bool:
             try:
@@ -113,11 +128,7 @@ class Calls:
                 except AttributeError:
                     thread = self._first_on_thread()
                 state = thread.state
-                if (
-                    state.wrapper is None
-                    and state.call is None
-                    and not (state.muted or watchers or at_limit or bypasses.has_layers)
-                ):
+                if state.wrapper is None and not slow_path:
                     thread.codes.clear()
                     state.wrapper = _UNSEEN
                     state.began = perf_counter_ns()
@@ -178,8 +189,7 @@ class Calls:
         if is_nested or state.muted or not frames.is_wrapper(frame):
             return
         thread.misses = self.limits.foresee(frame) if self.limits.watched else None
-        if self.bypasses.has_layers:
-            self.bypasses.release_layers()
+        self.bypasses.release_layers()
         for watcher in watchers:
             watcher.began(frame)
         thread.codes.clear()

@@ -33,10 +33,12 @@ class LimitWatch:
         self._limit = in_force(LimitKind.CONFIG)
         limits = _usual_limits()
         self.watched |= {id(c) for c in entries.compiled_codes() if is_full(c, limits=limits)}
+        hub.ask_for_slow_path(LimitWatch, bool(self.watched))
 
     def _watch(self, code: CodeType) -> None:
         if self._explained[id(code)] < EXPLAINED_CALLS:
             self.watched.add(id(code))
+            hub.ask_for_slow_path(LimitWatch, True)
 
     def refuse(self, code: CodeType, limit: Limit) -> None:
         is_elsewhere = threading.get_ident() != self._thread and limit.kind == LimitKind.CONFIG
@@ -85,6 +87,7 @@ class LimitWatch:
         self._explained[key] += 1
         if self._explained[key] == EXPLAINED_CALLS:
             self.watched.discard(key)
+            hub.ask_for_slow_path(LimitWatch, bool(self.watched))
             hub.note(
                 f"Only the first {EXPLAINED_CALLS} calls of {callables.display_name(callee)} "
                 "after the recompile limit are given causes."

@@ -96,6 +96,8 @@ class Stretch(NamedTuple):
 #: duration in nanoseconds.
 Appender = Callable[[list[int]], None]
 _WIDTH = 3
+# Python fills an array of longs faster than one of long longs, but on Windows a long is too short.
+_TYPE = "L" if array("L").itemsize == 8 else "Q"
 # Twice this many seconds still fit an entry. Only a damaged log gives more.
 _LONGEST = 9e9
 
@@ -105,7 +107,7 @@ class CallLog(Sequence[Call]):
 
     def __init__(self) -> None:
         self._runs: list[Run] = []
-        self._entries = array("Q")
+        self._entries = array(_TYPE)
         #: How many items of the entries the runs have counted.
         self._counted = 0
         self._open: dict[tuple[str, int | None], dict[object, Run]] = {}

@@ -34,6 +34,9 @@ from inspector.settings import settings
 journals: tuple[Journal, ...] = ()
 #: Each is called when `journals` has been replaced.
 on_change: list[Callable[[], None]] = []
+#: Whatever needs a look at the start of each call, on any thread. One set, so that a repeated hit
+#: pays for one check.
+slow_path: set[object] = set()
 #: Tests turn this on, so that a fault in a hook raises instead of becoming a note.
 strict = False
 
@@ -182,15 +185,21 @@ def listening() -> bool:
     return bool(journals) and not local.state.muted
 
 
+def ask_for_slow_path(asker: object, is_needed: bool) -> None:
+    (slow_path.add if is_needed else slow_path.discard)(asker)
+
+
 @contextmanager
 def muted() -> Iterator[None]:
     """Keeps what this thread compiles and calls out of every recording."""
-    state = local.state
+    state, asker = local.state, object()
     before, state.muted = state.muted, True
     try:
+        slow_path.add(asker)
         yield
     finally:
         state.muted = before
+        slow_path.discard(asker)
 
 
 @contextmanager
@@ -269,6 +278,7 @@ def call(function: str, frontend: Frontend | None = None) -> Iterator[OpenCall]:
         began = state.began = time.perf_counter_ns()
         error = ""
         try:
+            slow_path.add(state)
             state.call = opened
             yield opened
         except BaseException as raised:
@@ -276,6 +286,7 @@ def call(function: str, frontend: Frontend | None = None) -> Iterator[OpenCall]:
             raise
         finally:
             state.call = state.wrapper = None
+            slow_path.discard(state)
             with contained("Logging a call"):
                 log(opened, began, time.perf_counter_ns() - began, error)
 

@@ -60,12 +60,8 @@ class Watcher:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        calls.watchers.append(self)
-        try:
-            with self._hooks:
-                yield
-        finally:
-            calls.watchers.remove(self)
+        with calls.watched_by(self), self._hooks:
+            yield
 
     def began(self, wrapper: FrameType) -> None:
         self.on_call(len(self.transcript.calls))
