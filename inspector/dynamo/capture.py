@@ -1,10 +1,13 @@
 """Listening to torch's structured trace, the stream that `TORCH_TRACE` writes to a file."""
 
+import dis
 import logging
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 from inspector.compat.torch import frames, graphs, private
@@ -45,20 +48,35 @@ def listen(receive: Callable[[Event], None]) -> Iterator[None]:
         logger.handlers = [handler for handler in logger.handlers if handler is not listener]
 
 
-def skip_descriptions(patches: Patches) -> None:
+def skip_unread_records(patches: Patches) -> None:
     """Spares torch the records that we would drop, unless someone else listens too."""
-    logger = private.trace_log.get()
-
-    def unless_dropped(original: Callable[..., None]) -> Callable[..., None]:
-        def trace_structured(name: str, *args: Any, **kwargs: Any) -> None:
-            is_dropped = all(type(each) is _Listener for each in logger.handlers)
-            if not (is_dropped and name.startswith("describe_")):
-                original(name, *args, **kwargs)
-
-        return trace_structured
-
     if private.describe_tensor.exists():
-        patches.replace(private.describe_tensor, unless_dropped)
+        patches.replace(private.describe_tensor, _without_descriptions)
+    if private.disassembler.exists():
+        patches.replace(private.disassembler, _without_disassembly)
+
+
+def _only_we_listen() -> bool:
+    return all(type(each) is _Listener for each in private.trace_log.get().handlers)
+
+
+def _without_descriptions(original: Callable[..., None]) -> Callable[..., None]:
+    def trace_structured(name: str, *args: Any, **kwargs: Any) -> None:
+        if not (name.startswith("describe_") and _only_we_listen()):
+            original(name, *args, **kwargs)
+
+    return trace_structured
+
+
+def _without_disassembly(module: Any) -> SimpleNamespace:
+    """Each frame after a break holds the whole function, so the work grows as breaks squared."""
+    return SimpleNamespace(**vars(module) | {"Bytecode": _Bytecode})
+
+
+class _Bytecode(dis.Bytecode):
+    def dis(self) -> str:
+        is_unread = frames.makes_payload(sys._getframe(1)) and _only_we_listen()
+        return "" if is_unread else super().dis()
 
 
 def snapshot(compile_: Compile, event: Event) -> Any:

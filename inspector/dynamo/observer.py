@@ -4,7 +4,7 @@ import torch
 
 from inspector.compat.torch import dispatch, node_stacks, private, traced_calls
 from inspector.dynamo.calls import Calls
-from inspector.dynamo.capture import listen, skip_descriptions
+from inspector.dynamo.capture import listen, skip_unread_records
 from inspector.dynamo.compiles import Compiles
 from inspector.observe import hub
 from inspector.observe.patches import Patches
@@ -18,7 +18,7 @@ def install(patches: Patches) -> None:
     compiles = Compiles()
     with hub.contained("Recording compiles and calls"):
         patches.enter_context(listen(compiles.receive))
-        skip_descriptions(patches)
+        skip_unread_records(patches)
         with hub.contained("Recording calls"):
             Calls(compiles).install(patches)
     with hub.contained("Recording __torch_function__ dispatch"):

@@ -1,19 +1,25 @@
 import contextlib
+import dis
 import gc
-import logging
+import logging.handlers
 import random
 import subprocess
 import sys
 import tracemalloc
 import weakref
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
+from torch._dynamo import config
 
 import inspector
 from inspector.compat.torch import hits, private
-from inspector.dynamo import calls, plans
+from inspector.dynamo import calls, limits, plans
+from inspector.observe import hub
 from inspector.observe.upstream import Private
+from inspector.rerun.fix.watcher import Watcher
 from inspector.settings import settings
 
 X = torch.ones(4)
@@ -233,7 +239,58 @@ def test_a_hook_on_another_instance_is_noticed_after_many_repeats():
     assert "ignored_hook" in [finding.kind for finding in rec.findings]
 
 
-def test_a_repeated_hit_takes_no_frame_and_no_ids(monkeypatch):
+def watching():
+    return Watcher().watching()
+
+
+@contextlib.contextmanager
+def past_the_limit():
+    @torch.compile(backend="eager")
+    def compiled(x, word):
+        return x + len(word)
+
+    with mock.patch.object(limits, "EXPLAINED_CALLS", 2), config.patch(recompile_limit=1):
+        yield [compiled(X, word) for word in ("a", "bb", "ccc", "dddd")]
+
+
+@contextlib.contextmanager
+def asking_for_a_method():
+    class Generator(Net):
+        def generate(self):
+            return self(X)
+
+    yield torch.compile(Generator(), backend="eager").generate
+
+
+@pytest.mark.parametrize(
+    ("block", "logged"),
+    [(hub.muted, []), (partial(hub.call, "outer"), ["outer"]), (watching, ["<lambda>"] * 3)],
+)
+def test_a_block_around_repeated_hits_is_heeded(block, logged):
+    compiled = torch.compile(lambda x: x + 1, backend="eager")
+    with inspector.record() as rec:
+        for _ in range(5):
+            compiled(X)
+        with block():
+            watchers = list(calls.watchers)
+            for _ in range(3):
+                compiled(X)
+    assert [call.function for call in rec.calls[5:]] == logged
+    assert all(len(each.transcript.calls) == 3 for each in watchers)
+
+
+@pytest.mark.parametrize(
+    "earlier",
+    [
+        contextlib.nullcontext,
+        hub.muted,
+        partial(hub.call, "outer"),
+        watching,
+        past_the_limit,
+        asking_for_a_method,
+    ],
+)
+def test_a_repeated_hit_takes_no_frame_and_no_ids(earlier, monkeypatch):
     """Each of those runs the audit hooks, which cost more than all the rest of a hit."""
     compiled, asked = torch.compile(lambda x: x + 1, backend="eager"), []
 
@@ -242,6 +299,8 @@ def test_a_repeated_hit_takes_no_frame_and_no_ids(monkeypatch):
         return original(depth + 1)
 
     with inspector.record(), monkeypatch.context() as patch:
+        with earlier():
+            pass
         for _ in range(100):
             compiled(X)
         private.skip_code(frame.__code__)
@@ -250,6 +309,22 @@ def test_a_repeated_hit_takes_no_frame_and_no_ids(monkeypatch):
             patch.setattr(module, "id", lambda each: asked.append("id") or id(each), raising=False)
         compiled(X)
     assert asked == []
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="it logs no bytecode")
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_torch_prints_bytecode_only_for_another_listener(is_shared, monkeypatch):
+    def broken(x):
+        torch._dynamo.graph_break()
+        return x + 1
+
+    printed, other = [], logging.handlers.BufferingHandler(10_000)
+    monkeypatch.setattr(dis.Bytecode, "dis", lambda each: printed.append(each) or "RESUME")
+    monkeypatch.setattr(private.trace_log.get(), "handlers", [other] * is_shared)
+    with inspector.record() as rec:
+        torch.compile(broken, backend="eager")(X)
+    assert rec.breaks and len(printed) == 2 * is_shared
+    assert [record.payload for record in other.buffer].count("RESUME") == 2 * is_shared
 
 
 def test_a_hit_takes_few_bytes():

@@ -15,6 +15,7 @@ from inspector.observe.sources import frames
 from inspector.observe.upstream import MissingUpstream, Private
 
 _compile = Private("torch._dynamo.convert_frame", "_compile")
+_TRACE = "trace_structured"
 # The variables that may hold each stage's graph in the function that logs it.
 _GRAPHS = {"dynamo": ("gm",), "aten": ("fw_module", "gm", "fx_g"), "backward": ("bw_module",)}
 # The settings that the wrapper restores after a call, with the variables that hold their values.
@@ -141,8 +142,13 @@ def compiled_code() -> CodeType | None:
 
 def _logging() -> FrameType | None:
     """The function that is logging a trace artifact right now."""
-    found = (each for each in frames(sys._getframe()) if each.f_code.co_name == "trace_structured")
+    found = (each for each in frames(sys._getframe()) if each.f_code.co_name == _TRACE)
     return next((each.f_back for each in found), None)
+
+
+def makes_payload(frame: FrameType) -> bool:
+    """Whether the frame's result becomes the payload of a record in the trace."""
+    return frame.f_back is not None and frame.f_back.f_code.co_name == _TRACE
 
 
 def logged_graph(stage: str) -> Any:

@@ -19,6 +19,8 @@ check_size, standard_gamma = torch._check, torch._standard_gamma
 # Observing dynamo.
 #: It logs three records for each tensor that a compile meets.
 describe_tensor = Private("torch._subclasses.meta_utils", "trace_structured", optional=True)
+#: With this module it prints, for the trace, the bytecode of each frame that follows a break.
+disassembler = Private("torch._dynamo.convert_frame", "dis", optional=True)
 trace_log = Private("torch._logging._internal", "trace_log")
 # The wrapper of torch.compile calls these with dynamo off, before the user's function and after it.
 before_call = Private("torch._dynamo.eval_frame", "_is_skip_guard_eval_unsafe_stance")
