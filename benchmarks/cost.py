@@ -4,6 +4,8 @@ import argparse
 import contextlib
 import gc
 import logging
+import multiprocessing
+import os
 import runpy
 import statistics
 import sys
@@ -36,15 +38,45 @@ def ratio(measure: Callable[[Tool], float], pairs: int, tool: Tool = inspector.r
         order = [tool, contextlib.nullcontext][:: 1 if pair % 2 else -1]
         seconds = {each: measure(each) for each in order}
         ratios.append(seconds[tool] / seconds[contextlib.nullcontext])
+    return summary(ratios)
+
+
+def ratio_on_one_core(measure: Callable[[Tool], float], pairs: int) -> str:
+    """For long runs, between which the machine's speed drifts by more than recording costs.
+
+    The two of a pair share a core and so meet the same speeds. Each gives its processor time.
+    """
+    measure(inspector.record)
+    forking, core = multiprocessing.get_context("fork"), min(os.sched_getaffinity(0))
+    seconds = forking.Array("d", 2)
+
+    def run(side: int) -> None:
+        os.sched_setaffinity(0, {core})
+        seconds[side] = measure(contextlib.nullcontext if side else inspector.record)
+
+    ratios = []
+    for _ in range(pairs):
+        children = [forking.Process(target=run, args=(side,)) for side in (0, 1)]
+        for child in children:
+            child.start()
+        for child in children:
+            child.join()
+        if any(child.exitcode for child in children):
+            raise SystemExit("A measured run failed.")
+        ratios.append(seconds[0] / seconds[1])
+    return summary(ratios)
+
+
+def summary(ratios: list[float]) -> str:
     low, middle, high = statistics.quantiles(ratios)
     return f"{middle:.2f} ({low:.2f}, {high:.2f})"
 
 
-def timed(work: Callable[[], object]) -> float:
+def timed(work: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:
     gc.collect()
-    began = time.perf_counter()
+    began = clock()
     work()
-    return time.perf_counter() - began
+    return clock() - began
 
 
 @contextlib.contextmanager
@@ -106,7 +138,7 @@ def time_recompiles(module: torch.nn.Module, tool: Tool) -> float:
     compiled = torch.compile(module, backend="eager", dynamic=False)
     with tool():
         compiled(torch.ones(2, 4))
-        return timed(partial(recompile, compiled))
+        return timed(partial(recompile, compiled), time.process_time)
 
 
 def with_breaks(folder: Path) -> Callable[..., Any]:
@@ -119,8 +151,9 @@ def with_breaks(folder: Path) -> Callable[..., Any]:
 
 def time_breaks(broken: Callable[..., Any], tool: Tool) -> float:
     torch.compiler.reset()
+    compiled = torch.compile(broken, backend="eager")
     with tool():
-        return timed(lambda: torch.compile(broken, backend="eager")(torch.ones(4)))
+        return timed(partial(compiled, torch.ones(4)), time.process_time)
 
 
 def time_past_limit(with_compiles: bool, tool: Tool) -> float:
@@ -169,12 +202,12 @@ def main() -> None:
             (
                 "Recompiles of a module with 300 submodules",
                 "1.10",
-                lambda: ratio(partial(time_recompiles, wide_module()), 7),
+                lambda: ratio_on_one_core(partial(time_recompiles, wide_module()), 7),
             ),
             (
                 "Compile of a function with 100 breaks",
                 "1.10",
-                lambda: ratio(partial(time_breaks, with_breaks(folder)), 5),
+                lambda: ratio_on_one_core(partial(time_breaks, with_breaks(folder)), 5),
             ),
             (
                 "2,000 calls, half of them eager past the limit",
