@@ -11,9 +11,6 @@ from typing import Any
 import torch
 
 from inspector.observe.functions import closure_of
-from inspector.observe.upstream import Private
-
-_innermost_backend = Private("torch._dynamo.eval_frame", "innermost_backend")
 
 _OPERATORS = re.compile(r"torch[/\\](_higher_order_ops[/\\]|nn[/\\]attention[/\\]flex_attention)")
 
@@ -146,6 +143,13 @@ def bind(
     bound = inspect.signature(bare).bind(*args, **kwargs)
     bound.apply_defaults()
     return closure_of(function) | dict(bound.arguments)
+
+
+def _innermost_backend(backend: Any) -> Any:
+    # Torch has its own function for this only from 2.11 on.
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    return backend
 
 
 def backend_of(callback: object) -> object:
