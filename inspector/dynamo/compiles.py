@@ -90,6 +90,8 @@ class Compiles:
         known = self._assembler.compiles.get(event.compile_id)
         if known is None and event.name not in (*OPENERS, PHASE):
             return
+        if known and event.name == "compilation_metrics":
+            known.allows_breaks = frames.allows_breaks()
         compile_ = self._assembler.take(event) or known
         if compile_ is None or event.name == PHASE:
             return
@@ -389,6 +391,7 @@ def _snapshot_guards(captured: Captured) -> None:
     """Notes what causes need and guards forget: old values, and where each was read."""
     guards, frame = frames.logged_guards(), frames.frame_being_compiled()
     assert frame is not None
+    captured.guard_tree = entries.with_settings(captured.guard_tree, guards.helpers)
     scope = Scope(frame.locals, frame.globals, guards.helpers)
     captured.terms = sizes.term_values("\n".join(sizes.conditions_in(captured.guard_tree)), scope)
     for source in re.findall(r"DictGuardManager: source=(.*?), (?:acc|type=)", captured.guard_tree):

@@ -1,5 +1,7 @@
 """Everything that a recording knows."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from inspector.model.calls import CallLog, Outcome
@@ -8,6 +10,12 @@ from inspector.model.fixes import Repair
 from inspector.model.problems import Hazard, Skip
 from inspector.model.profiles import Profile, Samples
 from inspector.model.records import Break, Finding, Limit
+
+
+def torch_is_before(environment: Mapping[str, str], release: tuple[int, int]) -> bool:
+    """For facts about a recorded torch, which cannot be probed. The oldest logs name no version."""
+    found = re.match(r"(\d{1,9})\.(\d{1,9})", environment.get("torch", ""))
+    return found is None or (int(found[1]), int(found[2])) < release
 
 
 @dataclass(eq=False)

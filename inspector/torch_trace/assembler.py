@@ -8,7 +8,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from inspector.model import (
@@ -22,6 +22,7 @@ from inspector.model import (
     Sizes,
     Span,
 )
+from inspector.model.journal import torch_is_before
 from inspector.observe import sources
 from inspector.observe.privacy import redact, shorten
 from inspector.torch_trace import tuning
@@ -83,6 +84,8 @@ class Compile:
     unsupported: bool = False
     #: True if dynamo then ran the frame eagerly, so that the failure never reached the user.
     gave_up: bool = False
+    #: True if a graph break is known to be no error here. Only a live compile can tell.
+    allows_breaks: bool = False
     wants_cudagraphs: bool = False
     options: Options = ()
     #: The collectives of the latest text of each pass, `forward` and `backward`.
@@ -290,6 +293,8 @@ class Assembler:
             if total and total - tries < limit - entries:
                 entries, limit, compilation.limit_kind = tries, total, LimitKind.ACCUMULATED
             compilation.entries, compilation.limit = entries, limit
+        if torch_is_before(self.environment, (2, 11)):
+            _note_untold_skip(compile_, metrics)
 
     def _failed(self, compile_: Compile, kind: str, reason: str, metrics: dict[str, Any]) -> None:
         message = "\n".join(reason.split("\n")[:12])
@@ -308,6 +313,7 @@ class Assembler:
             text = f"Graph break in user code at {file}:{line}\nGraph Break Reason: {reason}"
             text += "\nUser code traceback:".join(["", *trace.split("\nfrom user code:")[1:2]])
             compile_.breaks.append(parse_break(text, compile_.outside))
+            compile_.gave_up = compile_.allows_breaks
 
     def _backward_metrics(self, compile_: Compile, event: Event) -> None:
         _note_cudagraph_skip(compile_, event.data)
@@ -343,6 +349,15 @@ def _note_cudagraph_skip(compile_: Compile, metrics: dict[str, Any]) -> None:
     elif compile_.wants_cudagraphs and compilation.device == "cpu":
         # Torch gives no reason where there is no GPU work at all.
         compilation._add_cudagraph_skip(CudagraphSkip(CudagraphSkipKind.NO_GPU))
+
+
+def _note_untold_skip(compile_: Compile, metrics: dict[str, Any]) -> None:
+    """An older torch does not say that it gives up on a frame, but then builds no guards for it."""
+    is_empty = metrics.get("guard_count") is None and not metrics.get("fail_type")
+    is_told = any(site.skipped for site, _ in compile_.breaks)
+    if compile_.breaks and (is_empty or compile_.gave_up) and not is_told:
+        site, stack = compile_.breaks[-1]
+        compile_.breaks.append((replace(site, skipped="the function"), stack))
 
 
 def _begins_another(event: Event, known: Compile) -> bool:

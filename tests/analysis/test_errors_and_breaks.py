@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import re
 import warnings
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 
 import inspector
 from inspector.analysis.findings import findings
-from inspector.model import Compilation, Journal, Skip, SkipKind
+from inspector.model import Break, BreakKind, Compilation, Journal, Skip, SkipKind
 
 
 def record_calls(fn, *calls, **options):
@@ -86,13 +87,17 @@ def library(request, tmp_path, monkeypatch):
     folder = tmp_path / request.param
     folder.mkdir()
     (folder / f"{name}.py").write_text(
-        "import warnings\n"
+        "import logging, warnings\n"
+        "log = logging.getLogger(__name__)\n"
         "class Block:\n"
         "    def loud(self, x):\n"
         "        print('called')\n"
         "        return x + 1\n"
         "    def wary(self, x):\n"
         "        warnings.warn('old')\n"
+        "        return x + 1\n"
+        "    def logs(self, x):\n"
+        "        log.info('called')\n"
         "        return x + 1\n"
         "    def peek(self, x):\n"
         "        return x * 2 if x.sum() > 0 else x\n"
@@ -116,7 +121,7 @@ def test_a_librarys_break_stands_at_the_users_line_and_asks_no_edit_of_it(librar
 
 
 @pytest.mark.filterwarnings("ignore:old")
-@pytest.mark.parametrize("method", ["loud", "wary"])
+@pytest.mark.parametrize("method", ["loud", "wary", "logs"])
 def test_a_librarys_message_is_silenced_from_outside(library, method):
     layer = getattr(library.Block(), method)
 
@@ -125,10 +130,40 @@ def test_a_librarys_message_is_silenced_from_outside(library, method):
 
     (finding,) = record_calls(model, (torch.ones(2),)).findings
     torch._dynamo.reset()
-    with torch._dynamo.config.patch(ignore_logging_functions=set()):
+    with torch._dynamo.config.patch({re.search(r"config\.(\w+)", finding.fix)[1]: set()}):
         exec(finding.fix.split("`")[1], {"torch": torch, "logging": logging, "warnings": warnings})
         after = record_calls(model, (torch.ones(2),))
     assert (len(after.compilations), after.breaks) == (1, [])
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize(
+    ("version", "logger", "option"),
+    [
+        ("2.9.1", "logging.Logger.info", "ignore_logger_methods"),
+        ("2.10.0+cu128", "print", "reorderable_logging_functions"),
+        ("2.11.0", "print", "ignore_logging_functions"),
+        ("3.0.0", "logging.Logger.info", "ignore_logging_functions"),
+    ],
+)
+def test_advice_names_an_option_that_the_recorded_torch_has(version, logger, option):
+    site = Break(BreakKind.SIDE_EFFECT, "a message", library="layers", logger=logger)
+    (finding,) = findings(Journal(breaks=[site], environment={"torch": version}))
+    assert f"`torch._dynamo.config.{option}.add({logger})`" in finding.fix
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_break_that_cannot_be_resumed_is_an_error_only_where_none_is_allowed(fullgraph):
+    def guarded(x):
+        try:
+            print(end="")
+        finally:
+            x = x + 1
+        return x
+
+    (finding,) = record_calls(guarded, (torch.ones(2),), fullgraph=fullgraph).findings
+    assert finding.kind == ("error" if fullgraph else "uncompiled")
+    assert finding.location.code == 'print(end="")'
 
 
 def test_a_break_keeps_its_whole_reason_and_names_what_was_not_traced():

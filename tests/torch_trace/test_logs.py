@@ -5,6 +5,7 @@ import random
 import re
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 
@@ -41,7 +42,10 @@ def check_job(recording):
     ]
     assert causes[2] == {("shape", "signal", "3", "5"), ("dtype", "signal", "float32", "float64")}
     assert causes[4] == {("value", "größe", "'a'", "'ä'"), ("value", "SHIFT", "1", "2")}
-    assert causes[5] == {("grad_mode", "grad mode", "on", "off")}
+    # Torch 2.10 logs which setting changed, but not its values.
+    is_untold = recording._journal.environment["torch"].startswith("2.10.")
+    values = ("its earlier setting", "another") if is_untold else ("on", "off")
+    assert causes[5] == {("grad_mode", "grad mode", *values)}
     assert [cause[:3] for cause in causes[6]] == [("value", "größe", "'ä'")]
     assert [(site.kind, site.location.code, site.skipped) for site in recording.breaks] == [
         ("data_branch", "if wave.sum() > 0:", ""),
@@ -60,7 +64,7 @@ def check_job(recording):
 
 
 @portable
-@pytest.mark.parametrize("version", ["2.11", "2.13", "2.16"])
+@pytest.mark.parametrize("version", ["2.10", "2.11", "2.13", "2.16"])
 def test_logs_of_each_torch_version(data, version):
     recording = inspector.load(data / f"torch-{version}.log.gz")
     check_job(recording)
@@ -84,6 +88,31 @@ def test_a_log_of_the_installed_torch(tmp_path, data):
     check_job(recording)
     assert recording.breaks[0].location.file == str(script)
     assert recording.calls[2].causes[0].location.file == str(script)
+
+
+IN_A_TRY_BLOCK = """
+import contextlib, sys, torch
+
+def guarded(x):
+    try:
+        print(end="")
+    finally:
+        x = x + 1
+    return x
+
+with contextlib.suppress(Exception):
+    torch.compile(guarded, backend="eager", fullgraph=sys.argv[1] == "True")(torch.ones(2))
+"""
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_log_says_that_no_break_is_allowed_only_if_that_is_so(tmp_path, fullgraph):
+    (script := tmp_path / "job.py").write_text(IN_A_TRY_BLOCK)
+    (finding,) = logged(tmp_path, script, str(fullgraph)).findings
+    certain = "allows no graph break" if fullgraph else "is NOT compiled"
+    assert (
+        certain if metadata.version("torch") >= "2.11" else "does not say which"
+    ) in finding.message
 
 
 CHANGES = """

@@ -48,7 +48,7 @@ def findings(journal: Journal, groups: list[Group], told: list[Break]) -> Iterat
 
 
 def _finding(journal: Journal, site: Break, caused: Group | None) -> Finding:
-    remedy = BreakRemedy.of(site, journal.is_generated(site.function))
+    remedy = BreakRemedy.of(site, journal, journal.is_generated(site.function))
     fix, seconds, shown = str(remedy), 0.0, journal.compilation_at(site)
     if site.skipped:
         kind, seconds = "uncompiled", journal.eager_seconds(site.function)

@@ -7,6 +7,7 @@ from inspector.analysis.findings.breaks import describe
 from inspector.analysis.remedies.base import NoKnownFix, Remedy, listed
 from inspector.analysis.remedies.breaks import BreakRemedy
 from inspector.model import Break, Compilation, Failure, FailureKind, Finding, Journal, Location
+from inspector.model.journal import torch_is_before
 from inspector.observe.privacy import shorten
 
 
@@ -57,7 +58,13 @@ def _failed_compiles(journal: Journal) -> Iterator[Finding]:
             continue
         if (site := fatal_break(journal, each)) is not None:
             words = f"allows no graph break, but has one{describe(site)}"
-            remedy: Remedy = BreakRemedy.of(site, each.generated)
+            if journal.origin == "log" and torch_is_before(journal.environment, (2, 11)):
+                words = (
+                    f"was not compiled, because of a graph break{describe(site)}. That is an error "
+                    "under `fullgraph=True`, and otherwise the function runs eagerly; a log of "
+                    "this torch does not say which"
+                )
+            remedy: Remedy = BreakRemedy.of(site, journal, each.generated)
         elif _was_given_up(journal, each):
             continue
         else:

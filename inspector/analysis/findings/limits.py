@@ -48,7 +48,8 @@ def _reached(journal: Journal, limit: Limit, groups: list[Group]) -> Finding:
         f"{changes or 'its guards kept failing'}. Calls that miss now run eagerly."
     )
     last = own[-1] if own else Compilation("", function)
-    remedies = [r for r in _remedies(histories, last, groups) if not isinstance(r, NoKnownFix)]
+    found = _remedies(journal, histories, last, groups)
+    remedies = [each for each in found if not isinstance(each, NoKnownFix)]
     wanted = not remedies or any(each.accepts for each in remedies)
     if limit.raised_to:
         message += f" The limit is now {limit.raised_to}, but it stays eager until a reset."
@@ -76,10 +77,12 @@ def _subjects(function: str, groups: list[Group]) -> tuple[str, ...]:
     return tuple(group.subject for group in own)
 
 
-def _remedies(histories: list[list[Cause]], last: Compilation, groups: list[Group]) -> list[Remedy]:
+def _remedies(
+    journal: Journal, histories: list[list[Cause]], last: Compilation, groups: list[Group]
+) -> list[Remedy]:
     for group in (each for each in groups if last in each.compilations):
         if group.site:
-            return [BreakRemedy.of(group.site, last.generated)]
+            return [BreakRemedy.of(group.site, journal, last.generated)]
         if group.instances:
             return [remedy_of(group)]
     return [remedy_for(Change(each, last)) for each in histories]

@@ -3,8 +3,18 @@
 from typing import ClassVar
 
 from inspector.analysis.remedies.base import NoKnownFix, Remedy
-from inspector.model import Break, BreakKind
+from inspector.model import Break, BreakKind, Journal
+from inspector.model.journal import torch_is_before
 from inspector.torch_trace.parsers.guards import is_branch
+
+_PUTS_OFF = "reorderable_logging_functions"
+
+
+def logging_option(site: Break, journal: Journal) -> str:
+    """The set in dynamo's config that keeps `site.logger` from breaking the graph."""
+    if not torch_is_before(journal.environment, (2, 11)):
+        return "ignore_logging_functions"
+    return "ignore_logger_methods" if site.logger.startswith("logging.") else _PUTS_OFF
 
 
 class BreakRemedy(Remedy):
@@ -14,6 +24,7 @@ class BreakRemedy(Remedy):
     """
 
     site: Break
+    logging_option: str = ""
     _kind: ClassVar[BreakKind | None]
     _known: ClassVar[list[type["BreakRemedy"]]] = []
 
@@ -27,13 +38,13 @@ class BreakRemedy(Remedy):
         return True
 
     @classmethod
-    def of(cls, site: Break, generated: bool) -> Remedy:
+    def of(cls, site: Break, journal: Journal, generated: bool) -> Remedy:
         if generated:
             return AvoidPyTensorOp(site.location)
         for each in cls._known:
             fits = each._kind is None or (each._kind == site.kind and not site.library)
             if fits and each.applies(site):
-                return each(site.location, site)
+                return each(site.location, site, logging_option(site, journal))
         return NoKnownFix(None, f" that leaves `{site.library}` as it is")
 
     @property
@@ -87,9 +98,18 @@ class LogOutside(BreakRemedy, kind=BreakKind.SIDE_EFFECT):
 class IgnoreLogging(BreakRemedy):
     wording = (
         "Before the first call, run "
-        "`torch._dynamo.config.ignore_logging_functions.add({self.site.logger})`. Compiled code "
-        "then leaves such messages out."
+        "`torch._dynamo.config.{logging_option}.add({self.site.logger})`. Compiled code "
+        "then {self.effect}."
     )
+
+    @property
+    def effect(self) -> str:
+        is_kept = self.logging_option == _PUTS_OFF
+        return (
+            "puts such messages off until its graph has run"
+            if is_kept
+            else "leaves such messages out"
+        )
 
     @staticmethod
     def applies(site: Break) -> bool:

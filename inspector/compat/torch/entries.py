@@ -24,6 +24,7 @@ _resumed = Private(
 
 #: How the globals begin that dynamo adds for a graph, and for the code after a graph break.
 GRAPH, RESUME = "__compiled_fn", "__resume_at"
+_SETTINGS = "___check_global_state"
 _MACHINERY = ("torch._dynamo", "torch._functorch", "torch._inductor", "torch._compile")
 # Most of what torch's objects hold is of these types, and leads nowhere.
 _LEAVES = (type(None), bool, int, float, str, dict, set)
@@ -58,7 +59,7 @@ class Entry:
         return self._guards.closure_vars
 
     def guard_tree(self) -> str:
-        return str(self._guards)
+        return with_settings(str(self._guards), self.helpers)
 
     def checks(self, sizes: Mapping[str, object]) -> list[Check]:
         """Parents come before their children, and conditions on several values last.
@@ -66,6 +67,11 @@ class Entry:
         `sizes` holds `len(source)` of dicts, where the compile was seen.
         """
         checks = list(_walk(self._guards.root, "", sizes))
+        for at, (guard, test) in enumerate(checks):
+            if guard.kind == "GLOBAL_STATE":
+                code = with_settings(guard.code, self.helpers)
+                checks[at] = Check(guard._replace(code=code), test)
+                break
         for leaf in self._guards.root.get_epilogue_lambda_guards():
             checks += [Check(raw_guard("LAMBDA_GUARD", "", p)) for p in leaf.verbose_code_parts()]
         return checks
@@ -102,6 +108,15 @@ class Entry:
         return next(
             (each for each in held if isinstance(each, torch.fx.GraphModule)), None
         ), outputs
+
+
+def with_settings(guards: str, helpers: Mapping[str, Any] | None) -> str:
+    """Torch 2.10 prints the guard on the settings without their values, which later ones add."""
+    before, call, after = guards.partition(f"{_SETTINGS}()")
+    state = getattr((helpers or {}).get(_SETTINGS), "__self__", None)
+    if not call or state is None or after.startswith(" against "):
+        return guards
+    return f"{before}{call} against {state.__getstate__()}{after}"
 
 
 def cache_entries(code: CodeType) -> list[Entry]:

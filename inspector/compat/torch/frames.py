@@ -119,6 +119,13 @@ def frame_being_compiled() -> Frame | None:
     return Frame(code, dict(values), namespace, callables.backend_of(compiler), caller)
 
 
+def allows_breaks() -> bool:
+    """Whether the compile now ending may run its frame eagerly, if it failed on a graph break."""
+    variables = getattr(_compiling(), "f_locals", {})
+    fullgraph, traced = variables.get("one_graph", True), variables.get("tracer_output")
+    return not (fullgraph or getattr(traced, "error_on_graph_break", False))
+
+
 def own_limit() -> int | None:
     """The option `recompile_limit` of the compile that is running, where torch has it."""
     converters = (each for each in frames(_compiling()) if each.f_code.co_name == "__call__")

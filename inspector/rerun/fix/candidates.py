@@ -7,6 +7,7 @@ from inspector.analysis.findings.recompiles import remedy_of
 from inspector.analysis.findings.roots import Group, by_root
 from inspector.analysis.remedies import objects, scalars, sizes, tensors
 from inspector.analysis.remedies.base import Change, Remedy
+from inspector.analysis.remedies.breaks import logging_option
 from inspector.model import Break, BreakKind, CauseKind, Journal, Path, Role, Root, Use
 from inspector.rerun.fix.edits import branches, numbers, printing, reads, selections
 from inspector.rerun.fix.edits.arguments import CallSite, MarkSizes, WrapArguments
@@ -47,7 +48,7 @@ def candidates(journal: Journal, sites: Mapping[str, Sites], gradients: bool) ->
 
     for site in journal.breaks:
         if not site.internal:
-            add(_for_break(site, gradients), site.subject, site.function)
+            add(_for_break(site, journal, gradients), site.subject, site.function)
     # An unbacked size covers every value, and so spares the other edits for that size.
     groups = sorted(by_root(journal), key=lambda each: each.history[0].use != Use.ZERO_OR_ONE)
     for group in groups:
@@ -62,7 +63,7 @@ def _called(journal: Journal, group: Group) -> str:
     return next((c.function for c in calls if group.compilations[0] in c.compilations), "")
 
 
-def _for_break(site: Break, gradients: bool) -> Iterator[Option]:
+def _for_break(site: Break, journal: Journal, gradients: bool) -> Iterator[Option]:
     at = None if site.library else site.origin
     if site.logger == "print":
         yield Configure((printing.DEFER.format("print"),)), False
@@ -81,7 +82,7 @@ def _for_break(site: Break, gradients: bool) -> Iterator[Option]:
         yield Configure((f"{_CONFIG}.{site.option} = True",)), True
     # A library's message that is never shown can go. The user's own may be wanted another day.
     if "." in site.logger and not at:
-        ignore = f"{_CONFIG}.ignore_logging_functions.add({site.logger})"
+        ignore = f"{_CONFIG}.{logging_option(site, journal)}.add({site.logger})"
         yield Configure((f"import {site.logger.partition('.')[0]}", ignore)), True
 
 

@@ -89,7 +89,7 @@ def parse_break(payload: str, callers: Stack = ()) -> tuple[Break, list[tuple[st
         skips_rest="skipping the rest" in payload,
         id=_first(r"/gb/(gb\d{4})\.html", head).upper(),
         operand=_operand(context),
-        option=_first(r"(?:Hint:|Set) .*?torch\._dynamo\.(?:config\.)?(\w+) ?= ?True", text),
+        option=_option(title, text),
         logger=_logger(evidence),
         raised=_first(r"^raised exception (?:ExceptionVariable\(<class ')?([\w.]+)", context),
     )
@@ -149,6 +149,13 @@ def _operand(context: str) -> str:
         return "numpy"
     given = context.partition("call_function args:")[2]
     return _first(r"UserDefined\w*Variable\((?:<class '(?:.*?\.)?)?(\w+)", given)
+
+
+def _option(title: str, text: str) -> str:
+    # Before 2.11, torch has this option but gives no hint of it.
+    if "RNN, GRU" in title:
+        return "allow_rnn"
+    return _first(r"(?:Hint:|Set) .*?torch\._dynamo\.(?:config\.)?(\w+) ?= ?True", text)
 
 
 def _logger(evidence: str) -> str:
