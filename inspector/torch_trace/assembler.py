@@ -301,10 +301,11 @@ class Assembler:
         compile_.compilation.error = shorten(redact(f"{kind}: {message}"), 2000)
         compile_.compilation.interrupted = kind == "KeyboardInterrupt"
         aliases, trace, compile_.trace = compile_.artifacts.aliases, compile_.trace, ""
-        compile_.compilation.failure = parse_failure(kind, reason, trace, compile_.hints, aliases)
+        failure = parse_failure(kind, reason, trace, compile_.hints, aliases)
         compile_.unsupported = kind.endswith(("Unsupported", "SkipFrame"))
         compile_.gave_up = compile_.unsupported and bool(compile_.breaks)
-        if kind == "Unsupported" and not compile_.breaks and "Explanation:" in reason:
+        is_break = "Explanation:" in reason or torch_is_before(self.environment, (2, 11))
+        if kind == "Unsupported" and not compile_.breaks and is_break:
             # Under `fullgraph=True` a break is raised instead of logged.
             file, line = (
                 metrics.get("fail_user_frame_filename"),
@@ -314,6 +315,8 @@ class Assembler:
             text += "\nUser code traceback:".join(["", *trace.split("\nfrom user code:")[1:2]])
             compile_.breaks.append(parse_break(text, compile_.outside))
             compile_.gave_up = compile_.allows_breaks
+            failure = replace(failure, location=failure.location or compile_.breaks[0][0].location)
+        compile_.compilation.failure = failure
 
     def _backward_metrics(self, compile_: Compile, event: Event) -> None:
         _note_cudagraph_skip(compile_, event.data)

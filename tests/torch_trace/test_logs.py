@@ -1,5 +1,6 @@
 import codecs
 import gzip
+import json
 import os
 import random
 import re
@@ -341,6 +342,28 @@ def test_a_log_that_gives_no_reasons(data):
     assert [call.outcome for call in gate] == ["compile", "recompile"]
     assert {"dtype", "shape"} <= {cause.kind for cause in gate[1].causes}
     assert (rec.breaks[0].function, rec.breaks[0].location.line) == ("gate", 22)
+
+
+@portable
+@pytest.mark.parametrize("version", [{}, {"pytorch_version": "2.6.0"}])
+@pytest.mark.parametrize("has_line", [False, True])
+def test_each_break_that_an_old_torch_failed_on_has_its_own_reason(tmp_path, version, has_line):
+    reasons = {"loud": "builtin: print [] True", "recurrent": "No tracing of RNN, GRU, LSTMs"}
+    with open(tmp_path / "job.log", "w") as log:
+        for frame, (name, reason) in enumerate(reasons.items()):
+            code = {"co_name": name, "co_filename": "job.py", "co_firstlineno": 1}
+            failure = {"fail_type": "Unsupported", "fail_reason": reason}
+            if has_line:
+                failure |= {
+                    "fail_user_frame_filename": "job.py",
+                    "fail_user_frame_lineno": frame + 2,
+                }
+            ids = {"frame_id": frame, "frame_compile_id": 0, "attempt": 0}
+            record = json.dumps({"compilation_metrics": code | failure | version} | ids)
+            print("V0101 10:00:00.000000 1 torch/_dynamo/utils.py:1]", record, file=log)
+    found = {f.message.split("`")[1]: f for f in inspector.load(tmp_path / "job.log").findings}
+    assert "printing" in found["loud"].fix and "allow_rnn" in found["recurrent"].fix
+    assert all("does not say which" in each.message for each in found.values())
 
 
 def test_ids_that_are_null_are_no_damage(log_bytes, tmp_path):

@@ -44,9 +44,9 @@ def fatal_break(journal: Journal, compilation: Compilation) -> Break | None:
     failure = compilation.failure
     if failure is None or failure.kind != FailureKind.BREAK:
         return None
-    return next(
-        (s for s in journal.breaks if s.location == failure.location and not s.skipped), None
-    )
+    there = (s for s in journal.breaks if s.location == failure.location and not s.skipped)
+    # The oldest logs give no line, and then only the function tells two breaks apart.
+    return next((s for s in there if s.location or s.function == compilation.function), None)
 
 
 def _failed_compiles(journal: Journal) -> Iterator[Finding]:
