@@ -87,6 +87,8 @@ def _text(value: Value) -> str:
     match value:
         case _Constant(CodeType() as code):
             return _name(code.co_name)
+        case _Constant(slice(start=start, stop=stop, step=None)):
+            return _text(slice(_Constant(start), _Constant(stop)))
         case _Constant(constant):
             return describe(constant)
         case list():
@@ -188,7 +190,7 @@ def _step(instruction: dis.Instruction, state: _State) -> list[str]:
     elif op.startswith(("STORE_", "DELETE_")):
         return _store(op, argument, state)
     elif op in ("CALL", "CALL_KW", "CALL_FUNCTION_EX"):
-        return _call(op, instruction.arg or 0, state)
+        return _call(op, instruction.arg, state)
     elif op == "COPY":
         stack.append(stack[-argument])
     elif op == "SWAP":
@@ -225,6 +227,8 @@ def _load(instruction: dis.Instruction, state: _State) -> None:
         is_marker = argument == "_is_profiler_enabled"
         attribute = f"{owner}.{argument}".removeprefix("builtins.")
         stack.append(_Constant(False) if is_marker else attribute)
+    elif op == "LOAD_SPECIAL":
+        stack += [f"{_text(stack.pop())}.{instruction.argrepr}", None]
     elif op == "IMPORT_NAME":
         stack[-2:] = [argument]
     elif op.startswith(("LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CLOSURE")):
@@ -264,16 +268,17 @@ def _store(op: str, name: Any, state: _State) -> list[str]:
     return [f"{_name(name)} = {_text(value)}"]
 
 
-def _call(op: str, count: int, state: _State) -> list[str]:
+def _call(op: str, count: int | None, state: _State) -> list[str]:
     if op == "CALL_FUNCTION_EX":
-        named = state.stack.pop() if count & 1 else {}
+        # From Python 3.14 on it has no flag, and the marker stands in for absent keywords.
+        named = (state.stack.pop() if count is None or count & 1 else None) or {}
         named = named if isinstance(named, dict) else {"**": named}
         arguments = _items(state.stack.pop())
         for key, value in named.items():
             arguments.append(f"{key.value}={_text(value)}" if key != "**" else f"**{_text(value)}")
     else:
         keywords = state.stack.pop().value if op == "CALL_KW" else state.keywords
-        arguments, state.keywords = state.pop(count), ()
+        arguments, state.keywords = state.pop(count or 0), ()
         for back, keyword in enumerate(reversed(keywords), 1):
             arguments[-back] = f"{keyword}={_text(arguments[-back])}"
     function, *own = (each for each in state.pop(2) if each is not None)
@@ -318,6 +323,8 @@ def _computed(instruction: dis.Instruction, state: _State) -> Value:
             flat = state.pop(2 * count)
             return dict(zip(flat[::2], flat[1::2], strict=True))
         case "BINARY_SUBSCR":
+            return _subscript(*state.pop(2))
+        case "BINARY_OP" if instruction.argrepr == "[]":
             return _subscript(*state.pop(2))
         case "BINARY_SLICE":
             owner, *bounds = state.pop(3)
