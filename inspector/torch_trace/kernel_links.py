@@ -109,7 +109,12 @@ class _Flow:
         for node in self.nodes.values():
             self.by_op[op_name(node.op).strip("_")].append(node)
         self.writer = {buffer: launch for launch in self.launches for buffer in launch.writes}
-        #: The node that each buffer is known to hold.
+        #: By input, the operations that write it. It holds another of them after each launch.
+        self.updates: dict[str, set[str]] = {}
+        #: Copies into an input of what was already written there, which no kernel makes.
+        self.idle: set[str] = set()
+        self._find_updates()
+        #: The node that each other buffer is known to hold.
         self.holds: dict[str, str] = {}
         self.external: dict[str, str] = {}
         for launch in self.launches:
@@ -129,10 +134,23 @@ class _Flow:
             name = node.inputs[0]
         return name
 
+    def _find_updates(self) -> None:
+        storage = {name: name for name, node in self.nodes.items() if node.kind == NodeKind.INPUT}
+        last: dict[str, str] = {}
+        for node in self.nodes.values():
+            if not op_name(node.op).endswith("_"):
+                continue
+            operands = self._tensor_inputs(node)
+            if operands and (written := storage.get(self._base(operands[0]))):
+                storage[node.name] = written
+                is_idle = op_name(node.op) == "copy_" and node.inputs[1:] == (last.get(written),)
+                (self.idle if is_idle else self.updates.setdefault(written, set())).add(node.name)
+                last[written] = node.name
+
     def _pin(self, buffers: Iterable[str], names: Iterable[str]) -> None:
         for buffer, name in zip(buffers, names, strict=False):
             launch = self.writer.get(buffer)
-            if launch and not launch.external and name in self.nodes:
+            if launch and not launch.external and name in self.nodes and buffer not in self.updates:
                 self.holds.setdefault(buffer, name)
 
     def _tensor_inputs(self, node: Node) -> list[str]:
@@ -163,17 +181,22 @@ class _Flow:
 
     def members(self) -> dict[str, set[str]]:
         found = {kernel: {name} for kernel, name in self.external.items()}
-        claimed: set[str] = set()
+        claimed = set(self.idle)
         pinned = {self._base(name) for name in self.holds.values()}
         for launch in self.launches:
             if launch.external:
+                claimed |= found.get(launch.node.name, set())
                 continue
             stored = self._readable(launch, found)
+            for name in self.updates.keys() & {*launch.reads, *launch.writes}:
+                stored |= {name} | self.updates[name] & claimed
             held = {self.holds[each] for each in launch.writes if each in self.holds}
             targets = set(map(self._base, held))
             stored -= held | targets
-            if any(each not in self.holds for each in launch.writes):
-                targets |= self._computable(stored) - claimed - pinned
+            unknown = [each for each in launch.writes if each not in self.holds]
+            computable = self._computable(stored) - claimed if unknown else set()
+            for buffer in unknown:
+                targets |= computable & self.updates.get(buffer, set()) or computable - pinned
             found[launch.node.name] = self._ancestors(targets, stored)
             claimed |= found[launch.node.name]
         return found

@@ -214,6 +214,35 @@ def test_work_done_in_place_belongs_to_the_launch_that_does_it(accumulated, cach
     assert sum("scatter_add" in each for each in fused) == 1
 
 
+def _store(cache, at, row):
+    cache[at] = row * 2
+
+
+def _store_twice(cache, at, row):
+    cache[at] = row * 2
+    product = cache @ row.T
+    cache[at + 1] = product.sum().sin()
+
+
+def _fill(cache, at, row):
+    cache.copy_(row.cos())
+    return row + 1
+
+
+@pytest.mark.parametrize("fn", [_store, _store_twice, _fill])
+def test_a_write_into_an_input_has_its_kernel_on_a_warm_cache_too(fn, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    fused = {}
+    for _ in range(2):
+        torch._dynamo.reset()
+        clear_caches()
+        with inspector.record() as rec:
+            torch.compile(fn)(torch.zeros(64, 16), torch.tensor([3]), torch.ones(1, 16))
+        (compilation,) = rec.compilations
+        fused[compilation.disk_cache] = [n.fused for n in compilation.stages["kernels"].nodes]
+    assert fused["hit"] == fused["miss"]
+
+
 @pytest.mark.parametrize("cache", ["miss", "hit"])
 def test_constants_and_random_numbers_that_inductor_makes_anew_keep_their_lines(accumulated, cache):
     nodes = [node for node in accumulated[cache].stages["inductor"].nodes if node.kind == "op"]
