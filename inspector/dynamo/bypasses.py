@@ -28,47 +28,52 @@ class _Thread(threading.local):
 
 
 class Bypasses:
+    """Watches the modules inside compiled wrappers, in the gaps between compiled calls."""
+
     def __init__(self) -> None:
         self._watcher = modules.Watcher(self._run)
-        self._is_open = False
+        #: The one thread that makes compiled calls, and so knows when none is under way.
+        self._caller: int | None = None
         self._thread = _Thread()
         #: The modules inside compiled wrappers.
-        self._originals: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._originals: set[weakref.ref[Any]] = set()
         #: The methods that each has handed out through its wrapper, with how often.
         self._methods: weakref.WeakKeyDictionary[Any, Counter[Any]] = weakref.WeakKeyDictionary()
-        #: Modules that dynamo must not see watched. They are watched until the next compiled call.
-        self._layers: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def install(self, patches: Patches) -> None:
-        patches.callback(self._close)
+        patches.callback(self.stop)
         modules.on_attribute(patches, self._handed_on)
-        self._is_open = True
+        self._caller = threading.get_ident()
 
     def watch(self, module: Any) -> None:
-        if self._is_open and module not in self._originals:
-            self._originals.add(module)
-            if modules.is_called_plainly(module):
-                self._watcher.attach(module)
+        """It is watched from the next `resume` on."""
+        if self._caller is not None:
+            self._originals.add(weakref.ref(module, self._originals.discard))
 
-    def release_layers(self) -> None:
-        if Bypasses not in hub.slow_path:
-            return
-        hub.ask_for_slow_path(Bypasses, False)
-        for layer in list(self._layers):
-            if not (layer in self._originals and modules.is_called_plainly(layer)):
-                self._watcher.detach(layer)
-        self._layers.clear()
+    def resume(self) -> None:
+        """For the end of a compiled call. The start of the next must `detach_watchers`."""
+        if self._originals or Bypasses in hub.slow_path:
+            self._attach(list(self._originals))
 
-    def _close(self) -> None:
-        self._is_open = False
-        for module in [*self._originals, *self._layers]:
-            self._watcher.detach(module)
+    def stop(self) -> None:
+        with modules.lock:
+            self._caller = None
+            self._originals.clear()
+            modules.detach_watchers()
+            hub.ask_for_slow_path(Bypasses, False)
+
+    def _attach(self, references: list["weakref.ref[Any]"]) -> None:
+        with modules.lock:
+            if self._caller == threading.get_ident():
+                hub.ask_for_slow_path(Bypasses, bool(references))
+                self._watcher.attach(references)
 
     def _handed_on(self, wrapper: Any, module: Any, value: Any) -> None:
         with hub.contained(FEATURE):
-            if module is None or not self._is_open or not callables.is_compiled(wrapper):
+            if module is None or self._caller is None or not callables.is_compiled(wrapper):
                 return
             self.watch(module)
+            self.resume()
             if type(value) is MethodType and value.__self__ is module:
                 self._watch_layers(module, value)
 
@@ -77,12 +82,13 @@ class Bypasses:
         code = getattr(inspect.unwrap(method.__func__), "__code__", None)
         looks[code] += 1
         if looks[code] <= _LOOKS_AT_A_METHOD:
-            self._layers.update(each for each in module.modules() if self._watcher.attach(each))
-            hub.ask_for_slow_path(Bypasses, True)
+            self._attach(list(map(weakref.ref, module.modules())))
 
     def _run(self, module: Any, call: Callable[[], Any]) -> Any:
         skip = None
-        if not self._thread.timing and not torch.compiler.is_compiling():
+        if not (
+            self._thread.timing or torch.compiler.is_compiling() or callables.is_compiled(module)
+        ):
             with hub.contained(FEATURE):
                 skip = self._skip_of(module)
         if skip is None:
@@ -104,6 +110,6 @@ class Bypasses:
             method = running[-1]
             name = callables.display_name(methods[method.f_code])
             return Skip(SkipKind.METHOD, name, method.f_code.co_name, caller_at(method.f_back), 1)
-        if module in self._originals:
+        if weakref.ref(module) in self._originals:
             return Skip(SkipKind.ORIGINAL, callables.display_name(module), "", caller_at(here), 1)
         return None

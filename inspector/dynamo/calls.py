@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import torch
 
-from inspector.compat.torch import callables, cudagraphs, entries, frames, hits, private
+from inspector.compat.torch import callables, cudagraphs, entries, frames, hits, modules, private
 from inspector.dynamo import bypasses, skips
 from inspector.dynamo.bypasses import Bypasses
 from inspector.dynamo.compiles import Compiles, translate
@@ -97,7 +97,7 @@ class Calls:
         patches.replace(private.after_call, self._after_call)
         patches.replace(private.before_call, self._before_call)
         if frames.is_called_elsewhere():
-            self._report_to(self.sink)
+            self._expect_threads()
 
     def _cudagraph_skipped(self, message: str) -> None:
         if self.compiles.thread.running:
@@ -174,8 +174,12 @@ class Calls:
     def _thread(self) -> Thread | None:
         return getattr(self._local, "thread", None)
 
-    def _first_on_thread(self) -> Thread:
+    def _expect_threads(self) -> None:
         self._report_to(self.sink)
+        self.bypasses.stop()
+
+    def _first_on_thread(self) -> Thread:
+        self._expect_threads()
         thread = Thread(state := hub.local.state)
         # An earlier recording may have closed in the middle of this thread's call.
         state.wrapper = None
@@ -184,12 +188,12 @@ class Calls:
         return thread
 
     def _begin(self, thread: Thread, frame: FrameType) -> None:
+        modules.detach_watchers()
         state = thread.state
         is_nested = state.wrapper is not None and not self._recover(thread, frame)
         if is_nested or state.muted or not frames.is_wrapper(frame):
             return
         thread.misses = self.limits.foresee(frame) if self.limits.watched else None
-        self.bypasses.release_layers()
         for watcher in watchers:
             watcher.began(frame)
         thread.codes.clear()
@@ -229,6 +233,7 @@ class Calls:
             state.wrapper = thread.misses = None
             thread.follow(plan)
             plan.repeat(thread.codes, nanoseconds, (time_ns() - nanoseconds) // 1000)
+            self.bypasses.resume()
             return
         call = state.call or hub.OpenCall()
         try:
@@ -237,6 +242,7 @@ class Calls:
         finally:
             state.wrapper = thread.misses = None
             state.call = call if call.is_enclosing else None
+        self.bypasses.resume()
 
     def _complete(
         self, call: hub.OpenCall, thread: Thread, frame: FrameType, nanoseconds: int

@@ -7,7 +7,7 @@ from inspector.dynamo.calls import Calls
 from inspector.dynamo.capture import listen, skip_unread_records
 from inspector.dynamo.compiles import Compiles
 from inspector.observe import hub
-from inspector.observe.patches import Patches
+from inspector.observe.patches import ImportWatcher, Patches
 
 
 def install(patches: Patches) -> None:
@@ -15,6 +15,8 @@ def install(patches: Patches) -> None:
         journal.environment["torch"] = str(torch.__version__)
         with hub.contained("Noting the recompile limit"):
             journal.environment["recompile_limit"] = str(private.recompile_limit.get())
+    with hub.contained("Hiding our hook from dynamo"):
+        private.skip_with_callees(ImportWatcher.find_spec)
     compiles = Compiles()
     with hub.contained("Recording compiles and calls"):
         patches.enter_context(listen(compiles.receive))

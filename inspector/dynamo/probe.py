@@ -5,7 +5,7 @@ from types import CodeType, FunctionType
 
 import torch
 
-from inspector.compat.torch import callables, entries, private
+from inspector.compat.torch import callables, entries, modules, private
 from inspector.compat.torch.entries import Entry
 from inspector.compat.torch.frames import Frame
 from inspector.dynamo import limits
@@ -71,6 +71,7 @@ def forecast(
         raise InspectorError(f"{name} cannot take these arguments: {error}") from None
     if private.stance.get() == "force_eager":
         return unknown("the compiler's stance is force_eager", Outcome.EAGER)
+    modules.detach_watchers()
     module = callables.module_behind(callee)
     earlier = _usable(function.__code__, compiled)
     if not any(entries.has_graph(each.code) or each.resumes() for each in earlier):

@@ -41,7 +41,7 @@ class Patches(ExitStack):
         if module in sys.modules:
             action()
             return
-        watcher = _ImportWatcher(module, action)
+        watcher = ImportWatcher(module, action)
         self.callback(watcher.retire)
         sys.meta_path.insert(0, watcher)
 
@@ -59,7 +59,7 @@ def overlaid(namespace: dict[str, Any], values: Mapping[str, Any]) -> Iterator[N
         namespace.update(before)
 
 
-class _ImportWatcher(MetaPathFinder):
+class ImportWatcher(MetaPathFinder):
     def __init__(self, module: str, action: Callable[[], None]) -> None:
         self.module = module
         self.action = action
@@ -92,7 +92,7 @@ class _ImportWatcher(MetaPathFinder):
 
 
 class _NotifyingLoader(Loader):
-    def __init__(self, loader: Loader, watcher: _ImportWatcher) -> None:
+    def __init__(self, loader: Loader, watcher: ImportWatcher) -> None:
         self._loader = loader
         self._watcher = watcher
 

@@ -38,6 +38,7 @@ def install(patches: Patches) -> None:
     patches.when_imported("pymc", lambda: samplers.install(patches))
     with hub.contained("Recording PyTensor calls"):
         patches.replace(private.call, _recording_calls)
+        patches.when_imported("torch._dynamo", _hide_calls)
     with hub.contained("Recording PyTensor builds"):
         patches.replace(private.link, _recording_builds)
     with hub.contained("Following the rewrites of stock PyTensor modes"):
@@ -46,6 +47,14 @@ def install(patches: Patches) -> None:
         original = vars(maker)[name]
         patches.callback(setattr, maker, name, original)
         setattr(maker, name, staticmethod(_following_rewrites(private.rewrite.get())))
+
+
+def _hide_calls() -> None:
+    from inspector.compat.torch.private import pass_over
+
+    with hub.contained("Hiding our hook from dynamo"):
+        stand_in = private.call.get()
+        pass_over(stand_in, stand_in.__wrapped__)
 
 
 def _following_rewrites(original: Callable[..., None]) -> Callable[..., None]:
@@ -120,8 +129,12 @@ def _failed_build(maker: Any, error: Exception) -> None:
 def _recording_calls(original: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def __call__(fn: Function, /, *args: Any, **kwargs: Any) -> Any:
+        state = hub.local.state
+        # Inside a compiled call, dynamo would compile any function of ours that ran here.
+        if state.wrapper is not None or state.muted or not hub.journals:
+            return original(fn, *args, **kwargs)
         target = functions.target_of(fn.maker.linker)
-        if not hub.listening() or (target is None and not native.is_outermost()):
+        if target is None and not native.is_outermost():
             return original(fn, *args, **kwargs)
         if target is None:
             return native.call(original, fn, args, kwargs)

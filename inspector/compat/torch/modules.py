@@ -1,11 +1,11 @@
 """Seeing the calls of a module that go round the compiled wrapper that `torch.compile` made."""
 
 import sys
-from collections.abc import Callable
+import threading
+import weakref
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
-
-import torch
 
 from inspector.compat.torch import private
 from inspector.observe import hub
@@ -13,16 +13,19 @@ from inspector.observe.patches import Patches
 from inspector.observe.upstream import Private
 
 _get_attribute = Private("torch._dynamo.eval_frame", "OptimizedModule.__getattr__")
-# `Module.__call__` calls this in place of `_call_impl`. Pickling leaves it out, and dynamo does
-# not read it. A hook would not do, because dynamo traces hooks and guards on them.
+# `Module.__call__` calls this in place of `_call_impl`, and pickling leaves it out. Dynamo traces
+# it and guards on it, as it would a hook, so it must be empty whenever dynamo or a guard runs.
 _SLOT = "_compiled_call_impl"
 
 #: Is handed a module, and the function that runs it with these arguments.
 Listener = Callable[[Any, Callable[[], Any]], Any]
 
+_watched: list["weakref.ref[Any]"] = []
+lock = threading.RLock()
+
 
 class Watcher:
-    """Stands in the slot of a module, and tells of the calls outside any compiled one."""
+    """Stands in the slot of a module between compiled calls, and reports the module's calls."""
 
     def __init__(self, listener: Listener) -> None:
         self.listener = listener
@@ -38,17 +41,20 @@ class Watcher:
         """Libraries such as peft ask whether the slot is true, to see if a module is compiled."""
         return False
 
-    def attach(self, module: Any) -> bool:
-        return vars(module).setdefault(_SLOT, self) is self
+    def attach(self, modules: Iterable["weakref.ref[Any]"]) -> None:
+        for reference in modules:
+            if (module := reference()) is not None and _SLOT not in vars(module):
+                _watched.append(reference)
+                vars(module)[_SLOT] = self
 
-    def detach(self, module: Any) -> None:
-        if vars(module).get(_SLOT) is self:
-            del vars(module)[_SLOT]
 
-
-def is_called_plainly(module: Any) -> bool:
-    """Whether dynamo goes straight to its `forward`, and so never sees the slot."""
-    return type(module).__call__ is torch.nn.Module.__call__
+def detach_watchers() -> None:
+    with lock:
+        while _watched:
+            module = _watched[-1]()
+            if module is not None and type(vars(module).get(_SLOT)) is Watcher:
+                del vars(module)[_SLOT]
+            _watched.pop()
 
 
 def on_attribute(patches: Patches, listener: Callable[[Any, Any, Any], None]) -> None:
@@ -57,7 +63,9 @@ def on_attribute(patches: Patches, listener: Callable[[Any, Any, Any], None]) ->
     def watch(original: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
         def __getattr__(wrapper: Any, name: str) -> Any:
             value = original(wrapper, name)
-            if hub.local.state.wrapper is None and hub.listening():
+            # No function of ours is called inside a compiled call, where dynamo would compile it.
+            state = hub.local.state
+            if state.wrapper is None and not state.muted and hub.journals:
                 listener(wrapper, vars(wrapper).get("_modules", {}).get("_orig_mod"), value)
             return value
 

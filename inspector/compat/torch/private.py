@@ -28,6 +28,9 @@ after_call = Private("torch._C", "_functorch.pop_dynamic_layer_stack_and_undo_to
 #: It calls this instead of `after_call` when it is about to raise that `fullgraph` found no frame.
 before_no_frames = Private("torch._dynamo.eval_frame", "get_skip_reasons", optional=True)
 skip_code = Private("torch._dynamo.eval_frame", "skip_code")
+_set_strategy = Private("torch._C._dynamo.eval_frame", "set_code_exec_strategy")
+_strategy = Private("torch._dynamo.types", "FrameExecStrategy")
+_skip = Private("torch._dynamo.types", "FrameAction.SKIP")
 trace_id = Private("torch._guards", "CompileContext.current_trace_id")
 traced_stack = Private("torch._guards", "TracingContext.extract_stack")
 
@@ -111,6 +114,17 @@ HOOKS = {
     "_backward_pre_hooks": "backward pre-hook",
     "_backward_hooks": "backward hook",
 }
+
+
+def skip_with_callees(function: Any) -> None:
+    """Dynamo then leaves the function alone, and all that it calls, when it runs at a break."""
+    _set_strategy(function.__code__, _strategy(_skip.get(), _skip.get()))
+
+
+def pass_over(stand_in: Any, original: Any) -> None:
+    """Has dynamo trace `original` in place of the stand-in that calls it, and skip that frame."""
+    stand_in._torchdynamo_inline = original
+    skip_code(stand_in.__code__)
 
 
 def isolation() -> dict[str, Any]:
