@@ -81,16 +81,18 @@ class Recording:
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Writes the dashboard as one file that needs no kernel and no network."""
-        from inspector.storage.files import write
+        from inspector.storage.files import require_same_kind, write
         from inspector.views.export import page
 
+        require_same_kind(path, "an HTML file", b"<!doctype html", b"<!DOCTYPE html", b"<html")
         write(path, lambda: page(self._journal).encode(), "write")
 
     def to_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes the calls and the phases of each compile as Chrome trace JSON, for Perfetto."""
         from inspector.storage import chrome_trace
-        from inspector.storage.files import write
+        from inspector.storage.files import require_same_kind, write
 
+        require_same_kind(path, "a trace", b'{"traceEvents"')
         write(path, lambda: chrome_trace.to_json(self._journal), "write")
 
     def view(self, name: str) -> Any:

@@ -141,6 +141,7 @@ def _target(script: str, output: str | None) -> str:
         raise InspectorError(f"cannot write {output}: it is a folder")
     if not os.access(path.resolve().parent, os.W_OK):
         raise InspectorError(f"cannot write {output}: its folder is missing or not writable")
+    files.require_same_kind(path, "a patch", b"diff ", b"--- ")
     return output
 
 

@@ -7,19 +7,26 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from inspector.errors import InspectorError
 from inspector.model import CallLog, Journal
 from inspector.model.calls import Appender, Run
 
 _PERIOD_SECONDS = 1.0
 #: This many of each kind of call are saved before they return. Later repeats wait for the thread.
 _SAVED_AT_ONCE = 20
+#: After a save that failed, none is tried for this many times as long as that one took.
+_PAUSE = 50
 
 
 class Autosave:
-    def __init__(self, journal: Journal, save: Callable[[], None]) -> None:
+    def __init__(
+        self, journal: Journal, save: Callable[[], None], warn: Callable[[Exception], None]
+    ) -> None:
+        """`warn` hears of the first save that could not be written."""
         self.lock = threading.RLock()
-        self._save = save
-        self._is_started = self._is_stopped = self._is_saving = False
+        self._save, self._warn = save, warn
+        self._is_started = self._is_stopped = self._is_saving = self._has_warned = False
+        self._paused_until = 0.0
         journal.calls = _WatchedLog(self)
 
     def start(self) -> None:
@@ -33,13 +40,19 @@ class Autosave:
     def save(self) -> None:
         with self.lock:
             # A signal's handler can make a compiled call in the middle of a save.
-            if self._is_stopped or self._is_saving:
+            began = time.monotonic()
+            if self._is_stopped or self._is_saving or began < self._paused_until:
                 return
             self._is_saving = True
             try:
-                # The next save starts the file anew, and the last one tells of a lasting fault.
-                with suppress(Exception):
-                    self._save()
+                self._save()
+            except Exception as error:
+                # The next save starts the file anew, which takes as long as the recording is large.
+                now = time.monotonic()
+                self._paused_until = now + _PAUSE * (now - began)
+                if isinstance(error, OSError | InspectorError) and not self._has_warned:
+                    self._has_warned = True
+                    self._warn(error)
             finally:
                 self._is_saving = False
 

@@ -14,7 +14,8 @@ from inspector.model import Journal
 from inspector.observe import hub
 from inspector.recording import note_missing_tool
 from inspector.runner import process
-from inspector.storage import files, ranks
+from inspector.runner.output import Output
+from inspector.storage import files
 from inspector.views import wording
 
 
@@ -24,9 +25,9 @@ class Command:
     def __init__(self, name: str, *, is_module: bool, output: str | None, profile: bool) -> None:
         self._name, self._is_module, self._profile = name, is_module, profile
         self._home = program.enter(name, is_module)
-        self._target = _target(output, name if is_module else Path(self._home).stem)
-        if not is_module and self._target.exists() and self._target.samefile(name):
-            raise InspectorError(f"cannot save {self._target}: it is the script")
+        if output and not is_module and os.path.isfile(output) and os.path.samefile(output, name):
+            raise InspectorError(f"cannot save {output}: it is the script")
+        self._output = Output(output, name if is_module else Path(self._home).stem)
         self._folder, self._process = Path.cwd(), os.getpid()
         self._has_succeeded = self._is_interrupted = False
 
@@ -35,7 +36,12 @@ class Command:
         sys.argv = ["-m" if self._is_module else self._name, *arguments]
         # Handlers run in reverse, so ours comes after the program's threads and handlers.
         atexit.register(self._finish)
-        process.start_main(self._target, self._profile)
+        if self._output.path != self._output.wanted:
+            process.say(
+                f"another run is writing {self._output.wanted}, so this one writes "
+                f"{self._output.path}"
+            )
+        process.start_main(self._output.path, self._profile)
         try:
             program.execute(self._home, self._is_module)
             self._has_succeeded = True
@@ -52,10 +58,17 @@ class Command:
         is_saved = process.finish()
         if os.getpid() != self._process:
             return
+        output = self._output
+        is_empty = wording.is_empty(process.journal()) and not process.has_children()
+        if (is_empty or not output.path.exists()) and output.restore_earlier():
+            process.say(f"nothing was saved, so {output.path} is still the earlier recording")
+        elif is_saved:
+            process.say(f"saved {process.saved_path()}")
+        if output.close(keep_backup=is_empty or not (is_saved and self._has_succeeded)):
+            process.say(f"the earlier recording is kept as {output.backup}")
         if is_saved:
-            process.say(f"saved {self._target}")
             with hub.contained("Summing up"):
-                self._sum_up()
+                self._sum_up(process.saved_path())
         elif self._has_succeeded:
             for stream in (sys.stdout, sys.stderr):
                 with suppress(Exception):
@@ -66,13 +79,12 @@ class Command:
             with suppress(KeyboardInterrupt):
                 exec("raise KeyboardInterrupt")
 
-    def _sum_up(self) -> None:
-        journal = files.open_path(self._target) if process.has_children() else process.journal()
+    def _sum_up(self, saved: Path) -> None:
+        journal = files.open_path(saved) if process.has_children() else process.journal()
         for line in _summary(journal):
             process.say(line)
         if not wording.is_empty(journal):
-            inside = self._target.is_relative_to(self._folder)
-            path = self._target.relative_to(self._folder) if inside else self._target
+            path = saved.relative_to(self._folder) if saved.is_relative_to(self._folder) else saved
             dashes = "-- " * str(path).startswith("-")
             process.say(f"to see all of it: inspector show {dashes}{shlex.quote(str(path))}")
 
@@ -83,22 +95,3 @@ def _summary(journal: Journal) -> list[str]:
     found = findings(journal)
     first = [f"finding 1 of {len(found)}: {each.message}" for each in found[:1]]
     return [wording.totals(journal), *first]
-
-
-def _target(output: str | None, name: str) -> Path:
-    rank = ranks.launched().get("rank")
-    path = Path(os.path.abspath(os.path.expanduser(output or ".")))
-    names_folder = (output or "").endswith(("/", os.sep)) or (rank is not None and not path.suffix)
-    if path.is_dir() or names_folder:
-        path /= name + ranks.SUFFIX
-    if rank is not None:
-        path = ranks.file_of_rank(path, rank)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InspectorError(f"cannot save {path}: cannot make its folder ({error})") from error
-    if not os.access(path.parent, os.W_OK):
-        raise InspectorError(f"cannot save {path}: its folder is not writable")
-    if path.exists() and not path.is_file():
-        raise InspectorError(f"cannot save {path}: it is not a regular file")
-    return path

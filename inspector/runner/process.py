@@ -14,7 +14,7 @@ from inspector.observe import hub
 from inspector.observe.patches import Patches
 from inspector.recording import record
 from inspector.runner.autosave import Autosave
-from inspector.storage import children, ranks
+from inspector.storage import children, files, ranks
 from inspector.storage.growing import GrowingFile
 
 #: `startup/sitecustomize.py` looks for this too.
@@ -38,7 +38,7 @@ class _Process:
         self._environment = {} if is_main else {"process": str(os.getpid())}
         target = Path(job.target)
         self.file = GrowingFile(target if is_main else children.new_file(target), job.id)
-        self.autosave = Autosave(self.journal, self._update)
+        self.autosave = Autosave(self.journal, self._update, self._warn)
         self.has_children = self._is_finished = self._is_begun = False
         if not is_forked:
             # A worker of a data loader compiles nothing, and needs no thread.
@@ -63,6 +63,11 @@ class _Process:
         self._environment |= ranks.launched() or ranks.joined()
         self.file.update(self.journal, self._environment)
 
+    def _warn(self, error: Exception) -> None:
+        is_ours = isinstance(error, InspectorError)
+        problem = error if is_ours else f"cannot save {self.file.path}: {files.cause(error)}"
+        say(f"{problem}. The program goes on, and the save is tried again as it runs and ends.")
+
     def finish(self) -> None:
         if self._is_finished:
             return
@@ -71,7 +76,7 @@ class _Process:
         self.autosave.stop()
         self._stack.close()
         if self._is_main:
-            with children.collected(self.file.path, self.job.id) as documents:
+            with children.collected(Path(self.job.target), self.job.id) as documents:
                 self.has_children = bool(documents)
                 self.file.finish(self.journal, self._environment, documents)
         elif self._is_wanted:
@@ -117,6 +122,10 @@ def _start_forked() -> None:
 
 def journal() -> Journal:
     return _lineage[-1].journal
+
+
+def saved_path() -> Path:
+    return _lineage[-1].file.path
 
 
 def has_children() -> bool:

@@ -12,7 +12,7 @@ from inspector.observe.limits import Unreadable
 from inspector.storage import document
 from inspector.storage.document import Document
 from inspector.storage.ranks import SUFFIX
-from inspector.storage.streams import Content, progress_bar, size_of
+from inspector.storage.streams import progress_bar, size_of
 
 
 def _folder(target: Path) -> Path:
@@ -34,7 +34,7 @@ def beside(target: Path, run: object) -> dict[str, Document]:
     for path in _files(target):
         try:
             with path.open("rb") as file, progress_bar(size_of(path)) as progress:
-                child = document.parse(Content(file, progress))
+                child = document.parse(document.content_of(file, progress))
         except FileNotFoundError:
             continue  # The program has just ended, and taken it into its own file.
         except (Unreadable, OSError) as error:
@@ -63,6 +63,13 @@ def _is_alive(process: str) -> bool:
 def discard(target: Path) -> None:
     """Deletes what an earlier run left."""
     _delete(target, _files(target))
+
+
+def move(target: Path, other: Path) -> None:
+    """Has them lie beside `other`, in place of those that it had."""
+    discard(other)
+    with suppress(OSError):
+        _folder(target).rename(_folder(other))
 
 
 def _delete(target: Path, paths: list[Path]) -> None:

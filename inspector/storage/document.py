@@ -1,5 +1,6 @@
 """The layout of a saved recording, as docs/file-format.md describes it."""
 
+import io
 import json
 import re
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from inspector.observe import limits
 from inspector.observe.limits import Foreign, Unreadable
 from inspector.storage import migrations
 from inspector.storage.codec import Decoder, Encoder, Malformed, Sources
-from inspector.storage.streams import Content
+from inspector.storage.streams import Content, first_bytes
 
 FORMAT = "compile-inspector recording"
 #: Raised only by a change that an older release would misread. Added fields need no new version.
@@ -124,6 +125,15 @@ def looks_like_json(head: bytes) -> bool:
         return True
     # Tools that sort keys move the signature, and the calls or the breaks come first.
     return re.match(rb'\s*\{\s*"(breaks|calls)"\s*:', head) is not None
+
+
+def content_of(file: io.BufferedReader, progress: Any) -> Content:
+    """After a power cut, a growing file may end in zeros in place of what was last written."""
+    if _GROWING.match(first_bytes(file)):
+        # Gzip takes a member that is cut after its first byte for foreign data.
+        packed = file.read(limits.RECORDING_BYTES).rstrip(b"\0").removesuffix(b"\x1f")
+        file = io.BufferedReader(io.BytesIO(packed))
+    return Content(file, progress)
 
 
 def parse(content: Content) -> Document:

@@ -1,9 +1,11 @@
 """Saving a journal, and opening whatever a path holds."""
 
+import codecs
 import gzip
+import itertools
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,8 +17,10 @@ from inspector.observe import limits
 from inspector.observe.limits import Foreign, Unreadable, size_text
 from inspector.storage import children, document, ranks
 from inspector.storage.merge import merge
-from inspector.storage.streams import Content, progress_bar, size_of
+from inspector.storage.streams import first_bytes, progress_bar, size_of
 
+#: Ends the name of a recording that a later run has taken the place of.
+BACKUP_SUFFIX = ".bak"
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive",
     b"BZh9": "a bzip2 archive",
@@ -43,7 +47,47 @@ def save(
             )
         return gzip.compress(text, compresslevel=6, mtime=0)
 
+    require_recording_or_nothing(path)
     write(path, packed, "save")
+
+
+def is_recording_or_nothing(path: Path) -> bool:
+    """Whether a recording may take the place of what is there."""
+    start = _start_of(path)
+    return not start or document.looks_like_json(start)
+
+
+def require_recording_or_nothing(path: str | os.PathLike[str]) -> None:
+    if not is_recording_or_nothing(given := _as_path(path)):
+        raise _in_the_way("save", given, "a recording")
+
+
+def require_same_kind(path: str | os.PathLike[str], kind: str, *starts: bytes) -> None:
+    """Refuses to have a file replaced unless it is empty, or begins as one of this kind does."""
+    start = _start_of(given := _as_path(path))
+    if start and not start.startswith(starts):
+        raise _in_the_way("write", given, kind)
+
+
+def _start_of(path: Path) -> bytes:
+    """Empty for what holds no data. `write` names the cause if a path cannot be written."""
+    if not os.path.isfile(path):
+        return b""
+    with suppress(OSError), path.open("rb") as file:
+        return first_bytes(file).removeprefix(codecs.BOM_UTF8).lstrip(b"\0")
+    return b"unreadable"
+
+
+def _in_the_way(verb: str, path: Path, kind: str) -> InspectorError:
+    return InspectorError(
+        f"cannot {verb} {_shown(path)}: it exists and is not {kind}; "
+        "choose another name, or delete it first"
+    )
+
+
+def numbered(path: Path) -> Iterator[Path]:
+    """`run-2.inspector`, `run-3.inspector` and so on."""
+    return (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
 
 
 def write(path: str | os.PathLike[str], content: Callable[[], bytes], verb: str) -> None:
@@ -58,7 +102,7 @@ def write(path: str | os.PathLike[str], content: Callable[[], bytes], verb: str)
             raise OSError(f"there is no folder to hold it: {_shown(target.parent)} does not exist")
         _replace(target, content())
     except OSError as error:
-        raise InspectorError(f"cannot {verb} {_shown(given)}: {_cause(error)}") from error
+        raise InspectorError(f"cannot {verb} {_shown(given)}: {cause(error)}") from error
 
 
 def _replace(target: Path, data: bytes) -> None:
@@ -86,13 +130,13 @@ def open_path(path: str | os.PathLike[str]) -> Journal:
         with progress_bar(size_of(source)) as progress:
             return merge(_read(source, progress))
     except (Unreadable, OSError) as error:
-        raise InspectorError(f"cannot open {_shown(source)}: {_cause(error)}") from error
+        raise InspectorError(f"cannot open {_shown(source)}: {cause(error)}") from error
 
 
 def _read(path: Path, progress: Any) -> list[Journal]:
     """One journal for each process that wrote to the file."""
     with path.open("rb") as file:
-        content = Content(file, progress)
+        content = document.content_of(file, progress)
         head = content.head
         if not head:
             raise Unreadable("it is cut off") if content.cut else Foreign("it is empty")
@@ -120,7 +164,8 @@ def _open_folder(folder: Path) -> Journal:
 
 
 def _visible(folder: Path) -> list[Path]:
-    return sorted(each for each in folder.iterdir() if not each.name.startswith("."))
+    entries = sorted(folder.iterdir())
+    return [each for each in entries if each.name[0] != "." and each.suffix != BACKUP_SUFFIX]
 
 
 def _open_all(folder: Path, paths: list[Path]) -> Journal:
@@ -137,7 +182,7 @@ def _open_all(folder: Path, paths: list[Path]) -> Journal:
                 # One rank's broken file must not hide the other ranks.
                 ours = path.suffix == ranks.SUFFIX or (rank is not None and not size_of(path))
                 if ours or not isinstance(error, Foreign):
-                    problems.append(f"{name}: {_cause(error)}")
+                    problems.append(f"{name}: {cause(error)}")
                 continue
             if rank is not None and len(found) == 1 and "ranks" not in found[0].environment:
                 found[0].environment.setdefault("rank", str(rank))
@@ -175,6 +220,6 @@ def _shown(path: Path) -> str:
     return str(path) if str(path).isprintable() else repr(str(path))
 
 
-def _cause(error: Exception) -> str:
+def cause(error: Exception) -> str:
     reason = error.strerror if isinstance(error, OSError) else None
     return reason[0].lower() + reason[1:] if reason else str(error)

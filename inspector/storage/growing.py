@@ -9,6 +9,8 @@ from inspector.model import Journal, Profile
 from inspector.observe.limits import MIB
 from inspector.storage import files
 from inspector.storage.document import Document, Writer, dumps
+from inspector.storage.ranks import SUFFIX
+from inspector.storage.streams import size_of
 
 #: Working out profiles takes long, and they change little.
 _PROFILE_SECONDS = 30
@@ -30,7 +32,8 @@ class GrowingFile:
         if time.monotonic() > self._profiled + _PROFILE_SECONDS:
             self._profiles, self._profiled = profiles(journal), time.monotonic()
         marks = {"unfinished": list(journal.compiling), "run": self._run}
-        if writer is None or self._room < 0 or self.path.stat().st_size != self._size:
+        if writer is None or self._room < 0 or size_of(self.path) != self._size:
+            self._give_way()
             writer = Writer()
             line = dumps(writer.whole(journal, environment, self._profiles, marks)) + b"\n"
             packed = _packed(line)
@@ -49,7 +52,16 @@ class GrowingFile:
     ) -> None:
         """Replaces the updates with one document."""
         marks = {"run": self._run} | ({"children": children} if children else {})
+        self._give_way()
         files.save(journal, self.path, environment, marks)
+
+    def _give_way(self) -> None:
+        """Moves on to another name if the program has put a file of its own under this one."""
+        # An empty file may be one that the program is about to write, once ours has been there.
+        is_emptied = self._size and self.path.exists() and not size_of(self.path)
+        if is_emptied or not files.is_recording_or_nothing(self.path):
+            names = files.numbered(self.path.with_suffix(SUFFIX))
+            self.path = next(each for each in names if not each.exists())
 
 
 def _packed(line: bytes) -> bytes:

@@ -6,7 +6,7 @@ import json
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import suppress
-from io import BufferedIOBase
+from io import BufferedIOBase, BufferedReader
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from inspector.observe.limits import Unreadable, size_text
 
 CHUNK_BYTES = 1 << 18
 PATIENCE_SECONDS = 0.5
+_START_BYTES = 80
 
 
 def _as_cp1252(error: Any) -> tuple[str, int]:
@@ -32,6 +33,14 @@ def progress_bar(total: int) -> Any:
     """Counts bytes read. It draws in a terminal or a notebook, and never into a pipe."""
     options: dict[str, Any] = {"unit": "B", "unit_scale": True, "leave": False, "disable": None}
     return tqdm(desc="Reading", total=total or None, delay=PATIENCE_SECONDS, **options)
+
+
+def first_bytes(file: BufferedReader) -> bytes:
+    """The start of a file, unpacked. Nothing is consumed."""
+    start = file.peek(_START_BYTES)
+    with suppress(zlib.error):
+        return zlib.decompressobj(wbits=31).decompress(start, _START_BYTES)
+    return start
 
 
 class _Counted:

@@ -160,7 +160,8 @@ def test_a_signal_from_outside_ends_it(tmp_path, body, number):
         finally:
             job.kill()
     assert len(inspector.load(tmp_path / "job.inspector").calls) == 1
-    assert sorted(each.name for each in tmp_path.iterdir()) == ["job.inspector", "job.py"]
+    left = {each.name for each in tmp_path.iterdir()} - {".job.inspector.lock"}
+    assert left == {"job.inspector", "job.py"}
 
 
 def test_a_failed_save_fails_a_program_that_succeeded(tmp_path, command):

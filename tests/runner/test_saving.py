@@ -163,3 +163,92 @@ def test_the_children_of_a_killed_job_are_kept_until_the_next_run(tmp_path, comm
     command("run", "job.py")
     assert [call.function for call in inspector.load(path).calls] == ["alone"]
     assert sorted(os.listdir(tmp_path)) == ["job.inspector", "job.py"]
+
+
+def functions_in(path):
+    return [call.function for call in inspector.load(path).calls]
+
+
+def run_job(command, folder, source, *options, **more):
+    (folder / "job.py").write_text(CALL + source)
+    return command("run", *options, "job.py", **more)
+
+
+@pytest.mark.portable
+def test_a_growing_file_that_ends_in_zeros_reads_as_cut_there(tmp_path):
+    with running(tmp_path, CALL + "call('a'); call('b'); print(flush=True); input()") as path:
+        whole = path.read_bytes()
+    for size in range(whole.rindex(b"\x1f\x8b\x08"), len(whole) + 1):
+        path.write_bytes(whole[:size] + bytes(4096))
+        assert functions_in(path) in (["a"], ["a", "b"])
+    assert functions_in(path) == ["a", "b"]
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("ending", ["raise SystemExit(2)", "pass"])
+def test_a_run_that_compiles_nothing_leaves_the_earlier_recording(tmp_path, command, ending):
+    run_job(command, tmp_path, "call('yesterday')")
+    done = run_job(command, tmp_path, ending)
+    assert functions_in(tmp_path / "job.inspector") == ["yesterday"]
+    assert "still the earlier recording" in done.stderr and "inspector: saved" not in done.stderr
+    assert sorted(os.listdir(tmp_path)) == ["job.inspector", "job.py"]
+
+
+@pytest.mark.portable
+def test_a_run_that_fails_or_is_killed_keeps_the_earlier_one_beside_it(tmp_path, command):
+    run_job(command, tmp_path, "call('yesterday')")
+    done = run_job(command, tmp_path, "call('today'); 1 / 0")
+    assert "job.inspector.bak" in done.stderr
+    assert functions_in(tmp_path / "job.inspector.bak") == ["yesterday"]
+    assert functions_in(tmp_path) == ["today"]
+    for _ in range(2):
+        run_job(command, tmp_path, "import os; os._exit(1)")
+    assert functions_in(tmp_path / "job.inspector.bak") == ["today"]
+
+
+@pytest.mark.portable
+def test_an_empty_rank_does_not_bring_back_the_rank_of_another_run(tmp_path, command):
+    rank = {"env": os.environ | {"RANK": "1", "WORLD_SIZE": "2"}}
+    run_job(command, tmp_path, "call('yesterday')", **rank)
+    run_job(command, tmp_path, "pass", **rank)
+    assert functions_in(tmp_path / "job.rank1.inspector") == []
+    assert functions_in(tmp_path / "job.rank1.inspector.bak") == ["yesterday"]
+
+
+@pytest.mark.portable
+def test_two_runs_at_once_get_a_file_each(tmp_path, command):
+    (tmp_path / "job-2.inspector").write_text("taken")
+    with running(tmp_path, CALL + "call('first'); print(flush=True); input()") as path:
+        done = run_job(command, tmp_path, "call('second')")
+    assert f"saved {tmp_path / 'job-3.inspector'}" in done.stderr
+    assert functions_in(path) == ["first"]
+    assert functions_in(tmp_path / "job-3.inspector") == ["second"]
+
+
+@pytest.mark.portable
+def test_a_checkpoint_is_not_replaced_whenever_it_is_written(tmp_path, command):
+    source = "call('a'); file = open('model.pt', 'w'); call('b'); file.write('weights')"
+    done = run_job(command, tmp_path, source, "-o", "model.pt")
+    assert f"saved {tmp_path / 'model-2.inspector'}" in done.stderr
+    assert functions_in(tmp_path / "model-2.inspector") == ["a", "b"]
+    done = run_job(command, tmp_path, "print('ran')", "-o", "model.pt")
+    assert (done.returncode, done.stdout) == (2, "") and "is not a recording" in done.stderr
+    assert (tmp_path / "model.pt").read_text() == "weights"
+
+
+@pytest.mark.portable
+def test_a_full_disk_is_reported_at_once_and_not_tried_on_every_call(tmp_path, command):
+    source = (
+        "import resource, sys\n"
+        "from inspector.storage.document import Writer\n"
+        "tries, whole = [], Writer.whole\n"
+        "Writer.whole = lambda *given: (tries.append(1), whole(*given))[1]\n"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (100, -1))\n"
+        "for number in range(300): call(f'f{number}')\n"
+        "print('looped', len(tries), file=sys.stderr, flush=True)\n"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))\n"
+    )
+    warning, looped, saved = run_job(command, tmp_path, source).stderr.splitlines()[:3]
+    assert "cannot save" in warning and "file too large" in warning
+    assert int(looped.split()[1]) < 30 and "saved" in saved
+    assert len(functions_in(tmp_path / "job.inspector")) == 300

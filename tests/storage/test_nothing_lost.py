@@ -1,5 +1,6 @@
 """A recording survives being saved, and a fault costs only the part that it is in."""
 
+import gzip
 import importlib
 import os
 
@@ -102,8 +103,20 @@ def test_a_failed_to_html_leaves_the_earlier_file_whole(tmp_path, data, monkeypa
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    (tmp_path / "page.html").write_text("earlier")
+    (tmp_path / "page.html").write_text("<html>earlier")
     monkeypatch.setattr(os, step, full)
     with pytest.raises(inspector.InspectorError, match=r"page\.html: no space left"):
         inspector.load(data / "version-1.inspector").to_html(tmp_path / "page.html")
-    assert [each.read_text() for each in tmp_path.iterdir()] == ["earlier"]
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["<html>earlier"]
+
+
+@pytest.mark.parametrize("method", ["save", "to_html", "to_trace"])
+def test_only_a_file_of_the_same_kind_is_replaced(tmp_path, data, method):
+    write = getattr(inspector.load(data / "version-1.inspector"), method)
+    (tmp_path / "ours").touch()
+    write(tmp_path / "ours"), write(tmp_path / "ours")
+    for content in (b"PK\x03\x04weights", b'{"rate": 1}', gzip.compress(b"rows"), bytes(99) + b"1"):
+        (tmp_path / "theirs").write_bytes(content)
+        with pytest.raises(inspector.InspectorError, match="it exists and is not"):
+            write(tmp_path / "theirs")
+        assert (tmp_path / "theirs").read_bytes() == content
