@@ -2,18 +2,23 @@
 
 import itertools
 from collections.abc import Mapping
+from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 from pytensor.tensor.random.type import RandomType
 
+from inspector.analysis.findings.errors import repeated
 from inspector.analysis.remedies.base import Remedy
 from inspector.analysis.remedies.others import ConvertOp
-from inspector.model import Compilation, Finding
+from inspector.model import Compilation, Finding, Journal
 from inspector.observe import hub
 from inspector.pytensor import functions
 from inspector.pytensor.functions import Function
 from inspector.pytensor.source_map import Mark, Path, SourceMap, told
 
 _serial = itertools.count()
+# For each node of a recording: the place of its finding, the first such, and how many there were.
+_sightings: WeakKeyDictionary[Journal, dict[object, tuple[int, Finding, int]]] = WeakKeyDictionary()
 
 
 def new_id(prefix: str) -> str:
@@ -47,16 +52,21 @@ def findings(
             advice: Remedy | None = ConvertOp(node.location)
         else:
             kind, message, advice = "failed_node", f"{message}.", fix
-        found.append(Finding(kind, message, str(advice or ""), 0.0, node.location, compilation))
+        finding = Finding(kind, message, str(advice or ""), 0.0, node.location, compilation)
+        found.append(replace(finding, subjects=(f"{function}: {kind} {node.op} {path}",)))
     return found
 
 
 def report(found: list[Finding]) -> None:
-    """Lists each node once in a recording, however many compilations show it."""
+    """Lists each node once in a recording, however many compilations and failed calls show it."""
     for journal in hub.journals if hub.listening() else ():
+        seen = _sightings.setdefault(journal, {})
         for finding in found:
-            if all(finding.message != known.message for known in journal.reported):
-                journal.report(finding)
+            key = finding.subjects or finding.message, finding.location
+            index, first, count = seen.get(key, (len(journal.reported), finding, 0))
+            if not count or finding.kind == "failed_node":
+                seen[key] = index, first, count + 1
+                journal.reported[index : index + 1] = [repeated(first, count + 1)]
 
 
 def generator_note(fn: Function) -> str:

@@ -249,3 +249,14 @@ def test_check_looks_inside_a_pymc_function():
     assert result.ok and result.compared and "FAST_COMPILE" in result.message
     result = inspector.check(model.compile_logp(mode="FAST_COMPILE"), point)
     assert (result.ok, result.compared) == (True, ["python"])
+
+
+def test_a_node_that_fails_with_many_messages_is_one_finding():
+    table, index = pt.dvector("table"), pt.lvector("index")
+    look = pytensor.function([table, index], table[index], mode=inspector.mode(backend="eager"))
+    with inspector.record() as rec:
+        for number in range(5):
+            with pytest.raises(IndexError):
+                look(np.ones(3), [10 + number])
+    (finding,) = rec.findings
+    assert "10" in finding.message and "the first of 5 like it" in finding.message

@@ -1,6 +1,8 @@
 """Findings about compiles that failed and calls that raised."""
 
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from inspector.analysis.findings import toolchain
 from inspector.analysis.findings.breaks import describe
@@ -9,6 +11,9 @@ from inspector.analysis.remedies.breaks import BreakRemedy
 from inspector.model import Break, Compilation, Failure, FailureKind, Finding, Journal, Location
 from inspector.model.journal import torch_is_before
 from inspector.observe.privacy import shorten
+
+#: What errors that are alike share, the finding for one of them, and how often that one came.
+_Sighting = tuple[object, Finding, int]
 
 
 class MatchOperands(Remedy):
@@ -33,10 +38,20 @@ class AvoidBackend(Remedy):
 
 
 def findings(journal: Journal) -> Iterator[Finding]:
-    first: dict[str, Finding] = {}
-    for each in (*_failed_compiles(journal), *_failed_calls(journal)):
-        first.setdefault(each.message, each)
-    return iter(first.values())
+    """One for each line and kind of error, since a message may differ from call to call."""
+    first: dict[object, Finding] = {}
+    counts: Counter[object] = Counter()
+    for key, finding, count in (*_failed_compiles(journal), *_failed_calls(journal)):
+        first.setdefault(key, finding)
+        counts[key] += count
+    for key, finding in first.items():
+        yield repeated(finding, counts[key])
+
+
+def repeated(finding: Finding, count: int) -> Finding:
+    if count == 1:
+        return finding
+    return replace(finding, message=f"{finding.message} That is the first of {count:,} like it.")
 
 
 def fatal_break(journal: Journal, compilation: Compilation) -> Break | None:
@@ -49,7 +64,7 @@ def fatal_break(journal: Journal, compilation: Compilation) -> Break | None:
     return next((s for s in there if s.location or s.function == compilation.function), None)
 
 
-def _failed_compiles(journal: Journal) -> Iterator[Finding]:
+def _failed_compiles(journal: Journal) -> Iterator[_Sighting]:
     told_by_node = {each.compilation for each in journal.reported}
     for each in journal.compilations:
         if not each.error or each.interrupted or (each.generated and each.id in told_by_node):
@@ -71,7 +86,8 @@ def _failed_compiles(journal: Journal) -> Iterator[Finding]:
             words, remedy = _told(each.failure or Failure(FailureKind.OTHER, _start(each.error)))
         where = (each.failure and each.failure.location) or each.location
         message = f"`{each.function}` {words}."
-        yield remedy.finding("error", message, each.seconds, where, each.id)
+        key = (each.function, where, _type_of(each.error), type(remedy)) if where else message
+        yield key, remedy.finding("error", message, each.seconds, where, each.id), 1
 
 
 def _was_given_up(journal: Journal, compilation: Compilation) -> bool:
@@ -112,14 +128,20 @@ def _told(failure: Failure) -> tuple[str, Remedy]:
     return f"failed to compile{at}: {failure.message}", NoKnownFix(None, "")
 
 
-def _failed_calls(journal: Journal) -> Iterator[Finding]:
+def _failed_calls(journal: Journal) -> Iterator[_Sighting]:
     """Errors that no compile explains: those of the code itself, as it ran."""
-    for call in (run.call for run in journal.calls.runs if run.call.raised_at):
+    generated = {each.function for each in journal.compilations if each.generated}
+    for call, count in ((run.call, run.count) for run in journal.calls.runs if run.call.raised_at):
         is_told = any(each.error and not _was_given_up(journal, each) for each in call.compilations)
-        if not is_told and not journal.is_generated(call.function):
+        if not is_told and call.function not in generated:
             message = f"`{call.function}` raised{_at(call.raised_at)}: {_start(call.error)}."
             shown = call.compilations[0].id if call.compilations else ""
-            yield Finding("error", message, "", 0.0, call.raised_at, shown)
+            key = call.function, call.raised_at, _type_of(call.error)
+            yield key, Finding("error", message, "", 0.0, call.raised_at, shown), count
+
+
+def _type_of(error: str) -> str:
+    return error.partition(":")[0]
 
 
 def _start(error: str) -> str:
