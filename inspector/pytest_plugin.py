@@ -4,7 +4,9 @@ pytest loads this in every project where the package is installed, so it imports
 the package only for a test that uses it.
 """
 
+import sys
 from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -44,10 +46,18 @@ def pytest_runtest_call(item: "pytest.Item") -> Generator[None, Any, None]:
         return
     from inspector.recording import record
 
-    with record() as recording:
+    with _breaks_seen_again("breaks" in budget), record() as recording:
         outcome = yield
     if outcome.excinfo is None and (report := _overruns(recording._journal, budget)):
         outcome.force_exception(pytest.fail.Exception(report, pytrace=False))
+
+
+def _breaks_seen_again(is_needed: bool) -> AbstractContextManager[None]:
+    if not is_needed or "torch._dynamo" not in sys.modules:
+        return nullcontext()
+    from inspector.compat.torch.caches import breaks_set_aside
+
+    return breaks_set_aside()
 
 
 def _budget(item: "pytest.Item") -> dict[str, int]:

@@ -185,3 +185,20 @@ def test_profile_times_the_kernels_of_a_cell(shell):
         shell.run_cell(f"%%inspect --profile -o rec\n{cell}").raise_error()
     (profile,) = shell.user_ns["rec"].profiles
     assert profile.kernels[0].location.line == 2
+
+
+@pytest.mark.slow
+def test_python_exits_quietly_after_what_we_compiled_is_dropped():
+    cell = (
+        "step = torch.compile(lambda x: x.sin() if x.sum() > 0 else x, backend='eager')\n"
+        "step(torch.ones(3))"
+    )
+    cells = ["import torch, inspector\n%load_ext inspector"]
+    cells += [f"%%inspect {flag}\n{cell}" for flag in ("--fresh", "--fix")]
+    cells += ["inspector.check(step, torch.ones(3))"]
+    program = (
+        "from IPython import InteractiveShell\n"
+        f"for cell in {cells!r}: InteractiveShell.instance().run_cell(cell).raise_error()"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0 and "KeyError" not in done.stderr, done.stderr

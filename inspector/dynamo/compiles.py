@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from inspector.compat.torch import callables, entries, exports, frames
+from inspector.compat.torch import caches, callables, entries, exports, frames
 from inspector.compat.torch.entries import Entry
 from inspector.compat.torch.traced_calls import TracedCall
 from inspector.dynamo import (
@@ -197,7 +197,11 @@ class Compiles:
         running.status.enter_context(hub.compiling(compile_.compilation.function))
         with hub.contained("Finding the caller"):
             self._place(running, frame, is_first=name is not None)
-        if earlier := frames.missed_entries(frame):
+        aside = caches.entries_set_aside.get(id(frame.code), [])
+        # It is no recompile if an entry that was set aside would have served.
+        if aside and not comparison.nearest_entry(frame, aside, may_hit=True).causes:
+            return running
+        if earlier := [*frames.missed_entries(frame), *aside]:
             self._explain(running, frame, earlier)
         return running
 

@@ -47,7 +47,7 @@ class Patches(ExitStack):
 
 
 @contextmanager
-def overlaid(namespace: dict[str, Any], values: Mapping[str, Any]) -> Iterator[None]:
+def overlaid(namespace: dict[Any, Any], values: Mapping[Any, Any]) -> Iterator[None]:
     """Puts `values` into a namespace for the block, and then what was there before."""
     before = {name: namespace[name] for name in values if name in namespace}
     try:

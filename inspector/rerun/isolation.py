@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from inspector.compat.torch import callables, entries, private
+from inspector.compat.torch import caches, callables, entries, private
 from inspector.observe.functions import copy_function
 from inspector.observe.patches import overlaid
 from inspector.observe.sources import in_package
@@ -29,14 +29,17 @@ def cached_only() -> Iterator[None]:
 
 @dataclass
 class SizeHistory:
-    """Which sizes dynamo has seen vary, kept apart from those that it saw in the user's calls."""
+    """Which sizes dynamo has seen vary, kept apart from those that it saw in the user's calls.
+
+    All that is compiled under one is thrown away later.
+    """
 
     state: object = None
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         holder, name = private.size_history.locate()
-        with overlaid(vars(holder), {name: self.state}):
+        with overlaid(vars(holder), {name: self.state}), caches.with_quiet_clean_up():
             try:
                 yield
             finally:

@@ -5,47 +5,108 @@ setter frees what the slot held, and torch can only clear it, so the slot is wri
 """
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from types import CodeType
+from typing import Any
 
 from inspector.compat.torch import entries, private
+from inspector.observe.patches import overlaid
 from inspector.observe.upstream import MissingUpstream, Private
 
 _given_codes = Private("torch._dynamo.convert_frame", "input_codes")
 _compile_lock = Private("torch._dynamo.convert_frame", "compile_lock")
 _reset_code = Private("torch._C._dynamo.eval_frame", "reset_code")
+_clean_ups = Private("torch._dynamo.utils", "CleanupManager.instance.values")
+_compiles_by_frame = Private("torch._dynamo.convert_frame", "FRAME_COMPILE_COUNTER")
 _patch_autograd = Private("torch._functorch.config", "patch")
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 
 
+#: By the `id` of its code, each cache that `breaks_set_aside` has taken off.
+entries_set_aside: dict[int, list[entries.Entry]] = {}
+
+
 @contextmanager
 def set_aside() -> Iterator[None]:
     """Inside, nothing has been compiled. What is compiled inside is dropped at the end."""
-    (holder, name), lock, reset = _given_codes.locate(), _compile_lock.get(), _reset_code.get()
+    holder, name = _given_codes.locate()
     warm, cold = getattr(holder, name), type(getattr(holder, name))()
-    # A reset inside the block shows in that it forgets this code.
-    cold.add(witness := _blank_code())
+    with _taken_off(entries.compiled_codes(), cold) as was_reset:
+        try:
+            setattr(holder, name, cold)
+            yield
+        finally:
+            with _compile_lock.get():
+                for code in entries.compiled_codes():
+                    _reset_code(code)
+                setattr(holder, name, warm)
+                if was_reset():
+                    warm.clear()
+
+
+@contextmanager
+def breaks_set_aside() -> Iterator[None]:
+    """Inside, code that has a graph break is traced again, since only tracing shows the break."""
+    caches = [(code, entries.cache_entries(code)) for code in entries.compiled_codes()]
+    broken = [(code, held) for code, held in caches if _may_break(held)]
+    with (
+        _taken_off([code for code, _ in broken], _given_codes.get()),
+        overlaid(entries_set_aside, {id(code): held for code, held in broken}),
+        with_quiet_clean_up(),
+    ):
+        yield
+
+
+def _may_break(held: list[entries.Entry]) -> bool:
+    # A compile that left no entry may have given up at a break, after which the code is skipped.
+    has_all = held and _compiles_by_frame.get()[held[0].order[0]] == len(held)
+    return not has_all or any(entry.breaks() for entry in held)
+
+
+@contextmanager
+def _taken_off(codes: list[CodeType], given: Any) -> Iterator[Callable[[], bool]]:
+    """Gives a test of whether dynamo was reset, which shows in that it empties `given`."""
+    lock, reset = _compile_lock.get(), _reset_code.get()
+    given.add(witness := _blank_code())
     with lock:
-        held = [(code, slot.value) for code in entries.compiled_codes() if (slot := _slot(code))]
-        setattr(holder, name, cold)
+        held = [(code, slot.value) for code in codes if (slot := _slot(code))]
         for code, _ in held:
             _store(code, None)
     try:
-        yield
+        yield lambda: witness not in given
     finally:
         with lock:
-            for code in (*entries.compiled_codes(), *(code for code, _ in held)):
-                reset(code)
             for code, state in held:
+                reset(code)
                 _store(code, state)
-            setattr(holder, name, warm)
-            if witness not in cold:
-                for code, _ in held:
+                if witness not in given:
                     reset(code)
-                warm.clear()
+
+
+@contextmanager
+def with_quiet_clean_up() -> Iterator[None]:
+    """What is compiled in the block will not raise when it is freed after its globals were.
+
+    IPython empties its namespace at exit. Torch 2.13 then fails to delete a dropped graph's name.
+    """
+    tables = _clean_ups.get()
+    before = set(tables)
+    try:
+        yield
+    finally:
+        for key, hooks in list(tables.items()):
+            if key not in before:
+                hooks[:] = [partial(_quietly, hook) for hook in hooks]
+
+
+def _quietly(hook: Callable[[], None]) -> None:
+    try:  # noqa: SIM105 (at exit, `suppress` may be gone)
+        hook()
+    except KeyError:
+        pass
 
 
 @contextmanager

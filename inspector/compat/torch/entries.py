@@ -97,6 +97,11 @@ class Entry:
             found += [c for c in codes if isinstance(c, CodeType) and is_resume(c)]
         return found
 
+    def breaks(self) -> bool:
+        """Whether it may stop at a graph break. Only a graph that says otherwise rules that out."""
+        reason = getattr(self.leftovers()[0], "compile_subgraph_reason", None)
+        return bool(self.resumes() or reason is None or reason.graph_break)
+
     def leftovers(self) -> tuple[Any, list[tuple[str, str]]]:
         """What it still holds: dynamo's graph, and inductor's code with the graph of each."""
         held = list(_reachable(self._added_globals(GRAPH)))
