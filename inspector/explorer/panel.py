@@ -1,7 +1,7 @@
 """The explorer's controls, and what its buttons do."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -110,31 +110,30 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
             self._predict()
 
     def _run(self) -> list[Child]:
-        with self._prepared() as (compiled, args, kwargs), self._observed() as seen:
+        with self._prepared() as prepared, ExitStack() as stack:
+            try:
+                call = stack.enter_context(self._subject.trial(*prepared))
+            except Exception:
+                self._uncached[self._situation] = Outcome.ERROR
+                self._journal.calls.add(Call(self._subject.name, Outcome.ERROR))
+                raise
+            seen = stack.enter_context(self._observed())
             try:
                 with errors_unlogged():
-                    output = compiled(*args, **kwargs)
+                    output = call()
             except KeyboardInterrupt:
                 self._merge(seen)
                 raise
-            except Exception as error:
+            except Exception:
                 self._uncached[self._situation] = Outcome.ERROR
-                if (own := self._eager_error()) is None:
-                    self._merge(seen)
-                    return [el("span", "It raised. See the finding below.")]
-                # The inputs are at fault, so the compiler's account of it would only repeat this.
-                self._journal.calls.add(Call(self._subject.name, Outcome.ERROR))
-                raise own from error
+                self._merge(seen)
+                return [el("span", "It raised. See the finding below.")]
         self._merge(seen)
         if all(call.outcome == Outcome.EAGER for call in seen.calls):
             self._uncached[self._situation] = Outcome.EAGER
         else:
             self._uncached.pop(self._situation, None)
         return [el("span.dim", "returned "), el("code", _described(output))]
-
-    def _eager_error(self) -> Exception | None:
-        with self._prepared() as (compiled, args, kwargs):
-            return self._subject.eager_error(compiled, args, kwargs)
 
     @property
     def _situation(self) -> object:

@@ -6,9 +6,10 @@ import itertools
 import linecache
 import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -20,12 +21,16 @@ from inspector.errors import InspectorError
 from inspector.explorer.inputs import Examples
 from inspector.observe import hub, sources
 from inspector.observe.functions import copy_function
+from inspector.rerun import random_state
+from inspector.rerun.effects import Refused
 from inspector.rerun.isolation import SizeHistory
 from inspector.rerun.sandbox import Sandbox
 from inspector.tracing.arguments import Arguments, Signature
 from inspector.tracing.specialize import Specialized
 
 _serials = itertools.count(1)
+
+Call = Callable[[], Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,9 +65,13 @@ class Subject:
         """The training flag of each module."""
         return ()
 
-    def eager_error(self, compiled: Any, args: Any, kwargs: Any) -> Exception | None:
-        """What the call raises without a compiler. The run leaves no trace."""
-        return None
+    def trial(self, compiled: Any, args: Any, kwargs: Any) -> AbstractContextManager[Call]:
+        """Gives the call to make, and undoes it after.
+
+        The call is first made without a compiler, so that inputs which cannot work take up no
+        room in the cache. It raises what that call does.
+        """
+        raise NotImplementedError
 
     def apart(self, options: Options) -> AbstractContextManager[None]:
         """Sizes that vary in one cache make nothing dynamic in another, be it ours or not."""
@@ -121,14 +130,17 @@ class TorchSubject(Subject):
         modules = owner.modules() if isinstance(owner, torch.nn.Module) else ()
         return tuple(each.training for each in modules)
 
-    def eager_error(self, compiled: Any, args: Any, kwargs: Any) -> Exception | None:
+    @contextmanager
+    def trial(self, compiled: Any, args: Any, kwargs: Any) -> Iterator[Call]:
         fn = callables.wrapped(compiled)
         try:
             with hub.muted():
-                Sandbox(fn, args, kwargs).eager(fn)
-        except Exception as error:
-            return error
-        return None
+                sandbox = Sandbox(fn, args, kwargs, tensors_only=True)
+                sandbox.eager(fn)
+        except Refused as refusal:
+            raise InspectorError(f"`{self.name}` was not run: {refusal}.") from None
+        with sandbox.trial():
+            yield partial(compiled, *args, **kwargs)
 
     def _owner(self, device: torch.device) -> Any:
         fn = self._fn
@@ -180,6 +192,20 @@ class PyTensorSubject(Subject):
         super().__init__(functions.name(fn), arguments)
         # A function that cannot be linked to torch is refused now, not at the first run.
         self.compiled(Options(torch.device("cpu"), "inductor", None))
+
+    @contextmanager
+    def trial(self, compiled: Any, args: Any, kwargs: Any) -> Iterator[Call]:
+        from inspector.pytensor.functions import updates_undone
+
+        call, stance = partial(compiled, *args, **kwargs), "force_eager"
+        with random_state.restored():
+            # A call that fails is still made and recorded, since that marks the node at fault.
+            with suppress(Exception), hub.muted(), updates_undone(compiled):
+                with torch.compiler.set_stance(stance):
+                    call()
+                stance = "default"
+            with updates_undone(compiled), torch.compiler.set_stance(stance):
+                yield call
 
     def _compile(self, options: Options) -> Any:
         from inspector.pytensor.modes import relink

@@ -21,12 +21,13 @@ from inspector.observe import cells, hub
 from inspector.observe.patches import Patches, overlaid
 from inspector.observe.values import error_text
 from inspector.recording import observed
-from inspector.rerun.fix import patch, reachable
+from inspector.rerun import reachable
+from inspector.rerun.fix import patch
+from inspector.rerun.fix.cell_state import CellState
 from inspector.rerun.fix.edits.base import Project
 from inspector.rerun.fix.printed import Printed
 from inspector.rerun.fix.runs import Run
 from inspector.rerun.fix.search import Search, Unprovable
-from inspector.rerun.fix.snapshot import Snapshot
 from inspector.rerun.fix.summary import summarize
 from inspector.rerun.fix.watcher import Watcher
 
@@ -64,7 +65,7 @@ class _Notebook:
         imported = frozenset(["torch"] * (self._namespace.get("torch") is torch))
         self.original = Project(editable, file, imported)
         self._history = self._history_of(self.original)
-        self._snapshots: dict[object, Snapshot] = {}
+        self._snapshots: dict[object, CellState] = {}
         self._most_calls: dict[object, int] = {}
 
     def _history_of(self, project: Project) -> History:
@@ -99,7 +100,7 @@ class _Notebook:
             self._most_calls[steps] = len(run.transcript.calls)
         return run
 
-    def _snapshot(self, prelude: list[Statement]) -> Snapshot:
+    def _snapshot(self, prelude: list[Statement]) -> CellState:
         used = [Names.of(self._code), *(each.names for each in prelude)]
         names = sorted({name for each in used for name in each.reads | each.late})
         roots = {name: self._namespace[name] for name in names if name in self._namespace}
@@ -109,11 +110,11 @@ class _Notebook:
                 f"`{in_graph[0]}` has an autograd graph, which only one run can use; make it in "
                 "the cell"
             )
-        snapshot = Snapshot(self._namespace, roots)
+        snapshot = CellState(self._namespace, roots)
         if snapshot.iterators:
             raise Unprovable(
-                f"`{snapshot.iterators[0]}` is an iterator, which cannot be rewound for another "
-                "run; make it in the cell"
+                f"`{next(iter(snapshot.iterators))}` is an iterator, which cannot be rewound for "
+                "another run; make it in the cell"
             )
         return snapshot
 

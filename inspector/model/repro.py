@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
 from inspector.errors import InspectorError
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 _TENSOR = re.compile(r"(\w+)\[(.*?)\](?:\[(.*)\])?([a-z]+(?::\d+)?)?")
 _DTYPES = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint", "c": "complex"}
+_NARROW = {"bf16": "bfloat16", "f16": "float16"}
 _BACKENDS = ("eager", "aot_eager", "inductor")
 _IMPORTS = """import math
 import operator
@@ -37,20 +39,50 @@ _HELPER = '''def tensor(size, stride, dtype, device, requires_grad=False):
     else:
         values = torch.randint(2, (count,), device=device).to(dtype)
     return values.as_strided(size, stride).detach().requires_grad_(requires_grad)'''
-_RUN = """def run(function):
+_RUN = """def run(function, seed=None):
+    # With a seed, the inputs are moved about as rounding does, to see how far the results move.
     torch.manual_seed(0)
-    inputs = make_inputs()
+    inputs, generator = make_inputs(), torch.Generator().manual_seed(seed or 0)
+    for each in filter(torch.is_tensor, inputs if seed else ()):
+        if precision := precision_of(each.dtype):
+            errors = torch.randn(each.shape, generator=generator, dtype=torch.float64)
+            moved = wide(each) * (1 + errors * PRECISIONS[{moved_in}][1])
+            once = tuple(slice(None) if step else slice(1) for step in each.stride())
+            each.data[once].copy_(moved[once])
     with {context}:
         results = torch.utils._pytree.tree_leaves(function(*inputs))
     tensors = [each for each in results if isinstance(each, torch.Tensor)]
     if needed := [each.sum().real for each in tensors if each.requires_grad]:
         sum(needed).backward()
-    return results, [each.grad for each in inputs if getattr(each, "is_leaf", False)]
+    tensors = list(filter(torch.is_tensor, inputs))
+    named = {{"result": results, "input": tensors, "gradient": [e.grad for e in tensors]}}
+    return {{
+        f"{{kind}} {{index}}": torch.as_tensor(value)
+        for kind, values in named.items()
+        for index, value in enumerate(values)
+        if value is not None
+    }}
+
+
+def wide(value):
+    is_real = value.is_floating_point()
+    return value.detach().cpu().to(torch.float64 if is_real else value.dtype)
+
+
+def noises(name):
+    for seed in range(1, RERUNS + 1):
+        yield MARGIN * abs(wide(run(graph, seed)[name]) - wide(eager[name]))
 
 
 compiled = run(torch.compile(graph, {options}))
 print("It compiled and ran.")
-torch.testing.assert_close(compiled, run(graph), rtol=1e-2, atol=1e-3, equal_nan=True)
+eager = run(graph)
+assert compiled.keys() == eager.keys(), compiled.keys() ^ eager.keys()
+for name, wanted in eager.items():
+    got = compiled[name]
+    assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), f"{{name}} has another type"
+    wrong = mismatches(wide(wanted), wide(got), precision_of(wanted.dtype), noises(name))
+    assert not wrong.any(), f"{{name}} has {{wide(got)[wrong]}}, not {{wide(wanted)[wrong]}}"
 print("It agrees with eager mode.")"""
 #: The value of a symbolic size that the recording does not have.
 _ANY_SIZE = "8"
@@ -95,14 +127,17 @@ class _Script:
         custom = sorted(f"{home}::{op}" for home, op in ops if home not in _TORCHS_OWN)
         heading = [f"# The graph {compilation.id!r} of {compilation.function!r}, on random inputs."]
         heading += [f"# It needs these operators registered: {', '.join(custom)}."] * bool(custom)
+        narrow = [name for short, name in _NARROW.items() if f'"{short}[' in self.stage.text]
+        moved_in = repr(narrow[0]) if narrow else "precision"
         parts = [
             "\n".join([*heading, _IMPORTS]),
             _HELPER,
+            _tolerance(),
             ast.unparse(self.graph),
             "\n".join(sizes),
             f"def make_inputs():\n    return [\n{inputs}    ]",
             "\n".join([*self._settings(), "graph = Graph()"]),
-            _RUN.format(context=self._context(), options=self._options()),
+            _RUN.format(context=self._context(), options=self._options(), moved_in=moved_in),
         ]
         return "\n\n\n".join(filter(None, parts)) + "\n"
 
@@ -191,6 +226,12 @@ class _Script:
             own |= _literals(self.compilation.options)
             options += [f"options={own!r}"] * bool(own)
         return ", ".join(options)
+
+
+def _tolerance() -> str:
+    """The rule by which `check` compares, as source, since the script must not import us."""
+    module = ast.parse(files("inspector").joinpath("rerun/tolerance.py").read_bytes())
+    return ast.unparse(ast.Module(module.body[1:], []))
 
 
 def _literals(options: dict[str, str]) -> dict[str, Any]:

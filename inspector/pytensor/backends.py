@@ -4,7 +4,7 @@ import pickle
 import subprocess
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import redirect_stdout
 from copy import deepcopy
 from dataclasses import dataclass
@@ -25,7 +25,6 @@ from inspector.errors import InspectorError
 from inspector.model.profiles import Backend
 from inspector.observe.values import error_text
 from inspector.pytensor import modes, rebuild, reference
-from inspector.pytensor.check import SLACK
 from inspector.pytensor.functions import Function
 from inspector.pytensor.graphs import Graph
 from inspector.pytensor.native.timing import turn
@@ -88,6 +87,12 @@ class Task:
         return lambda: function(*inputs)
 
     def difference(self, results: Sequence[Any], expected: Sequence[Any]) -> str:
+        rounding = reference.Rounding(self.graph, self.inputs)
+
+        def noises(variable: Any, wanted: Any) -> Iterator[Any]:
+            yield _AGREEMENT * np.abs(wanted)
+            yield from rounding.noises(variable, wanted)
+
         for index, variable in enumerate(self.graph.outputs):
             via = list(ancestors([variable]))
             is_random = any(isinstance(each.type, RandomType) for each in via)
@@ -95,10 +100,9 @@ class Task:
                 results[index],
                 expected[index],
                 values=not is_random,
-                slack=SLACK,
                 via=via,
+                noises=noises(variable, expected[index]),
                 quote=False,
-                within=_AGREEMENT,
             ):
                 return f"output {index} {problem}"
         return ""

@@ -25,9 +25,6 @@ from inspector.pytensor.graphs import Graph, Variable
 from inspector.pytensor.source_map import Mark, Path, told
 from inspector.rerun.check.stages import Checker, NotCompared
 
-# Errors add up along a graph, so its outputs get more room than one node does.
-SLACK = 10
-
 _DRAWS = {"torch": "Torch draws", "jax": "JAX draws", None: "Numba may draw"}
 
 Culprit = tuple[Path, str]
@@ -85,9 +82,10 @@ class _PyTensorChecker(Checker):
                 "The graph as written was not seen, so the reference is the rewritten graph, "
                 "and the rewrites are not checked."
             )
+        self.written = self.past.written if self.past else self.rewritten
+        self.rounding = reference.Rounding(self.written, self.plain_inputs)
         try:
-            written = self.past.written if self.past else self.rewritten
-            self.expected = _fast_compile(written, deepcopy(self.plain_inputs))
+            self.expected = _fast_compile(self.written, deepcopy(self.plain_inputs))
         except Exception as error:
             raise InspectorError(
                 f"`{functions.name(fn)}` cannot be checked on these arguments, because "
@@ -151,20 +149,21 @@ class _PyTensorChecker(Checker):
             self.notes.append("Dynamo built no graph, so the generated code ran eagerly.")
         updates, labels = self.fn.maker.fgraph.update_mapping or {}, functions.labels(self.fn)
         for index, (actual, expected) in enumerate(zip(outputs, self.expected, strict=True)):
-            if problem := self._difference(self.rewritten.outputs[index], actual, expected):
+            variables = self.rewritten.outputs[index], self.written.outputs[index]
+            if problem := self._difference(*variables, actual, expected):
                 shared = updates.get(index)
                 what = f"output {index}" if shared is None else f"the update of `{labels[shared]}`"
                 return f"{what} {problem}"
         return ""
 
-    def _difference(self, variable: Variable, actual: Any, expected: Any) -> str:
+    def _difference(self, variable: Variable, written: Variable, actual: Any, expected: Any) -> str:
         sources = list(ancestors([variable]))
         return reference.difference(
             actual,
             expected,
             values=not self.random.intersection(sources),
-            slack=SLACK,
             via=sources,
+            noises=self.rounding.noises(written, expected),
         )
 
     def _first_changed_node(self) -> Culprit | None:
@@ -179,7 +178,7 @@ class _PyTensorChecker(Checker):
                     continue
                 if output not in after:
                     return (index,), "fails where the graph as written does not"
-                if problem := self._difference(output, after[output], before[original]):
+                if problem := self._difference(output, original, after[output], before[original]):
                     return (index,), problem
         return None
 

@@ -2,8 +2,9 @@
 
 import re
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from copy import deepcopy
 from itertools import takewhile
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
@@ -167,3 +168,18 @@ def _filtered(fn: Function, container: Any, label: str, value: Any) -> Any:
     except (TypeError, ValueError) as error:
         problem = error_text(error, lines=2)
         raise InspectorError(f"The input `{label}` does not take this value: {problem}") from error
+
+
+@contextmanager
+def updates_undone(fn: Function) -> Iterator[None]:
+    """Calls in the block update copies of the function's shared variables."""
+    pairs = zip(fn.maker.inputs, fn.input_storage, strict=True)
+    updated = [cell.storage for spec, cell in pairs if spec.update is not None]
+    before = [cell[0] for cell in updated]
+    try:
+        for cell in updated:
+            cell[0] = deepcopy(cell[0])
+        yield
+    finally:
+        for cell, value in zip(updated, before, strict=True):
+            cell[0] = value

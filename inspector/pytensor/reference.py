@@ -1,7 +1,9 @@
 """What a node should compute, according to its own `perform`, and whether a value agrees."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,10 +15,12 @@ from pytensor.tensor.extra_ops import CumOp
 
 from inspector.pytensor import graphs
 from inspector.pytensor.graphs import Apply, Graph, Variable
+from inspector.rerun import comparison
+from inspector.rerun.tolerance import PRECISIONS, RERUNS, precision_of
 
-# By bytes of a real number. A float64 that went through float32 is off by about 3e-8.
-_RELATIVE = {2: 1e-2, 4: 1e-4, 8: 1e-9}
-_ABSOLUTE = {2: 1e-3, 4: 1e-5, 8: 1e-11}
+# Ops that only move, select or compare values are left alone, so that ties stay ties.
+_SUMS = re.compile(r"^(Add|Sub|Sum|Mean|CumOp|Composite|Scan|OpFromGraph)$|Dot|Ge[mr]|Softmax|Inc")
+_SUMMING_MODULES = re.compile(r"linalg|fft|conv|blas")
 
 
 class Perform:
@@ -83,17 +87,64 @@ class Evaluate:
         values = self._run(inputs, tolerant=False)
         return [_value(each, values) for each in self._graph.outputs]
 
-    def _run(self, inputs: Sequence[Any], tolerant: bool) -> dict[Variable, Any]:
+    def jittered(self, inputs: Sequence[Any], seed: int) -> dict[Variable, Any]:
+        """As `values`, with each sum disturbed about as another order of rounding would."""
+        return self._run(inputs, tolerant=True, jitter=np.random.default_rng(seed))
+
+    def _run(
+        self, inputs: Sequence[Any], tolerant: bool, jitter: Any = None
+    ) -> dict[Variable, Any]:
         values = dict(zip(self._graph.inputs, inputs, strict=True))
         for node, perform in zip(self._graph.nodes, self._performs, strict=True):
             try:
-                results = perform([_value(each, values) for each in node.inputs])
+                operands = [_value(each, values) for each in node.inputs]
+                is_sum = jitter is not None and _is_inexact_sum(node, operands)
+                results = _jittered(perform, operands, jitter) if is_sum else perform(operands)
             except Exception:
                 if not tolerant:
                     raise
             else:
                 values.update(zip(node.outputs, results, strict=True))
         return values
+
+
+def _is_float(value: Any) -> bool:
+    return is_comparable(value) and bool(precision_of(value.dtype))
+
+
+def _is_inexact_sum(node: Apply, operands: list[Any]) -> bool:
+    op = type(getattr(node.op, "core_op", graphs.core_op(node)))
+    is_sum = _SUMS.search(op.__name__) or _SUMMING_MODULES.search(op.__module__)
+    # Sums of whole numbers are exact, and may be on their way to becoming indices.
+    return bool(is_sum) and any((v != np.round(v)).any() for v in filter(_is_float, operands))
+
+
+def _jittered(perform: Perform, operands: list[Any], generator: Any) -> list[Any]:
+    def moved(value: Any) -> Any:
+        if not _is_float(value):
+            return value
+        errors = generator.normal(size=value.shape) * PRECISIONS[precision_of(value.dtype)][1]
+        return np.asarray(value * (1 + errors), value.dtype)
+
+    return list(map(moved, perform(list(map(moved, operands)))))
+
+
+class Rounding:
+    """How far rounding can move the values of a graph on these inputs. It is measured if asked."""
+
+    def __init__(self, graph: Graph, inputs: Sequence[Any]) -> None:
+        self._run = cache(lambda seed: Evaluate(graph).jittered(deepcopy(inputs), seed))
+
+    @classmethod
+    def of_node(cls, node: Apply, operands: Sequence[Any]) -> "Rounding":
+        return cls(Graph(node.inputs, node.outputs, [node]), operands)
+
+    def noises(self, variable: Variable, expected: Any) -> Iterator[Any]:
+        floats = list(filter(_is_float, self._run(0).values()))
+        largest = max(map(comparison.largest_in, floats), default=0.0)
+        made_in = comparison.coarsest(precision_of(each.dtype) for each in (expected, *floats))
+        reruns = (self._run(seed).get(variable) for seed in range(RERUNS))
+        yield from comparison.noise_in(reruns, expected, largest, made_in)
 
 
 def _value(variable: Variable, values: dict[Variable, Any]) -> Any:
@@ -129,16 +180,14 @@ def difference(
     expected: Any,
     *,
     values: bool = True,
-    slack: float = 1,
     via: Iterable[Variable] = (),
+    noises: Iterable[Any] = (),
     quote: bool = True,
-    within: float = 0,
 ) -> str:
     """How a result departs from the expected array, as a clause. Empty if it does not.
 
     A result is only as exact as the coarsest of the variables `via` which it was computed.
     Without `quote` the clause holds no value, as it must if a recording is to keep it.
-    A relative error of up to `within` is accepted in any case.
     """
     if not is_comparable(expected):
         return ""
@@ -148,28 +197,15 @@ def difference(
         return f"gives shape {actual.shape} instead of {expected.shape}"
     if actual.dtype != expected.dtype:
         return f"gives {actual.dtype} instead of {expected.dtype}"
-    if not values or not expected.size:
+    if not values:
         return ""
-    actual, expected = np.atleast_1d(actual, expected)
-    if expected.dtype.kind in "fc":
-        width = min([expected.real.dtype.itemsize, 8, *map(_width, via)])
-        # Sums that cancel are only as exact as their largest terms.
-        scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=1))
-        rtol, atol = _RELATIVE[width] * slack, _ABSOLUTE[width] * slack * scale
-        with np.errstate(all="ignore"):
-            agree = np.isclose(actual, expected, rtol=max(rtol, within), atol=atol, equal_nan=True)
-    else:
-        agree = actual == expected
-    if agree.all():
+    precision = precision_of(expected.dtype)
+    passed = (getattr(v.type, "dtype", "") for v in via if not isinstance(v, Constant))
+    precision = precision and comparison.coarsest([precision, *map(precision_of, passed)])
+    found = comparison.compare(expected, actual, precision, noises)
+    if found is None:
         return ""
     if not quote:
-        return f"gives other values than its `perform` ({(~agree).sum()} of {agree.size} differ)"
-    first = tuple(np.argwhere(~agree)[0])
-    count = f" ({(~agree).sum()} of {agree.size} values differ)" if agree.size > 1 else ""
-    return f"gives {actual[first]} instead of {expected[first]}{count}"
-
-
-def _width(variable: Variable) -> int:
-    if isinstance(variable, Constant):
-        return 8
-    return {"float16": 2, "float32": 4, "complex64": 4}.get(getattr(variable.type, "dtype", ""), 8)
+        return f"gives other values than its `perform` ({found.count} of {found.size} differ)"
+    count = f" ({found.count} of {found.size} values differ)" if found.size > 1 else ""
+    return f"gives {np.asarray(actual)[found.index]} instead of {expected[found.index]}{count}"

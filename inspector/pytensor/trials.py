@@ -74,20 +74,10 @@ class _Subject:
 
     @contextmanager
     def compiled(self) -> Iterator[Call]:
-        fn = self.fn
-        pairs = zip(fn.maker.inputs, fn.input_storage, strict=True)
-        updated = [cell.storage for spec, cell in pairs if spec.update is not None]
-        before = [cell[0] for cell in updated]
         args, kwargs = deepcopy(self.arguments)
-        try:
-            for cell in updated:
-                cell[0] = deepcopy(cell[0])
-            with random_state.restored():
-                call = partial(fn, *args, **kwargs)
-                yield (lambda: _finished(call())) if self.backend == "jax" else call
-        finally:
-            for cell, value in zip(updated, before, strict=True):
-                cell[0] = value
+        with functions.updates_undone(self.fn), random_state.restored():
+            call = partial(self.fn, *args, **kwargs)
+            yield (lambda: _finished(call())) if self.backend == "jax" else call
 
     @contextmanager
     def eager(self) -> Iterator[Call]:

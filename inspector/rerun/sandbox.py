@@ -1,21 +1,32 @@
 """Runs one call again and again from the same start, and leaves everything as it found it."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from inspector.compat.torch import private
+from inspector.compat.torch import distributed, private
 from inspector.compat.torch.private import TorchDispatchMode, pytree, schema_of
+from inspector.errors import InspectorError
+from inspector.observe import hub
+from inspector.observe.limits import MIB
+from inspector.observe.values import error_text
 from inspector.ops import writes
 from inspector.ops.writes import tensors_in
-from inspector.rerun import random_state
+from inspector.rerun import effects, random_state
+from inspector.rerun.copies import Copier
+from inspector.rerun.jitter import Jitter
+from inspector.rerun.snapshot import Snapshot
+from inspector.rerun.tolerance import precision_of
 from inspector.tracing.arguments import Arguments, ModuleState, Signature, modules_of
 from inspector.tracing.keys import module_tensors
+
+#: A larger array may be a whole data set, and is copied only if the call writes into it.
+_LARGE_ARRAY_BYTES = 64 * MIB
 
 
 @dataclass
@@ -42,6 +53,8 @@ class Run:
     seen: set[object] = field(default_factory=set)
     #: Whether the call drew from one of torch's generators.
     is_random: bool = False
+    #: The floating-point types that eager operations gave.
+    precisions: set[str] = field(default_factory=set)
 
 
 def fingerprint(tensor: torch.Tensor) -> object:
@@ -56,51 +69,109 @@ def fingerprint(tensor: torch.Tensor) -> object:
 class Sandbox:
     """The first run must be `eager`: it finds what gets written outside the arguments."""
 
-    def __init__(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self._signature = Signature(fn)
+    def __init__(
+        self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, tensors_only: bool = False
+    ) -> None:
+        """With `tensors_only`, other arguments are not copied, but put back after each run."""
+        self._signature, self._tensors_only = Signature(fn), tensors_only
         self._arguments = Arguments(self._signature, args, kwargs)
-        self._modules = ModuleState()
         modules = modules_of(fn, self._arguments)
+        roots = {"self": fn, **self._arguments.leaves}
+        reached = Snapshot(roots, most_bytes=0).modules
+        self._sharding = distributed.Sharding(reached)
+        if self._sharding.obstacle:
+            raise effects.Refused(self._sharding.obstacle)
+        parameters = [each for module in reached for each in module.parameters(recurse=False)]
+        self._python = Snapshot(roots | {"hooks": private.hooks_on(parameters)}, _LARGE_ARRAY_BYTES)
+        self._modules = ModuleState()
         for name, module in modules.items():
             self._modules.watch(name, module)
         self._names: dict[int, str] = {}
         #: Tensors that outlive the call and are written in it, with their values before it.
         self._outside: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         #: Leaves of autograd outside the arguments, with their `.grad` before the call.
-        self._leaves: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
+        self._leaves = {id(each): (each, each.grad) for each in self._sharding.parameters}
         self._generators: dict[int, tuple[torch.Generator, torch.Tensor]] = {}
         self._optimizers: dict[Any, dict[Any, dict[str, Any]]] = {}
         self._explored = False
         #: The types of the arguments that could not be copied, and were passed as they are.
         self.uncopied: list[str] = []
+        #: The files that the call tried to write.
+        self.files: set[str] = set()
+        #: The process groups that it communicates in.
+        self.groups: dict[Any, None] = {}
         self._learn(modules)
+
+    @property
+    def changes_python_state(self) -> bool:
+        return self._python.was_changed
 
     def eager(self, fn: Callable[..., Any], *, fingerprints: bool = False) -> Run:
         run = Run()
 
         @contextmanager
         def watching(own: set[int | None]) -> Iterator[None]:
-            meet = torch.nn.modules.module.register_module_forward_pre_hook(self._meet)
-            step = register_optimizer_step_pre_hook(self._meet_optimizer)
-            watcher = _Watcher(self, own, run, fingerprints)
-            with meet, step, torch.compiler.set_stance("force_eager"), watcher:
+            with (
+                torch.nn.modules.module.register_module_forward_pre_hook(self._meet),
+                register_optimizer_step_pre_hook(self._meet_optimizer),
+                effects.iterators_kept(self._python.iterators),
+                _read_only(self._python.large_arrays),
+                torch.compiler.set_stance("force_eager"),
+                _Watcher(self, own, run, fingerprints),
+            ):
                 yield
 
-        self._run(fn, run, watching)
+        try:
+            with distributed.Communication(self.groups):
+                self._run(fn, run, watching)
+        except ValueError as error:
+            if not self._python.large_arrays or "read-only" not in str(error):
+                raise
+            self._python.keep_large_arrays()
+            return self.eager(fn, fingerprints=fingerprints)
         self._explored = True
         return run
 
     def compiled(self, fn: Callable[..., Any], *, gradients: bool = True) -> Run:
         return self._run(fn, Run(), nullcontext, gradients)
 
+    def jittered(self, fn: Callable[..., Any], seed: int) -> Run:
+        """An eager run whose sums are disturbed about as another order of rounding would."""
+        with torch.compiler.set_stance("force_eager"):
+            return self._run(fn, Run(), lambda _: Jitter(seed), backward=Jitter(~seed))
+
     @contextmanager
-    def trial(self) -> Iterator[tuple[Any, Any, list[torch.Tensor]]]:
-        """Copies of the arguments, and the tensors that have gradients. All is undone after."""
-        copier = _Copier()
+    def trial(self, *, is_repeat: bool = False) -> Iterator[tuple[Any, Any, list[torch.Tensor]]]:
+        """Copies of the arguments, and the tensors that have gradients. All is undone after.
+
+        With `is_repeat`, the call is known to change nothing that earlier runs did not.
+        """
+        copier = Copier(tensors_only=self._tensors_only)
         args, kwargs = self._arguments.rebuild(copier)
         leaves = [each for each in copier.made if each.requires_grad]
-        with self._undone():
+        with self._undone(is_repeat):
             yield args, kwargs, leaves + [leaf for leaf, _ in self._leaves.values()]
+
+    def gradients(self, results: list[Any], inputs: list[Any], weights: list[Any]) -> Sequence[Any]:
+        """For use inside a run or a trial. An input that the results do not depend on has None."""
+        if not self._sharding.parameters:
+            return list(torch.autograd.grad(results, inputs, weights, allow_unused=True))
+        # FSDP's parameters are not in autograd's graph. It hands them their `.grad` itself.
+        for each in inputs:
+            if each.is_leaf:
+                each.grad = None
+            elif each.requires_grad:
+                each.retain_grad()
+        torch.autograd.backward(results, weights)
+        return [each.grad for each in inputs]
+
+    def largest_over_ranks(self, value: float) -> float:
+        """Ranks that communicate must make the same calls, and so decide on the same numbers."""
+        for group in self.groups:
+            values = [value] * group.size()
+            torch.distributed.all_gather_object(values, value, group)
+            value = max(values)
+        return value
 
     def _meet(self, module: torch.nn.Module, _: Any) -> None:
         if self._modules.path(module) is None:
@@ -111,7 +182,7 @@ class Sandbox:
     def _learn(self, modules: Mapping[str, torch.nn.Module]) -> None:
         for path, tensor in module_tensors(modules).items():
             self._names.setdefault(id(tensor), path)
-            if _is_tracked_leaf(tensor):
+            if _is_tracked_leaf(tensor) and not self._sharding.has_gathered(tensor):
                 self._leaves.setdefault(id(tensor), (tensor, tensor.grad))
 
     def _meet_optimizer(self, optimizer: Any, *_: Any) -> None:
@@ -120,14 +191,20 @@ class Sandbox:
         self._optimizers.setdefault(optimizer, state)
 
     def _run(
-        self, fn: Callable[..., Any], run: Run, watching: Callable[..., Any], gradients: bool = True
+        self,
+        fn: Callable[..., Any],
+        run: Run,
+        watching: Callable[..., Any],
+        gradients: bool = True,
+        backward: Any = None,
     ) -> Run:
-        copier = _Copier()
+        copier = Copier(tensors_only=self._tensors_only)
         args, kwargs = self._arguments.rebuild(copier)
         given = Arguments(self._signature, args, kwargs).leaves
         self.uncopied = copier.refused
         with self._undone():
-            with watching({writes.storage_of(each) for each in copier.made}):
+            own = (inner for each in copier.made for inner in distributed.inner_tensors(each))
+            with watching(set(map(writes.storage_of, own))):
                 result = fn(*args, **kwargs)
             results = Arguments(Signature(None), (), {"result": result})
             after = Arguments(self._signature, args, kwargs).leaves
@@ -141,14 +218,16 @@ class Sandbox:
                 name = self._names.get(id(tensor), f"written tensor {index + 1}")
                 run.values[f"`{name}` after the call"] = tensor
             for name, tensor in self._modules.rebound().items():
-                run.values[f"`{name}` after the call"] = tensor
+                if not (self._sharding.parameters and isinstance(tensor, torch.nn.Parameter)):
+                    run.values[f"`{name}` after the call"] = tensor
             run.values = {name: _frozen(value) for name, value in run.values.items()}
             if gradients:
-                self._differentiate(run, tensors_in([*results.leaves.values()]), given)
+                with backward or nullcontext():
+                    self._differentiate(run, tensors_in([*results.leaves.values()]), given)
         return run
 
     def _differentiate(self, run: Run, results: list[torch.Tensor], given: dict[str, Any]) -> None:
-        results = [each for each in results if each.requires_grad]
+        results = [distributed.local_part(each) for each in results if each.requires_grad]
         inputs = {n: t for n, t in given.items() if isinstance(t, torch.Tensor) and t.requires_grad}
         for index, (leaf, _) in enumerate(self._leaves.values()):
             inputs[self._names.get(id(leaf), f"parameter {index + 1}")] = leaf
@@ -160,47 +239,74 @@ class Sandbox:
             for each in results
         ]
         try:
-            gradients = torch.autograd.grad(
-                results, list(inputs.values()), weights, materialize_grads=True
-            )
+            inputs = {name: each for name, each in inputs.items() if each.requires_grad}
+            gradients = self.gradients(results, list(inputs.values()), weights)
         except Exception as error:
             run.backward_error = error
         else:
-            named = zip(inputs, gradients, strict=True)
-            run.gradients = {f"the gradient of `{name}`": each for name, each in named}
+            for (name, leaf), each in zip(inputs.items(), gradients, strict=True):
+                gradient = torch.zeros_like(leaf) if each is None else each
+                run.gradients[f"the gradient of `{name}`"] = distributed.local_part(gradient)
 
     def note_operands(self, operands: Any, own: set[int | None]) -> None:
         for each in pytree.tree_leaves(operands):
             if isinstance(each, torch.Generator):
                 self._generators.setdefault(private.address_of(each), (each, each.get_state()))
-            elif _is_tracked_leaf(each) and writes.storage_of(each) not in own:
-                self._leaves.setdefault(id(each), (each, each.grad))
+            elif _is_tracked_leaf(each) and not self._sharding.has_gathered(each):
+                inner = distributed.inner_tensors(each)
+                if own.isdisjoint(map(writes.storage_of, inner)):
+                    self._leaves.setdefault(id(each), (each, each.grad))
 
     def note_write(self, tensor: torch.Tensor, before: Callable[[], torch.Tensor]) -> None:
-        if id(tensor) not in self._outside and not self._explored:
+        is_new = id(tensor) not in self._outside and not self._explored
+        # FSDP writes gathered parameters into buffers of its own, and frees those again.
+        if is_new and not (self._sharding.parameters and distributed.is_in_fsdp()):
             self._outside[id(tensor)] = tensor, before()
 
     @contextmanager
-    def _undone(self) -> Iterator[None]:
-        try:
-            with random_state.restored():
-                yield
-        finally:
-            self._modules.restore()
-            for optimizer, before in self._optimizers.items():
-                optimizer.state.clear()
-                optimizer.state.update({key: dict(held) for key, held in before.items()})
-            for generator, state in self._generators.values():
-                generator.set_state(state)
-            for leaf, gradient in self._leaves.values():
-                leaf.grad = gradient
-            # Latest first, since a later snapshot may hold an earlier write to the same memory.
-            for tensor, value in reversed(self._outside.values()):
-                with torch.inference_mode(tensor.is_inference()):
-                    if tensor.shape == value.shape:
-                        tensor.data.copy_(value)
-                    else:
-                        tensor.data = value.clone()
+    def _undone(self, is_repeat: bool = False) -> Iterator[None]:
+        # Guards check which function `open` is, so it is replaced only where it has to be.
+        may_write = self.files or not self._explored
+        with (
+            self._sharding.restored(partial(self._put_back, is_repeat)),
+            random_state.restored(),
+            effects.silenced(self._python.files),
+            effects.files_unwritten(self.files) if may_write else nullcontext(),
+        ):
+            yield
+
+    def _put_back(self, is_repeat: bool) -> None:
+        self._python.restore(only_as_before=is_repeat)
+        self._modules.restore()
+        for optimizer, before in self._optimizers.items():
+            optimizer.state.clear()
+            optimizer.state.update({key: dict(held) for key, held in before.items()})
+        for generator, state in self._generators.values():
+            generator.set_state(state)
+        for leaf, gradient in self._leaves.values():
+            leaf.grad = gradient
+        # Latest first, since a later snapshot may hold an earlier write to the same memory.
+        for tensor, value in reversed(self._outside.values()):
+            with torch.inference_mode(tensor.is_inference()):
+                if tensor.shape == value.shape:
+                    tensor.data.copy_(value)
+                else:
+                    tensor.data = value.clone()
+
+
+def explored(
+    fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], refusal: str
+) -> tuple[Sandbox, Run]:
+    """A sandbox and its first run. `refusal` begins the error if that cannot be made."""
+    try:
+        with hub.muted():
+            sandbox = Sandbox(fn, args, kwargs)
+            return sandbox, sandbox.eager(fn)
+    except InspectorError as error:
+        raise InspectorError(f"{refusal}: {str(error).rstrip('.')}.") from error
+    except Exception as error:
+        reason = error_text(error, lines=3)
+        raise InspectorError(f"{refusal}: it fails in eager mode, with {reason}") from error
 
 
 def _is_tracked_leaf(value: Any) -> bool:
@@ -210,55 +316,19 @@ def _is_tracked_leaf(value: Any) -> bool:
 
 
 def _frozen(value: Any) -> Any:
-    return value.detach().clone() if isinstance(value, torch.Tensor) else value
+    if not isinstance(value, torch.Tensor):
+        return value
+    return distributed.local_part(value.detach()).clone()
 
 
-class _Copier:
-    """Copies arguments so that strides, shared memory and `requires_grad` stay as they are."""
-
-    def __init__(self) -> None:
-        self.made: list[torch.Tensor] = []
-        self.refused: list[str] = []
-        self._memo: dict[int, Any] = {}
-        self._storages: dict[int | None, Any] = {}
-
-    def __call__(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            if id(value) not in self._memo:
-                self._memo[id(value)] = self._tensor(value)
-                self.made.append(self._memo[id(value)])
-            return self._memo[id(value)]
-        if callable(value) or type(value) is object or isinstance(value, torch.optim.Optimizer):
-            return value
-        for held in pytree.tree_leaves(getattr(value, "__dict__", None)):
-            if isinstance(held, torch.Tensor):
-                self(held)
-        try:
-            return copy.deepcopy(value, self._memo)
-        except Exception:
-            self.refused.append(type(value).__name__)
-            return value
-
-    def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
-        plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_quantized
-        storage = writes.storage_of(tensor)
-        if plain and storage and not (tensor.is_conj() or tensor.is_neg() or tensor.is_nested):
-            if storage not in self._storages:
-                self._storages[storage] = tensor.untyped_storage().clone()
-            made = tensor.new_empty(0).set_(
-                self._storages[storage], tensor.storage_offset(), tensor.shape, tensor.stride()
-            )
-        else:
-            made = tensor.detach().clone()
-        if isinstance(tensor, torch.nn.Parameter):
-            made = torch.nn.Parameter(made, tensor.requires_grad)
-        elif tensor.requires_grad:
-            made.requires_grad_()
-            with torch.enable_grad():
-                made = made if tensor.is_leaf else made.clone()
-        for name, value in vars(tensor).items():  # Such as the marks of `mark_dynamic`.
-            vars(made).setdefault(name, value)
-        return made
+@contextmanager
+def _read_only(arrays: list[Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        # A view cannot be made writeable again before the array that it is of.
+        for array in sorted(arrays, key=lambda each: each.base is None):
+            array.setflags(write=False)
+            stack.callback(array.setflags, write=True)
+        yield
 
 
 class _Watcher(TorchDispatchMode):  # type: ignore[misc]
@@ -276,7 +346,15 @@ class _Watcher(TorchDispatchMode):  # type: ignore[misc]
             return op(*args, **kwargs)
         arguments = writes.bind(op, args, kwargs)
         operands = tensors_in(arguments)
+        if any(map(distributed.is_wrapper_subclass, types)):
+            self.sandbox.note_operands(arguments, self.own)
+            return NotImplemented  # The subclass then runs its operations on plain tensors.
+        if any(isinstance(each, private.fake_tensor.get()) for each in operands):
+            return op(*args, **kwargs)  # A DTensor is working out the shape of a result.
+        is_collective = "c10d" in op.namespace
         written = writes.written_names(op, arguments)
+        # The schemas of torch's collectives do not say what they write.
+        written = list(arguments) if op.namespace == "c10d" else written
         # A tensor made from Python data enters through `lift_fresh`, and is the call's own.
         if op is torch.ops.aten.lift_fresh.default:
             self.own.update(map(writes.storage_of, operands))
@@ -287,7 +365,8 @@ class _Watcher(TorchDispatchMode):  # type: ignore[misc]
         read_only = [
             (name, tensor, tensor.detach().clone())
             for name, value in arguments.items()
-            if op.namespace not in ("aten", "prims", "prim") and name not in written
+            if op.namespace not in ("aten", "prims", "prim", "fsdp") and not is_collective
+            if name not in written
             for tensor in tensors_in(value)
         ]
         if torch.Tag.nondeterministic_seeded in op.tags and arguments.get("dropout_p") != 0:
@@ -295,6 +374,7 @@ class _Watcher(TorchDispatchMode):  # type: ignore[misc]
         self._see(operands)
         result = op(*args, **kwargs)
         self._see([*operands, *tensors_in(result)])
+        self.run.precisions.update(precision_of(each.dtype) for each in tensors_in(result))
         made = {writes.storage_of(each) for each in tensors_in(result)} - {None}
         self.own |= made - {writes.storage_of(each) for each in operands}
         declared = set(map(writes.storage_of, targets))

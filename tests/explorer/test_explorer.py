@@ -206,12 +206,54 @@ def test_what_cannot_be_explored_is_refused():
         inspector.explore(wave, torch.ones(1), devcie="cpu")
 
 
-def test_a_graph_that_was_built_before_its_run_failed_will_hit():
-    driver = Driver(lambda x, index: x[index], torch.ones(3), torch.tensor([5]))
-    assert driver.run("will compile").outcome == "error"
-    assert "will fail" in driver.text
-    driver.set("dim 0", 9)
-    assert driver.run("will recompile").outcome == "recompile"
+def test_inputs_that_cannot_work_take_up_no_room_in_the_cache():
+    with torch._dynamo.config.patch(recompile_limit=2):
+        driver = Driver(lambda x, index: x[index], torch.ones(3), torch.tensor([5]))
+        driver.set("dynamic", "False")
+        for size in (2, 3, 4, 5):
+            driver.set("dim 0", size)
+            assert driver.run("will compile").outcome == "error"
+            assert "will fail" in driver.text
+        driver.set("dim 0", 9)
+        assert driver.run("will compile").outcome == "compile"
+    assert not driver.widget.recording.findings
+
+
+def test_a_run_leaves_the_model_the_random_state_and_python_state_as_they_were():
+    seen = []
+
+    class Noisy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm1d(3)
+
+        def forward(self, x):
+            seen.append(1)
+            return nn.functional.dropout(self.norm(x))
+
+    def state():
+        return [each.tolist() for each in (*net.state_dict().values(), torch.get_rng_state())]
+
+    net, batch = Noisy(), torch.randn(4, 3)
+    before, driver = state(), Driver(net, batch)
+    assert driver.run("will compile").outcome == "compile"
+    assert driver.run("will hit").outcome == "hit"
+    assert (state(), seen) == (before, [])
+
+
+def test_a_run_leaves_shared_variables_as_they_were_and_follows_them():
+    import pytensor
+    import pytensor.tensor as pt
+
+    v, total = pt.dvector("v"), pytensor.shared(np.zeros(3), name="total")
+    driver = Driver(pytensor.function([v], total, "PYTORCH", {total: total + v}), np.ones(3))
+    assert driver.run("will compile").outcome == "compile"
+    assert total.get_value().tolist() == [0, 0, 0]
+    total.set_value(np.zeros(2))
+    call = driver.run("")
+    assert (call.outcome, len(driver.widget.recording.findings)) == ("error", 1)
+    total.set_value(np.zeros(3))
+    assert driver.run("").outcome == "hit"
 
 
 def test_a_recurrent_layer_is_not_promised_a_graph():

@@ -5,6 +5,7 @@ import json
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytensor
@@ -19,13 +20,14 @@ from inspector.profiling import clocks, sampler
 from inspector.rerun.profile import measuring
 
 X = torch.ones(64, 32)
-planted = [0.0]
+# Its lock marks it as a service, which `profile` does not put back after each call.
+planted = SimpleNamespace(seconds=0.0, lock=threading.Lock())
 
 
 @pytest.fixture(autouse=True)
 def quick_with_a_movable_clock(monkeypatch):
     def now():
-        return time.perf_counter() + planted[0]
+        return time.perf_counter() + planted.seconds
 
     monkeypatch.setattr(measuring, "_SECONDS", 0.01)
     monkeypatch.setattr(measuring, "perf_counter", now)
@@ -36,7 +38,7 @@ def quick_with_a_movable_clock(monkeypatch):
 
 @torch.library.custom_op("profiled::spend", mutates_args=())
 def spend(x: torch.Tensor, forward: float, backward: float) -> torch.Tensor:
-    planted[0] += forward
+    planted.seconds += forward
     return x.clone()
 
 
@@ -218,7 +220,7 @@ def test_a_kernel_that_is_slower_than_eager_is_named():
 
 @torch.compiler.disable
 def dawdle(seconds):
-    planted[0] += seconds
+    planted.seconds += seconds
 
 
 def test_python_between_graphs_is_told_apart():
@@ -333,7 +335,12 @@ def test_a_pytensor_function_keeps_its_shared_variables(target):
 @pytest.mark.parametrize(
     ("fn", "args", "options", "message"),
     [
-        (layer, (X, X), {}, "layer raises in eager mode.*shapes cannot be multiplied"),
+        (
+            layer,
+            (X, X),
+            {},
+            "layer cannot be timed: it fails in eager mode.*shapes cannot be multiplied",
+        ),
         (lambda x, lock: x + 1, (X, threading.Lock()), {}, "`lock` cannot be copied"),
         (lambda x: x + 1, (X,), {"backward": True}, "no backward pass to time"),
         (lambda x: x + 1, (X.to("meta"),), {}, "`meta`"),

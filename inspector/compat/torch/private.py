@@ -209,6 +209,13 @@ def _hook_tables(tensor: Any) -> list[dict[int, Any]]:
     return [tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}]
 
 
+def hooks_on(tensors: list[Any]) -> list[Any]:
+    """The hooks that run for every module, and those on the gradients of these tensors."""
+    tables = [vars(torch.nn.modules.module).get(f"_global{name}", {}) for name in HOOKS]
+    tables += [table for each in tensors for table in _hook_tables(each)]
+    return [hook for table in tables for hook in table.values()]
+
+
 def tensor_hooks(tensor: Any) -> set[int]:
     """The ids of the hooks on a tensor's gradient."""
     return {key for table in _hook_tables(tensor) for key in table}

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from inspector.pytensor import failures, functions, generated, reference
-from inspector.pytensor.check import SLACK, Culprit, StageRunner
+from inspector.pytensor.check import Culprit, StageRunner
 from inspector.pytensor.functions import Function
 from inspector.pytensor.graphs import Graph
 from inspector.pytensor.jax import signatures
@@ -72,13 +72,18 @@ def _first_disagreement(function: Any, graph: Graph, inputs: list[Any]) -> Culpr
             continue
         try:
             typed = zip(step.operands, node.inputs, strict=True)
-            expected = reference.Perform(node)([np.asarray(v, of.type.dtype) for v, of in typed])
+            operands = [np.asarray(value, of.type.dtype) for value, of in typed]
+            expected = reference.Perform(node)(operands)
         except Exception:
             continue
         compare = not reference.has_arbitrary_values(node)
-        for result, wanted in zip(step.results, expected, strict=True):
+        rounding = reference.Rounding.of_node(node, operands)
+        for output, result, wanted in zip(node.outputs, step.results, expected, strict=True):
             if isinstance(result, jax.Array) and not result.weak_type:
-                problem = reference.difference(_array(result), wanted, values=compare, slack=SLACK)
+                noises = rounding.noises(output, wanted)
+                problem = reference.difference(
+                    _array(result), wanted, values=compare, noises=noises
+                )
                 if problem:
                     return (index,), problem
     return None

@@ -7,7 +7,7 @@ from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Constant
 
 from inspector.pytensor import failures, rebuild, reference
-from inspector.pytensor.check import SLACK, Culprit, StageRunner
+from inspector.pytensor.check import Culprit, StageRunner
 from inspector.pytensor.functions import Function
 from inspector.pytensor.graphs import Graph
 from inspector.pytensor.native_stages import backend_of
@@ -22,6 +22,7 @@ def stage_runners(fn: Function, notes: list[str]) -> list[StageRunner]:
 
     def blame(inputs: list[Any]) -> Culprit | None:
         values = reference.Evaluate(graph).values(deepcopy(inputs))
+        rounding = reference.Rounding(graph, inputs)
         for index, node in enumerate(graph.nodes):
             operands = [
                 each for each in dict.fromkeys(node.inputs) if not isinstance(each, Constant)
@@ -37,8 +38,9 @@ def stage_runners(fn: Function, notes: list[str]) -> list[StageRunner]:
                 node.outputs[0]
             )
             for result, output in zip(results, node.outputs, strict=True):
+                noises = rounding.noises(output, values[output])
                 if problem := reference.difference(
-                    result, values[output], values=compare, slack=SLACK
+                    result, values[output], values=compare, noises=noises
                 ):
                     return (index,), problem
         return None

@@ -10,7 +10,7 @@ import torch
 from inspector.compat.torch import entries
 from inspector.errors import InspectorError
 from inspector.pytensor import failures, functions, generated, reference
-from inspector.pytensor.check import SLACK, Culprit, StageRunner
+from inspector.pytensor.check import Culprit, StageRunner
 from inspector.pytensor.functions import Function
 from inspector.pytensor.graphs import Graph
 from inspector.pytensor.torch import stepping, stock
@@ -114,11 +114,15 @@ class _Copies:
                 file = function.__code__.co_filename
                 hits = [n for name, n in failures.frames_of(error) if name == file and n in lines]
                 return ((lines.index(hits[-1]),), failures.raises(error)) if hits else None
+        rounding = reference.Rounding(self.graph, inputs)
         for index, node in enumerate(self.graph.nodes):
-            for got, wanted in zip(actual[index], expected[index], strict=True):
-                values = not reference.has_arbitrary_values(node)
+            for output, got, eager in zip(
+                node.outputs, actual[index], expected[index], strict=True
+            ):
+                values, wanted = not reference.has_arbitrary_values(node), to_array(eager)
+                noises = rounding.noises(output, wanted)
                 problem = reference.difference(
-                    to_array(got), to_array(wanted), values=values, slack=SLACK, via=node.inputs
+                    to_array(got), wanted, values=values, via=node.inputs, noises=noises
                 )
                 if problem:
                     return (index,), problem

@@ -87,18 +87,16 @@ def _compare(step: Step, expected: list[Any]) -> str:
     values = not reference.has_arbitrary_values(step.node)
     if _gives_numbers(step):
         return reference.difference(np.array(step.results[0], expected[0].dtype), expected[0])
-    return _malformed(step) or next(
-        (
-            problem
-            for actual, wanted in zip(step.results, expected, strict=True)
-            if (
-                problem := reference.difference(
-                    to_array(actual), wanted, values=values, quote=False
-                )
-            )
-        ),
-        "",
-    )
+    if problem := _malformed(step):
+        return problem
+    rounding = reference.Rounding.of_node(step.node, [to_array(each) for each in step.operands])
+    for output, actual, wanted in zip(step.node.outputs, step.results, expected, strict=True):
+        noises = rounding.noises(output, wanted)
+        if problem := reference.difference(
+            to_array(actual), wanted, values=values, noises=noises, quote=False
+        ):
+            return problem
+    return ""
 
 
 def _malformed(step: Step) -> str:

@@ -4,13 +4,13 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from inspector.compat.torch import private
 from inspector.compat.torch.private import pytree, schema_of
-from inspector.errors import InspectorError
 from inspector.model import Check, Compilation, Node, NodeKind, Stage
 from inspector.observe import hub
 from inspector.observe.upstream import MissingUpstream
@@ -20,7 +20,9 @@ from inspector.rerun.check import bisection
 from inspector.rerun.check.departures import Comparer
 from inspector.rerun.check.stages import Checker, NotCompared
 from inspector.rerun.isolation import Target, cached_only
-from inspector.rerun.sandbox import Run, Sandbox, Undeclared, fingerprint
+from inspector.rerun.jitter import Jitter
+from inspector.rerun.sandbox import Run, Sandbox, Undeclared, explored, fingerprint
+from inspector.rerun.tolerance import RERUNS
 from inspector.torch_trace.parsers.toolchain import missing_tool
 from inspector.tracing import backends
 from inspector.tracing.arguments import function_name, require_callable
@@ -55,7 +57,6 @@ class _TorchChecker(Checker):
         self.first = "dynamo" if self.jitted is None else TRACED
         own = self.target.backend_name
         self.backends = backends.by_stage(own, self.target.backend or own, self.first)
-        self.comparer = Comparer()
         #: The graphs that the latest stage compiled.
         self.graphs: list[Compilation] = []
         self.name = function_name(self.target.fn)
@@ -64,14 +65,24 @@ class _TorchChecker(Checker):
             op = schemas.overloads(fn)[0]
             self.name = str(op).removesuffix(".default")
             self.args, self.kwargs = _named(op, args, kwargs, len(schemas.overloads(fn)) == 1)
-        self.sandbox = Sandbox(self.target.fn, self.args, self.kwargs)
-        try:
-            self.reference = self.sandbox.eager(self.target.fn)
-        except Exception as error:
-            raise InspectorError(
-                f"{self.name} fails in eager mode, so there is nothing to compare with: "
-                f"{error_text(error, lines=3)}"
-            ) from error
+        self.sandbox, self.reference = explored(
+            self.target.fn, self.args, self.kwargs, f"{self.name} cannot be checked"
+        )
+        self._jittered = cache(self._jitter)
+        self.comparer = Comparer(self.reference, self._jittered)
+        # One rank alone cannot make these runs later, when it finds that it needs them.
+        for seed in range(RERUNS) if self.sandbox.groups else ():
+            self._jittered(seed)
+
+    def _jitter(self, seed: int) -> Run:
+        with suppress(Exception):  # An assertion of the user's may not hold any more.
+            return self.sandbox.jittered(self.target.fn, seed)
+        return Run()
+
+    def _departs(self, run: Run, gradients: bool = True) -> str | None:
+        how = self.comparer.first_departure(run, gradients)
+        is_anywhere = self.sandbox.largest_over_ranks(bool(how))
+        return how or ("it differs on another rank" if is_anywhere else None)
 
     def check(self) -> Check:
         reference = self.reference
@@ -129,7 +140,7 @@ class _TorchChecker(Checker):
         if not graphs and self.jitted is None:
             raise NotCompared("dynamo built no graph for it, so it all ran eagerly")
         self.compared.append(stage)
-        return self.comparer.first_departure(self.reference, run)
+        return self._departs(run)
 
     def agreement(self) -> Check:
         reference = self.reference
@@ -159,7 +170,7 @@ class _TorchChecker(Checker):
                 run = self.sandbox.compiled(fn, gradients=False)
         except Exception as error:
             return f"it raises {error_text(error, lines=1).rstrip('.')}"
-        how = Comparer().first_departure(reference, run, gradients=False)
+        how = self._departs(run, gradients=False)
         if how and reference.is_random and self.target.backend_name not in ("eager", "aot_eager"):
             self.notes.append(
                 "The entry that it has cached was not compared: it draws other random numbers."
@@ -219,7 +230,7 @@ class _TorchChecker(Checker):
         def is_right() -> bool:
             with suppress(Exception):
                 run = self._run(self.backends["inductor"])
-                return not Comparer().first_departure(self.reference, run)
+                return not self._departs(run)
             return False
 
         try:
@@ -232,7 +243,7 @@ class _TorchChecker(Checker):
     def _is_unrepeatable(self) -> bool:
         with suppress(Exception):
             again = self.sandbox.eager(self.target.fn)
-            return bool(Comparer().first_departure(self.reference, again))
+            return bool(self._departs(again))
         return True
 
     def _undeclared_op(self) -> _Place | None:
@@ -252,10 +263,20 @@ class _TorchChecker(Checker):
             seen = self.sandbox.eager(self.target.fn, fingerprints=True).seen
             return next((place for place, value in plain if fingerprint(value) not in seen), None)
         compiled = self._intermediates(self.backends[stage])
-        for (place, wanted), (other, got) in zip(plain, compiled, strict=False):
+
+        @cache
+        def jittered(seed: int) -> list[tuple[_Place, torch.Tensor]]:
+            return self._intermediates(partial(_jittering, seed))
+
+        def reruns(index: int) -> Iterator[Any]:
+            return (v for seed in range(RERUNS) for _, v in jittered(seed)[index : index + 1])
+
+        for seed in range(RERUNS) if self.sandbox.groups else ():
+            jittered(seed)
+        for index, ((place, wanted), (other, got)) in enumerate(zip(plain, compiled, strict=False)):
             if place != other:
                 break
-            if Comparer().departure(wanted, got):
+            if self.comparer.departure(wanted, got, partial(reruns, index)):
                 return place
         return None
 
@@ -288,6 +309,14 @@ class _TorchChecker(Checker):
         node = graph.node(ops[-1].name if ops else name)
         node.mark, node.note = "failed", "The first value that departs from eager's."
         return graph, node
+
+
+def _jittering(seed: int, module: torch.fx.GraphModule, _: Any) -> Callable[..., Any]:
+    def run(*inputs: Any) -> Any:
+        with Jitter(seed):
+            return module(*inputs)
+
+    return run
 
 
 def _named(

@@ -2,20 +2,20 @@
 
 import hashlib
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from inspector.rerun import comparison
+from inspector.rerun.tolerance import PRECISIONS, precision_of
+
 #: An array with more elements is kept as a sample of them and as weighted sums over all.
 _WHOLE = 1024
 # A prime, so that the sums do not follow the rows or the columns of an array.
 _SUMS = 251
-_TOLERANCES = {"float64": 1e-9, "complex128": 1e-9, "float16": 4e-3, "bfloat16": 2e-2}
-_TOLERANCE = 1e-4
-# Masks use such values for minus infinity, and they would swamp any sum.
-_HUGE = 1e30
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,10 +45,11 @@ def of_array(array: Any, kind: str, shape: tuple[int, ...] | None) -> Numbers:
         return Numbers(kind, shape, (flat.copy(),))
     if flat.dtype.kind not in "fc":
         return Numbers(kind, shape, (), _hash(flat))
-    special = ~(np.abs(flat) < _HUGE)
+    special = ~np.isfinite(flat)
     exact = _hash(special) + _hash(np.nan_to_num(flat[special])) if special.any() else b""
     rows = np.zeros((math.ceil(flat.size / _SUMS), _SUMS), np.result_type(flat, np.float64))
-    np.copyto(rows.reshape(-1)[: flat.size], flat, where=~special)
+    # Large values are compressed, since those of a mask would swamp any sum.
+    np.arcsinh(flat, out=rows.reshape(-1)[: flat.size], where=~special, dtype=rows.dtype)
     places, weights = _random(flat.size)
     return Numbers(kind, shape, (flat[places], weights @ rows), exact)
 
@@ -86,8 +87,9 @@ def difference(
     is_converted = any_type and old.shape is None and new.shape == ()
     if (old.kind, old.shape) != (new.kind, new.shape) and not is_converted:
         return f"went from {old} to {new}"
-    tolerance = _TOLERANCES.get(new.kind, _TOLERANCE)
-    gaps = [_gap(a, b, tolerance, floor) for a, b in zip(old.parts, new.parts, strict=True)]
+    # A Python float is often a float32 tensor's `.item()`.
+    precision = "float32" if new.kind in ("float", "complex") else precision_of(new.kind)
+    gaps = [_gap(a, b, precision, floor) for a, b in zip(old.parts, new.parts, strict=True)]
     if old.exact == new.exact and not any(gaps):
         return ""
     if not old.shape:
@@ -97,16 +99,22 @@ def difference(
     return f"differs by {gaps[0]:.3g}" if gaps and gaps[0] else "differs"
 
 
-def _gap(old: Any, new: Any, tolerance: float, floor: float) -> float:
+def largest_in(digests: Iterable[Digest | None]) -> float:
+    parts = (d.parts[0] for d in digests if isinstance(d, Numbers) and precision_of(d.kind))
+    return max(map(comparison.largest_in, parts), default=0.0)
+
+
+def _gap(old: Any, new: Any, precision: str, floor: float) -> float:
     """The largest difference that is more than rounding, or 0."""
-    if old.dtype.kind not in "fc" and new.dtype.kind not in "fc":
-        wrong = old != new
-    else:
-        # An element that nearly cancels has the error of its neighbours' size.
-        sizes = np.abs(old[np.isfinite(old) & (old != 0)])
-        sizes = sizes[sizes < _HUGE]
-        typical = float(np.quantile(sizes, 0.5, method="lower")) if sizes.size else 0.0
-        wrong = ~np.isclose(new, old, tolerance, tolerance * typical + floor, equal_nan=True)
-    with np.errstate(all="ignore"):
-        gaps = np.abs(old[wrong].astype(complex) - new[wrong].astype(complex))
-    return float(np.maximum(gaps.max(), np.finfo(float).tiny)) if wrong.any() else 0.0
+    found = comparison.compare(old, new, precision, _noises(old, precision, floor))
+    return float(np.maximum(found.largest_error, np.finfo(float).tiny)) if found else 0.0
+
+
+def _noises(old: Any, precision: str, floor: float) -> Iterator[float]:
+    """A program cannot be run with jitter, so its smaller values stand for the terms of its sums.
+
+    A mask's value counts once, and nothing counts as more than 1.
+    """
+    sizes = np.unique(np.abs(old[np.isfinite(old) & (old != 0)]))
+    typical = float(np.quantile(sizes, 0.25, method="lower")) if sizes.size else 0.0
+    yield PRECISIONS[precision][0] * min(typical, 1.0) + floor

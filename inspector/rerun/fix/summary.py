@@ -5,7 +5,7 @@ from collections import Counter
 
 from inspector.analysis.findings import findings
 from inspector.model import Journal, Outcome
-from inspector.rerun.fix import reachable
+from inspector.rerun import reachable
 from inspector.rerun.fix.candidates import candidates
 from inspector.rerun.fix.runs import Run
 from inspector.rerun.fix.watcher import Watcher

@@ -3,13 +3,13 @@
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from inspector.analysis.units import counted
 from inspector.observe.privacy import shorten
-from inspector.rerun.fix.digests import Digest, Numbers, difference
+from inspector.rerun.fix.digests import Digest, Numbers, difference, largest_in
 
 _FLOAT = re.compile(r"(?<![\w.])[-+]?(\d+\.\d*(e[-+]?\d+)?|\d+e[-+]?\d+)(?![\d.])")
 # A gradient that is zero in theory is all rounding error, and so is what an optimizer makes of it.
@@ -71,14 +71,20 @@ def file_difference(old: Transcript, again: Transcript, new: Transcript) -> str:
     return ""
 
 
+def _floor(alike: Iterable[Digest | None]) -> float:
+    """Where all values are tiny, so is their rounding error."""
+    return _FLOOR * min(largest_in(alike), 1.0)
+
+
 def _differences(old: Transcript, new: Transcript) -> Iterator[str]:
     for number, (before, after) in enumerate(zip(old.calls, new.calls, strict=False), 1):
         yield from (f"in call {number}, {each}" for each in _of_call(before, after))
     if len(old.calls) != len(new.calls):
         yield f"{counted(len(old.calls), 'compiled call')} became {len(new.calls):,}"
+    floor = _floor(each for passes in old.gradients.values() for each in passes)
     for name in old.gradients | new.gradients:
         for pair in zip_longest(old.gradients.get(name, []), new.gradients.get(name, [])):
-            if found := difference(*pair, _FLOOR):
+            if found := difference(*pair, floor):
                 yield f"the gradient of {name} {found}"
     yield from _of_text(old.printed, new.printed)
 
@@ -91,11 +97,12 @@ def _of_call(old: CallRecord, new: CallRecord) -> Iterator[str]:
     for name in old.results | new.results:
         if found := difference(old.results.get(name), new.results.get(name)):
             yield f"`{name}` of `{new.function}` {found}"
+    floor = _floor(after for _, after in old.mutations.values())
     for name, (start, _) in (old.mutations | new.mutations).items():
         # What one run left alone still has the value that the other began with.
         before, after = (run.mutations.get(name, (start, start))[1] for run in (old, new))
         was_tensor = name in new.mutations and isinstance(start, Numbers) and start.shape == ()
-        if found := difference(before, after, _FLOOR, any_type=was_tensor):
+        if found := difference(before, after, floor, any_type=was_tensor):
             yield f"what `{new.function}` leaves in `{name}` {found}"
 
 

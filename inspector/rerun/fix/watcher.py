@@ -18,7 +18,8 @@ from inspector.compat.torch import callables, frames, private
 from inspector.dynamo import calls
 from inspector.observe import sources
 from inspector.observe.values import describe, dtype_name, error_text
-from inspector.rerun.fix import digests, reachable
+from inspector.rerun import reachable
+from inspector.rerun.fix import digests
 from inspector.rerun.fix.digests import Digest
 from inspector.rerun.fix.edits.arguments import CallSite
 from inspector.rerun.fix.steady import LastCall

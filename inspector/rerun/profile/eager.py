@@ -12,6 +12,7 @@ import torch
 
 from inspector.analysis.profiles.beside_eager import Eager
 from inspector.compat.torch import private, profiling
+from inspector.compat.torch.distributed import is_wrapper_subclass
 from inspector.model import Location
 from inspector.observe import sources
 from inspector.profiling.allocations import Allocations
@@ -148,6 +149,8 @@ class _Allocating(private.TorchDispatchMode):  # type: ignore[misc]
         self.seen: Allocations[bool] = Allocations()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(is_wrapper_subclass, types)):
+            return NotImplemented  # The subclass then runs its operations on plain tensors.
         self.seen.add([args, list((kwargs or {}).values())], None)
         result = op(*args, **kwargs or {})
         self.seen.add(result, True)

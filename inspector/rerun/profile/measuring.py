@@ -88,7 +88,8 @@ def _turn(trials: Trials, trial: Trial, calls: int) -> float:
         for _ in range(calls):
             call()
         _wait(trials.device)
-        return (perf_counter() - began) / calls
+        seconds = (perf_counter() - began) / calls
+    return trials.agree(seconds)
 
 
 def _wait(device: str) -> None:

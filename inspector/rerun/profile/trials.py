@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from inspector.compat.torch import callables, private
+from inspector.compat.torch.distributed import local_part
 from inspector.errors import InspectorError
 from inspector.model import Journal, Location, Profile
 from inspector.observe import hub
 from inspector.observe.functions import closure_of
 from inspector.observe.values import error_text
 from inspector.rerun.isolation import Target, compiled_apart
-from inspector.rerun.sandbox import Sandbox
+from inspector.rerun.sandbox import Sandbox, explored
 from inspector.tracing.arguments import Arguments, Signature, modules_of, require_callable
 from inspector.tracing.specialize import Specialized
 
@@ -35,6 +36,8 @@ class Trials:
     #: The name that dynamo's graph has for each module, by the module's `id`.
     modules: Mapping[int, str] | None = None
     uses_torch: bool = True
+    #: Gives all ranks the same time, since they must go on to make the same number of calls.
+    agree: Callable[[float], float] = lambda seconds: seconds
     #: Adds what only this kind of callable has to a measured profile.
     finish: Callable[[Profile, Journal], None] = lambda profile, journal: None
 
@@ -54,15 +57,13 @@ def of_torch(
 def _trials(
     plain: Any, compiled: Any, args: Sequence[Any], kwargs: Mapping[str, Any], backward: bool
 ) -> Trials:
-    name, sandbox = callables.display_name(plain), Sandbox(plain, args, kwargs)
-    try:
-        with hub.muted():
-            first = sandbox.eager(plain)
-    except Exception as error:
-        reason = error_text(error, lines=3)
+    name = callables.display_name(plain)
+    sandbox, first = explored(plain, args, kwargs, f"{name} cannot be timed")
+    if sandbox.files:
         raise InspectorError(
-            f"{name} raises in eager mode, so it cannot be timed: {reason}"
-        ) from error
+            f"profile runs {name} many times, but it writes the file {min(sandbox.files)}. "
+            "Profile the part that does not, or use `record(profile=True)`."
+        )
     if sandbox.uncopied:
         raise InspectorError(
             f"profile runs {name} many times on copies of its arguments, but an argument of type "
@@ -73,11 +74,17 @@ def _trials(
         why = why or "none of its results requires a gradient"
         raise InspectorError(f"{name} has no backward pass to time: {why}.")
 
+    tried: set[str] = set()
+
     @contextmanager
     def trial(callee: Any, stance: str) -> Iterator[Call]:
-        with sandbox.trial() as (own_args, own_kwargs, leaves), torch.compiler.set_stance(stance):
+        with (
+            sandbox.trial(is_repeat=stance in tried) as (own_args, own_kwargs, leaves),
+            torch.compiler.set_stance(stance),
+        ):
+            tried.add(stance)
             if backward:
-                yield _WithBackward(lambda: callee(*own_args, **own_kwargs), leaves)
+                yield _WithBackward(lambda: callee(*own_args, **own_kwargs), leaves, sandbox)
             else:
                 yield lambda: callee(*own_args, **own_kwargs)
 
@@ -93,8 +100,9 @@ def _trials(
         lambda: trial(compiled, "default"),
         lambda: trial(plain, "force_eager"),
         device,
-        _leaves_arguments_alone(sandbox, plain, given),
+        _leaves_arguments_alone(sandbox, plain, given) and not sandbox.changes_python_state,
         modules=modules,
+        agree=sandbox.largest_over_ranks,
     )
 
 
@@ -102,18 +110,19 @@ def _trials(
 class _WithBackward:
     forward: Call
     leaves: list[torch.Tensor]
+    sandbox: Sandbox
     #: Called between the two passes.
     between: Callable[[list[torch.Tensor]], object] = len
 
     def __call__(self) -> Any:
         given = Arguments(Signature(None), (self.forward(),), {}).leaves.values()
-        results = [each for each in given if isinstance(each, torch.Tensor) and each.requires_grad]
+        results = [local_part(t) for t in given if isinstance(t, torch.Tensor) and t.requires_grad]
         del given
         self.between(results)
         # Where there is a loss beside other results, it is what a training step differentiates.
         results = [each for each in results if not each.dim()] or results
         ones = [each.new_ones(()).expand_as(each) for each in results]
-        return torch.autograd.grad(results, self.leaves, ones, allow_unused=True)
+        return self.sandbox.gradients(results, self.leaves, ones)
 
 
 def between_passes(call: Call, action: Callable[[list[torch.Tensor]], object]) -> None:
