@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
 
@@ -79,13 +80,36 @@ def tensor_field(name: str, tensor: torch.Tensor) -> TensorField:
     )
 
 
-def _token(value: Any) -> Any:
+def token(value: Any, depth: int = 8) -> Any:
     """Equality alone would take 1 for 1.0 and 0.0 for -0.0, and would never find a NaN again."""
-    if isinstance(value, float | complex) or type(value).__module__ == "numpy":
-        return type(value), repr(value)
-    if type(value) in (tuple, frozenset):
-        return type(value)(map(_token, value))
-    return type(value), value
+    kind = type(value)
+    if isinstance(value, float | complex | np.generic):
+        return kind, repr(value)
+    if isinstance(value, int | str | None):
+        return kind, value
+    if isinstance(value, torch.Tensor) or not depth:
+        return kind, _Same(value)
+    if isinstance(value, tuple | list | dict | set | frozenset):
+        parts = (token(e, depth - 1) for e in (value.items() if isinstance(value, dict) else value))
+        return kind, (frozenset if isinstance(value, set | frozenset) else tuple)(parts)
+    if getattr(kind, "__eq__", None) is object.__eq__ or kind.__hash__ is None:
+        return kind, _Same(value)
+    # Its own equality may be as loose about what it holds.
+    has_state = hasattr(value, "__dict__") or hasattr(kind, "__slots__")
+    return kind, value, token(object.__getstate__(value), depth - 1) if has_state else None
+
+
+class _Same:
+    """Equal only for one object, which it keeps alive."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and self.value is other.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
 
 
 def value_field(name: str, value: Any, static: bool = False) -> ValueField:
@@ -101,7 +125,7 @@ def value_field(name: str, value: Any, static: bool = False) -> ValueField:
             f"The argument `{name}` is unhashable (its type is {type(value).__name__}), so it "
             "cannot be part of the cache key. Pass a tensor, a tuple or a frozen dataclass."
         ) from None
-    return ValueField(type(value), _token(value), value)
+    return ValueField(type(value), token(value), value)
 
 
 def module_tensors(modules: Mapping[str, torch.nn.Module]) -> dict[str, torch.Tensor]:
@@ -121,7 +145,7 @@ def make_key(
     device: torch.device | None,
 ) -> Key:
     """`state` holds the tensors of `modules`. With `device`, tensors count as being there."""
-    key: Key = dict(arguments.containers)
+    key: Key = {n: replace(c, context=token(c.context)) for n, c in arguments.containers.items()}
     firsts: dict[int | None, str] = {}
     same: dict[int, str] = {}
     pairs = []
@@ -249,6 +273,8 @@ def _facts(tensor: TensorField) -> Facts:
 
 
 def _text(part: Any) -> str:
+    if isinstance(part, ValueField) and isinstance(part.value, Described):
+        return part.value.text
     if isinstance(part, ValueField):
         fields = getattr(part.kind, "__dataclass_fields__", None)
         if fields is None:

@@ -2,8 +2,8 @@
 
 import re
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,6 +27,9 @@ from inspector.tracing.arguments import (
     require_initialized,
 )
 from inspector.tracing.devices import move
+from inspector.tracing.effects import Effects
+from inspector.tracing.keys import token
+from inspector.tracing.state import GENERATORS
 
 _NEEDS_DATA = (
     "GuardOnDataDependentSymNode",
@@ -54,6 +57,9 @@ class Traced:
     buffers: frozenset[str] = frozenset()
     #: True if the code asked where a tensor starts in its memory. The answer is in the graph.
     reads_offsets: bool = False
+    #: For a graph that is to be run: what the code did in Python, and the real tensors it met.
+    effects: Effects | None = None
+    used: frozenset[int] = frozenset()
 
     @property
     def inputs(self) -> list[torch.fx.Node]:
@@ -90,6 +96,49 @@ def record(
     device: torch.device | None = None,
 ) -> Traced:
     """Traces a call. With `to_run`, it refuses what running the graph would silently leave out."""
+    with lock, _recorded(fn, arguments, symbolic, to_run, device) as traced:
+        effects = traced.effects
+        if effects is None:
+            return traced
+        refusal = f"jit cannot compile {function_name(fn)}"
+        if effects.drawn:
+            raise InspectorError(
+                f"{refusal}: it draws from `{effects.drawn[0]}`, and a graph would repeat that one "
+                "draw. Use torch's random functions, or pass the value in."
+            )
+        unsteady = [
+            n for n, each in effects.walk.unsteady.items() if not isinstance(each, GENERATORS)
+        ]
+        if (effects.changed or unsteady) and not _repeats(traced, fn, arguments, device):
+            problem = (
+                f"reads `{unsteady[0]}`, which gives another value each time" if unsteady else ""
+            )
+            if effects.changed:
+                problem = f"changes `{effects.changed[0]}`, and its next call would read that"
+            raise InspectorError(
+                f"{refusal}: it {problem}, which a graph cannot follow. Update a tensor in place, "
+                "or pass the value in and return the new one. If it is a cache, fill it with one "
+                "plain call first."
+            )
+        return traced
+
+
+def _repeats(first: Traced, fn: Any, arguments: Arguments, device: torch.device | None) -> bool:
+    """Whether the next call, which finds what the first has left, does just the same."""
+    with suppress(Exception), _recorded(fn, arguments, False, True, device) as second:
+        assert second.effects is not None
+        graphs = [
+            (t.module.code, [*map(id, t.captured)], token(t.results)) for t in (first, second)
+        ]
+        return graphs[0] == graphs[1] and second.effects.only_renewed_tensors()
+    return False
+
+
+@contextmanager
+def _recorded(
+    fn: Any, arguments: Arguments, symbolic: bool, to_run: bool, device: torch.device | None
+) -> Iterator[Traced]:
+    """What the code changed in Python stays so until the block ends."""
     recorder = _Recorder(fn, arguments, to_run, device)
     tensors = distinct_tensors(arguments)
     # An explicit table keeps `make_fx` from turning the user's `detach` into `alias`.
@@ -99,23 +148,20 @@ def record(
         tracing_mode="symbolic" if symbolic else "fake",
         _allow_non_fake_inputs=True,
     )
-    try:
-        # A compiled callee is traced through, as the function that it wraps.
-        nested = private.patch_dynamo(error_on_nested_fx_trace=False)
-        with lock, nested, torch.compiler.set_stance("force_eager"):
-            module = tracer(*(move(t, device) if device else t for t in tensors.values()))
-    except Exception as error:
-        if explained := _explain(error, function_name(fn)):
-            raise explained from error
-        raise
-    finally:
-        recorder.modules.restore()
-        # Backward reaches a real leaf that was handed straight to an `autograd.Function`.
-        for leaf, gradient in recorder.gradients:
-            leaf.grad = gradient
-    if to_run:
-        _assert_assumptions(module)
-    return recorder.finish(module, list(tensors))
+    with ExitStack() as stack:
+        stack.callback(recorder.undo)
+        try:
+            # A compiled callee is traced through, as the function that it wraps.
+            nested = private.patch_dynamo(error_on_nested_fx_trace=False)
+            with nested, torch.compiler.set_stance("force_eager"):
+                module = tracer(*(move(t, device) if device else t for t in tensors.values()))
+        except Exception as error:
+            if explained := _explain(error, function_name(fn)):
+                raise explained from error
+            raise
+        if to_run:
+            _assert_assumptions(module)
+        yield recorder.finish(module, list(tensors))
 
 
 def _assert_assumptions(module: torch.fx.GraphModule) -> None:
@@ -181,8 +227,17 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
         self.gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self.results: list[Any] = []
         self.spec = None
+        self.effects = Effects({"self": fn, **arguments.leaves}) if to_run else None
         for name, module in modules_of(fn, arguments).items():
             self._learn(name, module)
+
+    def undo(self) -> None:
+        if self.effects is not None:
+            self.effects.undo()
+        self.modules.restore()
+        # Backward reaches a real leaf that was handed straight to an `autograd.Function`.
+        for leaf, gradient in self.gradients:
+            leaf.grad = gradient
 
     def run(self, fakes: dict[int, torch.Tensor]) -> list[Any]:
         args, kwargs = self.arguments.rebuild(lambda leaf: fakes.get(id(leaf), leaf))
@@ -204,7 +259,7 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
                 mkldnn.enabled = False
             if self.device is not None:
                 stack.enter_context(self.device)
-            with self:
+            with self.effects.watching() if self.effects else nullcontext(), self:
                 result = self.fn(*args, **kwargs)
             leaves, self.spec = pytree.tree_flatten(result, is_leaf=_is_fixed_size)
             leaves = [self._stand_in(leaf) for leaf in leaves]
@@ -361,7 +416,8 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
         labels = [self.names.get(id(t), f"constant{i}") for i, t in enumerate(used.values())]
         buffers = frozenset(self.modules.buffers())
         traced = Traced(module, names + labels, [*used.values()], self.results, self.spec, buffers)
-        traced.reads_offsets = self.reads_offsets
+        traced.reads_offsets, traced.effects = self.reads_offsets, self.effects
+        traced.used = frozenset([*self.stand_ins, *map(id, traced.captured)])
         return with_graph(traced, module, inputs + list(used))
 
     def _lift(self, node: torch.fx.Node, value: Any) -> None:

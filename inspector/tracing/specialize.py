@@ -5,7 +5,7 @@ import time
 import warnings
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, update_wrapper
@@ -38,6 +38,7 @@ from inspector.tracing.jit_records import (
     new_compilation,
     observing,
 )
+from inspector.tracing.reads import Reads
 from inspector.tracing.recorder import Traced
 from inspector.tracing.transforms import as_traced, decomposition_table, transform, written_inputs
 
@@ -61,7 +62,7 @@ def jit(
     backend: str | backends.Backend = "inductor",
     device: "str | torch.device | None" = None,
 ) -> "Specialized":
-    """Traces and compiles `fn` once for each kind of call. Globals are not part of the key.
+    """Traces and compiles `fn` once for each kind of call, and again if what it read changes.
 
     Arguments at `static_argnums` are keyed whole, by hash and equality. With `device`, inputs are
     copied there, writes are copied back, and results stay there. `skip_specialization` runs the
@@ -116,9 +117,10 @@ class _Entry:
     compilation: Compilation
     code: Callable[[], str]
     number: int
-    #: The name of each input that a call supplies, or the tensor itself if the code captured it.
-    sources: list[str | torch.Tensor]
-    #: What the captured tensors were like.
+    #: For each input: its name in a call, what finds it where the code read it, or else itself.
+    sources: list[str | Callable[[], Any] | torch.Tensor]
+    reads: Reads
+    #: What the tensors among `sources` were like.
     captured: keys.Key
     written: list[int]
     keys_offsets: bool
@@ -134,7 +136,11 @@ class _Entry:
 
     def differences(self, key: keys.Key, named: Mapping[str, Any]) -> list[Cause]:
         key = keys.with_offsets(key, named) if self.keys_offsets else key
-        return keys.differences(self.captured | self.key, self.captured_now() | key)
+        was, now = self.reads.changes()
+        return keys.differences(was | self.captured | self.key, now | self.captured_now() | key)
+
+    def serves(self, tokens: Collection[object]) -> bool:
+        return self.token in tokens and self.reads.hold() and self.captured == self.captured_now()
 
 
 _every: "weakref.WeakSet[Specialized]" = weakref.WeakSet()
@@ -162,7 +168,7 @@ class Specialized:
         self._options = options
         self._name = function_name(fn)
         self._signature = Signature(fn)
-        self._entries: OrderedDict[object, _Entry] = OrderedDict()
+        self._entries: OrderedDict[int, _Entry] = OrderedDict()
         self._id = next(_functions)
         self._numbers = itertools.count()
         _every.add(self)
@@ -213,14 +219,14 @@ class Specialized:
             key["the order of keywords"] = keys.Setting(
                 CauseKind.CONTAINER, Described(", ".join(order))
             )
-        entry = self._entries.get(frozenset(key.items())) or self._entries.get(
-            frozenset(keys.with_offsets(key, {**state, **arguments.leaves}).items())
-        )
-        return state, key, entry if entry and entry.captured == entry.captured_now() else None
+        recent, tokens = list(reversed(self._entries.values())), {frozenset(key.items())}
+        if any(each.keys_offsets for each in recent):
+            tokens.add(frozenset(keys.with_offsets(key, {**state, **arguments.leaves}).items()))
+        return state, key, next((each for each in recent if each.serves(tokens)), None)
 
     def _keep(self, entry: _Entry) -> None:
-        self._entries[entry.token] = entry
-        self._entries.move_to_end(entry.token)
+        self._entries[entry.number] = entry
+        self._entries.move_to_end(entry.number)
         if len(self._entries) > CACHE_SIZE:
             self._entries.popitem(last=False)
 
@@ -264,14 +270,18 @@ class Specialized:
         began = time.perf_counter()
         with hub.muted():
             traced = recorder.record(self._fn, arguments, to_run=True, device=options.device)
-            written = list(written_inputs(traced))
+            assert traced.effects is not None
+            with private.no_torch_function():
+                reads = Reads(traced.effects, traced.used, set(map(id, state.values())))
+            traced.effects, written = None, list(written_inputs(traced))
             if options.table:
                 traced = transform(traced, options.table, functionalize=False)
         traced = backends.runnable(traced)
         compilation.timings["tracing"] = time.perf_counter() - began
         owned = {id(tensor): name for name, tensor in reversed(list(state.items()))}
         sources: list[Any] = list(recorder.distinct_tensors(arguments))
-        sources += [owned.get(id(tensor), tensor) for tensor in traced.captured]
+        found = reads.finders | owned
+        sources += [found.get(id(each), each) for each in traced.captured]
         compiled, note = traced.module.forward, ""
         with as_traced():
             given = _gather(sources, {**state, **arguments.leaves})
@@ -299,7 +309,7 @@ class Specialized:
             key = keys.with_offsets(key, {**state, **arguments.leaves})
         add_guards(compilation, key)
         entry = _Entry(
-            key, traced, compiled, compilation, code, number, sources, {}, written, offsets
+            key, traced, compiled, compilation, code, number, sources, reads, {}, written, offsets
         )
         entry.captured = entry.captured_now()
         return entry
@@ -343,7 +353,8 @@ class Specialized:
 
     def _cache_table(self) -> CacheTable:
         held = self._oldest_first()
-        cells = keys.table([each.key for each in held])
+        changed = {name for each in held for key in each.reads.changes() for name in key}
+        cells = keys.table([each.reads.fields(changed) | each.key for each in held])
         rows = [CacheRow(row, e.hits, e.code()) for row, e in zip(cells, held, strict=True)]
         return CacheTable(self._name, rows)
 
@@ -367,7 +378,7 @@ class Specialized:
 
 
 def _gather(sources: Sequence[Any], named: Mapping[str, Any]) -> list[torch.Tensor]:
-    tensors = [named.get(each) if isinstance(each, str) else each for each in sources]
+    tensors = [named.get(e) if isinstance(e, str) else e() if callable(e) else e for e in sources]
     for source, tensor in zip(sources, tensors, strict=True):
         if not isinstance(tensor, torch.Tensor):
             raise InspectorError(

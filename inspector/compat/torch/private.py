@@ -107,6 +107,7 @@ destroy_library = Private("torch.library", "Library._destroy")
 _exclude_keys = Private("torch._C", "_ExcludeDispatchKeyGuard")
 _resolve_packet = Private("torch._C", "_jit_resolve_packet")
 
+REGISTRIES = ("_parameters", "_buffers", "_modules")
 #: The attributes in which a module keeps its hooks, with what each kind is called.
 HOOKS = {
     "_forward_pre_hooks": "forward pre-hook",
@@ -193,7 +194,7 @@ def is_view(tensor: Any) -> bool:
 
 def registries(module: Any) -> list[dict[str, Any]]:
     """The dicts that hold a module's parameters, buffers and submodules, in that order."""
-    return [vars(module).get(name, {}) for name in ("_parameters", "_buffers", "_modules")]
+    return [vars(module).get(name, {}) for name in REGISTRIES]
 
 
 def has_forward_hooks(module: Any) -> bool:
@@ -209,10 +210,13 @@ def _hook_tables(tensor: Any) -> list[dict[int, Any]]:
     return [tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}]
 
 
+def global_hooks() -> dict[str, dict[int, Any]]:
+    return {f"_global{name}": vars(torch.nn.modules.module)[f"_global{name}"] for name in HOOKS}
+
+
 def hooks_on(tensors: list[Any]) -> list[Any]:
     """The hooks that run for every module, and those on the gradients of these tensors."""
-    tables = [vars(torch.nn.modules.module).get(f"_global{name}", {}) for name in HOOKS]
-    tables += [table for each in tensors for table in _hook_tables(each)]
+    tables = [*global_hooks().values(), *(t for each in tensors for t in _hook_tables(each))]
     return [hook for table in tables for hook in table.values()]
 
 
