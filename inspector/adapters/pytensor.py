@@ -10,7 +10,7 @@ from pytensor.graph.traversal import graph_inputs
 from inspector.adapters.base import Adapter, Args, Backends, Kwargs
 from inspector.errors import InspectorError
 from inspector.model import Cause, CauseKind, Check, Forecast, Journal, Stage
-from inspector.observe import sources
+from inspector.observe import excerpts
 from inspector.pytensor import check, functions, reporting
 from inspector.pytensor.graph_to_stage import GraphStage
 from inspector.pytensor.graphs import Graph
@@ -30,7 +30,7 @@ class Variables(Adapter):
         outputs = list(self.thing) if isinstance(self.thing, list | tuple) else [self.thing]
         inputs = [each for each in graph_inputs(outputs) if not isinstance(each, Constant)]
         stage = GraphStage("pytensor", Graph.between(inputs, outputs)).stage
-        stage.sources = sources.read({node.location.file for node in stage.nodes if node.location})
+        stage.sources = excerpts.of_stage(stage)
         return stage
 
 

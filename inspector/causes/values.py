@@ -6,7 +6,15 @@ from inspector.causes import tensors
 from inspector.causes.tensors import TensorFacts
 from inspector.model import Cause, CauseKind, Described, Part, Path, Role, Root, Value
 from inspector.model.values import from_repr
-from inspector.observe.privacy import WIDTH, hidden, is_secret, redact, short_value, shorten
+from inspector.observe.privacy import (
+    WIDTH,
+    conceal,
+    hidden,
+    is_secret,
+    redact,
+    short_value,
+    shorten,
+)
 
 #: Some settings, such as grad mode, by the kind of cause that each makes and its name.
 Settings = dict[tuple[CauseKind, str], Value]
@@ -45,11 +53,13 @@ def compare(path: Path, old: Facts, new: Facts) -> list[Cause]:
 def _kept(path: Path, old: str, new: str) -> tuple[Value, Value]:
     """Short forms of two reprs, which still differ when the long ones start alike."""
     # A string is judged whole, and a container's items one by one.
-    old, new = (each if each[:1] in "b'\"" else redact(each) for each in (old, new))
-    before, after = (
-        hidden(each) if path.role == Role.ENVIRONMENT or is_secret(each) else shorten(each)
+    old, new = (
+        hidden(each)
+        if path.role == Role.ENVIRONMENT or is_secret(each)
+        else (conceal if each[:1] in "b'\"" else redact)(each)
         for each in (old, new)
     )
+    before, after = shorten(old), shorten(new)
     if before == after:
         differing = (i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b)
         start = max(next(differing, min(len(old), len(new))) - 20, 0)

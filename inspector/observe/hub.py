@@ -26,6 +26,7 @@ from inspector.model import (
 from inspector.model.calls import Run
 from inspector.model.compilation import Detail, Step
 from inspector.observe.patches import Patches
+from inspector.observe.privacy import remember_environment
 from inspector.observe.upstream import MissingUpstream
 from inspector.observe.values import error_text
 from inspector.settings import settings
@@ -141,6 +142,7 @@ def _set_journals(*opened: Journal) -> None:
 
 def start(journal: Journal, install: Callable[[Patches], None]) -> None:
     """Opens a recording. `install` puts the observers in place if it is the only one."""
+    remember_environment()
     with _lock:
         first = not journals
         if not first:
@@ -315,6 +317,7 @@ def keep(compilation: Compilation) -> None:
         for journal in journals:
             if compilation in journal.compilations:
                 continue
+            remember_environment()
             journal.compilations.append(compilation)
             cap = settings.max_compilations
             for oldest in journal.compilations[:-cap]:

@@ -17,6 +17,8 @@ from contextvars import ContextVar
 WIDTH = 60
 #: A shorter string may equal an environment variable by chance, as `1` and `cpu` do.
 _SHORTEST_SECRET = 8
+_PLAIN_WORD = re.compile(r"(?:[a-z_:.-]{,15}|[A-Z_]{,15})\d{,2}")
+_SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASS|PWD|PIN|AUTH|CRED|PRIVATE", re.IGNORECASE)
 
 # A repr has double quotes only if it holds a single one, so type annotations and the paths in
 # tracebacks do not match. Neither does an apostrophe in a word, nor the name in `<class '...'>`.
@@ -28,7 +30,12 @@ _EXPECTED = re.compile(r"(?<= == )(?:\w+\(|[\[({\d]).*?(?= +# |$)", re.MULTILINE
 
 # The number of each hidden value, by its digest, so that equal values still read as equal.
 _numbers: dict[str, int] = {}
-_environment: ContextVar[frozenset[str] | None] = ContextVar("environment", default=None)
+# Each name and value that the environment was seen to hold.
+_variables: set[tuple[str, str]] = set()
+_values: set[str] = set()
+# The values that are hidden inside longer texts too, by each form that they take, longest first.
+_inside: dict[str, str] = {}
+_is_read = ContextVar("is_read", default=False)
 
 
 def shorten(text: str, width: int = WIDTH) -> str:
@@ -46,33 +53,78 @@ def hidden(literal: str) -> str:
     return f"<hidden value {_numbers.setdefault(digest(literal), len(_numbers) + 1)}>"
 
 
+def remember_environment() -> int:
+    """Takes in the values that the environment holds now, and gives the count of all so far.
+
+    Texts are read long after torch wrote them, when a variable may have been changed or removed.
+    """
+    global _inside
+    for name, value in set(os.environ.items()) - _variables:
+        # Pytest gives this one a new value for every test.
+        if name != "PYTEST_CURRENT_TEST":
+            _variables.add((name, value))
+            _values.add(value)
+            if _may_be_secret(name, value := value.strip()):
+                # As it is written, and in a repr with either kind of quotes or of its bytes.
+                forms = (value, repr(value)[1:-1], repr(f'{value}"')[1:-2], _in_bytes(value))
+                known = _inside | dict.fromkeys(forms, value)
+                _inside = dict(sorted(known.items(), key=lambda pair: -len(pair[0])))
+    return len(_variables)
+
+
+def _in_bytes(value: str) -> str:
+    return repr(os.fsencode(value))[2:-1]
+
+
+def _may_be_secret(name: str, value: str) -> bool:
+    """Paths and plain words such as `inductor` turn up in texts for reasons of their own."""
+    is_word = _PLAIN_WORD.fullmatch(value) and not _SECRET_NAME.search(name)
+    is_path = os.path.isabs(value) and os.path.exists(value)
+    return len(value) >= _SHORTEST_SECRET and not (is_word or is_path)
+
+
 @contextmanager
-def environment_read_once() -> Iterator[frozenset[str]]:
+def environment_read_once() -> Iterator[int]:
     """For a block that redacts many texts. Reading the environment costs more than the rest."""
-    values = frozenset(os.environ.values())
-    token = _environment.set(values)
+    count = remember_environment()
+    token = _is_read.set(True)
     try:
-        yield values
+        yield count
     finally:
-        _environment.reset(token)
+        _is_read.reset(token)
+
+
+def _read_environment() -> None:
+    if not _is_read.get():
+        remember_environment()
+
+
+def conceal(text: str) -> str:
+    """Hides the values of environment variables wherever they stand in a text."""
+    _read_environment()
+    for form, value in _inside.items():
+        if form in text:
+            text = text.replace(form, hidden(repr(value)))
+    return text
 
 
 def is_secret(literal: str) -> bool:
-    """Whether a repr is that of a string which an environment variable holds now."""
+    """Whether a repr is that of a string which an environment variable has held."""
     if len(literal) < _SHORTEST_SECRET + 2 or not re.fullmatch(_STRING, literal):
         return False
-    if "\\" not in literal and literal[0] != "b":
-        return literal[1:-1] in (_environment.get() or os.environ.values())
-    with suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):
-        return os.fsdecode(ast.literal_eval(literal)) in os.environ.values()
-    return False
+    _read_environment()
+    value = literal[1:-1]
+    if "\\" in literal or literal[0] == "b":
+        with suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):
+            value = os.fsdecode(ast.literal_eval(literal))
+    return value in _values
 
 
 def short_value(text: str) -> str:
     """The repr of one value. A checksum keeps apart two that are cut and start alike."""
     if is_secret(text):
         return hidden(text)
-    if len(text) <= WIDTH + 3:
+    if len(text := conceal(text)) <= WIDTH + 3:
         return text
     closing = text[-1] if text[-1] in "'\"" else ""
     start = text[: WIDTH - 8].rstrip("\\")
@@ -80,7 +132,13 @@ def short_value(text: str) -> str:
 
 
 def redact(text: str) -> str:
-    """Any text that may quote the user's strings, such as a graph, a guard or an error."""
+    """Any text that may hold the user's strings, quoted or not, such as an error's message."""
+    with environment_read_once():
+        return conceal(redact_code(text))
+
+
+def redact_code(text: str) -> str:
+    """A graph or a guard, where the user's strings stand in quotes. It still parses."""
     if "environ" in text:
         text = _OF_ENVIRONMENT.sub(lambda found: found[1] + hidden(found[2]), text)
     text = _LITERAL.sub(_short_literal, text)
@@ -102,6 +160,7 @@ def _short_expected(found: re.Match[str]) -> str:
 
 
 def withheld_strings(text: str) -> list[str]:
-    """The reprs in a text that `redact` would not keep."""
+    """The reprs in a text that `redact_code` would not keep."""
     literals = dict.fromkeys(found[1] for found in _LITERAL.finditer(text) if found[1])
-    return [each for each in literals if short_value(each) != each]
+    with environment_read_once():
+        return [each for each in literals if short_value(each) != each]

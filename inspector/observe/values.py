@@ -6,11 +6,12 @@ import reprlib
 import types
 from collections.abc import Sized
 
-from inspector.observe.privacy import WIDTH, hidden, is_secret, redact, shorten
+from inspector.observe.privacy import WIDTH, conceal, hidden, is_secret, redact, shorten
 
 __all__ = ["WIDTH", "describe", "error_text", "shorten"]
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...))
+_LONGEST_SECRET = 100_000
 _CONTAINERS = (list, tuple, set, frozenset, dict)
 # Immutable values of these libraries have a repr that runs none of the user's code.
 _TRUSTED = {"torch": {"dtype", "device", "Size", "layout", "memory_format"}}
@@ -27,7 +28,8 @@ class _Describer(reprlib.Repr):
         if kind in _CONTAINERS:
             return super().repr1(x, level)
         if isinstance(x, str | bytes) and kind in _PLAIN:
-            return hidden(repr(x)) if is_secret(repr(x)) else repr(x[: 2 * WIDTH])
+            text = repr(x[:_LONGEST_SECRET])
+            return hidden(text) if is_secret(text) else conceal(text)
         if kind in _PLAIN or kind.__name__ in _TRUSTED.get(kind.__module__, ()):
             return repr(x)
         if issubclass(kind, enum.Enum):
@@ -54,7 +56,7 @@ def describe(value: object) -> str:
 def error_text(error: BaseException, lines: int = 12) -> str:
     """An exception's type and the start of its message."""
     try:
-        message = str(error).strip()
+        message = conceal(str(error)).strip()
     except Exception:
         message = ""
     # PyTensor goes on to list the values of the node's inputs.

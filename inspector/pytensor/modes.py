@@ -26,8 +26,8 @@ def mode(
     """A PyTensor `Mode` that keeps every stage of a graph and explains its failures.
 
     `target` is `"torch"` or `"jax"`. `backend`, `dynamic` and `fullgraph` go to `torch.compile`.
-    With `fallback`, a node that torch cannot run, or gets wrong on the first call, runs through
-    its own `perform`. JAX takes only `device`.
+    With `fallback`, a node that torch cannot run, or gets wrong, runs through its own
+    `perform`. JAX takes only `device`.
     """
     for name, flag in (("fullgraph", fullgraph), ("fallback", fallback), ("dynamic", dynamic)):
         if not isinstance(flag, bool) and (name, flag) != ("dynamic", None):

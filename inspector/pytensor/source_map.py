@@ -7,7 +7,7 @@ from typing import Any
 
 from inspector.model import Compilation, Node, NodeKind, Rewrite, Stage
 from inspector.model.compilation import Detail
-from inspector.observe import hub, sources
+from inspector.observe import excerpts, hub, sources
 from inspector.pytensor import generated, history
 from inspector.pytensor.graph_to_stage import ApplyNode, GraphStage
 from inspector.pytensor.graphs import Graph, Names
@@ -75,7 +75,7 @@ class SourceMap:
         self._fill(detail)
         self._mark(detail.stages, marks)
         for stage in detail.stages.values():
-            stage.sources = sources.read({n.location.file for n in stage.nodes if n.location})
+            stage.sources = excerpts.of_stage(stage)
         return detail.stages
 
     def _fill(self, detail: Detail) -> None:

@@ -47,7 +47,7 @@ class Encoder:
         hooks: dict[Any, Callable[[Any], Any]] = {
             Compilation: self.compilations.__getitem__,
             Location: lambda at: self.locations.setdefault((at, at.cell), len(self.locations)),
-            Sources: lambda files: {name: self._source(files[name]) for name in list(files)},
+            Sources: self.files,
             Config: self._config,
             Value: _write_value,
         }
@@ -71,8 +71,9 @@ class Encoder:
             self.configs.append(config)
         return self.configs.index(config)
 
-    def _source(self, lines: list[str]) -> int:
-        return self.sources.setdefault(tuple(lines), len(self.sources))
+    def files(self, files: Sources) -> dict[str, int]:
+        table = self.sources
+        return {name: table.setdefault(tuple(lines), len(table)) for name, lines in files.items()}
 
 
 class Decoder:

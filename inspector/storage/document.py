@@ -9,9 +9,9 @@ from functools import partial
 from itertools import accumulate, islice
 from typing import Any
 
-from inspector.model import Call, CallLog, Compilation, Config, Journal, Location, Profile
+from inspector.model import Break, Call, CallLog, Compilation, Config, Journal, Location, Profile
 from inspector.model.compilation import Detail
-from inspector.observe import limits
+from inspector.observe import excerpts, limits
 from inspector.observe.limits import Foreign, Unreadable
 from inspector.storage import migrations
 from inspector.storage.codec import Decoder, Encoder, Malformed, Sources
@@ -49,7 +49,8 @@ class Writer:
     def __init__(self) -> None:
         encoder = self._encoder = Encoder()
         self._journal = encoder.fields(Journal, without=_APART)
-        self._outline, self._detail = encoder.fields(Compilation), encoder.fields(Detail)
+        self._outline = encoder.fields(Compilation, without=["sources"])
+        self._detail = encoder.fields(Detail)
         self._call, self._location = encoder.fields(Call), encoder.fields(Location)
         self._calls = self._runs = self._started = 0
         self._rows = dict.fromkeys(_TABLES, 0)
@@ -79,7 +80,7 @@ class Writer:
         now["environment"] = journal.environment | environment
         changes = {name: value for name, value in now.items() if self._fields.get(name) != value}
         self._fields = now
-        if compilations := dict(self._changed_compilations()):
+        if compilations := dict(self._changed_compilations(list(journal.breaks))):
             changes["compilations"] = compilations
         if calls.order:
             changes["calls"] = {**vars(calls), "runs": list(map(self._call, calls.runs))}
@@ -102,12 +103,14 @@ class Writer:
         self._runs += len(calls.runs)
         return calls
 
-    def _changed_compilations(self) -> Iterator[tuple[str, Document]]:
+    def _changed_compilations(self, breaks: list[Break]) -> Iterator[tuple[str, Document]]:
         for each, index in list(self._encoder.compilations.items()):
             state = each._revision, each.seconds, len(each.spans), len(each.cudagraph_skips)
             if self._states.get(each) != state:
                 self._states[each] = state
-                yield str(index), self._outline(each) | self._detail(each._build()[0])
+                sources = self._encoder.files(excerpts.of_compilation(each, breaks))
+                outline = self._outline(each) | ({"sources": sources} if sources else {})
+                yield str(index), outline | self._detail(each._build()[0])
 
 
 def dumps(document: Document) -> bytes:

@@ -7,7 +7,13 @@ from typing import TYPE_CHECKING
 
 from inspector.model import Location, Node, NodeKind, Stage
 from inspector.observe import sources
-from inspector.observe.privacy import digest, redact, withheld_strings
+from inspector.observe.privacy import (
+    conceal,
+    digest,
+    environment_read_once,
+    redact_code,
+    withheld_strings,
+)
 from inspector.torch_trace import buckets, graph_links, kernel_links, tuning
 from inspector.torch_trace.graph_links import NodeFacts
 from inspector.torch_trace.parsers.graphs import op_name, parse_graph
@@ -25,8 +31,10 @@ _MATCHED = "Links to earlier stages were matched from the printed text."
 
 def build(artifacts: "Artifacts") -> dict[str, Stage]:
     graph = artifacts.texts.get("dynamo", "")
-    names = artifacts.input_names = _shorter_names(graph, artifacts.guard_tree)
-    stages = _Builder(artifacts, names).stages
+    with environment_read_once():
+        read = " ".join([artifacts.guard_tree, *artifacts.symbols.values()])
+        names = artifacts.input_names = _shorter_names(graph, read)
+        stages = _Builder(artifacts, names).stages
     if artifacts.buckets and "dynamo" in stages:
         whole = buckets.Whole(stages["dynamo"])
         parts = [_Builder(each, names, whole).stages for each in artifacts.buckets]
@@ -151,7 +159,7 @@ class _Builder:
                 if known.is_parameter or re.search(r"_(parameters|buffers)_", node.name):
                     node.mark = "parameter"
             elif known.source and node.kind != NodeKind.OUTPUT:
-                node.module = module_path(known.source, aliases)
+                node.module = conceal(module_path(known.source, aliases))
 
     def _inherit(self, stage: Stage, earlier: Stage, origins: Mapping[str, str]) -> None:
         """Links each node to its origin, which knows today's line and the module."""
@@ -209,14 +217,14 @@ def _without_long_values(text: str) -> str:
     for index, line in enumerate(lines):
         is_torchs = "_assert_scalar" in line or (is_module and "torch.ops." not in line)
         if "'" in line and not (is_torchs or line.lstrip().startswith("#")):
-            lines[index] = redact(line)
+            lines[index] = redact_code(line)
     return "\n".join(lines)
 
 
-def _shorter_names(graph: str, guard_tree: str) -> dict[str, str]:
+def _shorter_names(graph: str, sources: str) -> dict[str, str]:
     """Dynamo names an input after its source, which spells out each key that leads to it."""
     names = {}
-    for key in withheld_strings(" ".join(by_input_name(guard_tree).values())):
+    for key in withheld_strings(" ".join(re.findall(r"(?<=\[)b?['\"].*", sources))):
         spelt = re.sub(r"[^a-zA-Z0-9]+", "_", key).strip("_")
         for before, found, after in re.findall(rf"\b(\w*?)({spelt})(\w*)", graph, re.IGNORECASE):
             name = before + found + after

@@ -17,6 +17,7 @@ from inspector.dynamo.capture import capture
 from inspector.model import Compilation, Guard, NodeKind
 from inspector.model.compilation import Detail
 from inspector.observe import hub, sources
+from inspector.observe.privacy import environment_read_once
 from inspector.ops import mutations
 from inspector.torch_trace.artifacts import Artifacts
 from inspector.torch_trace.wrappers import parse_kernels
@@ -41,7 +42,8 @@ def new_compilation(identifier: str, fn: Any) -> Compilation:
 
 
 def add_guards(compilation: Compilation, key: keys.Key) -> None:
-    guards = [Guard(name, text) for name, text in keys.conditions(key)]
+    with environment_read_once():
+        guards = [Guard(name, text) for name, text in keys.conditions(key)]
     compilation._add_step(lambda detail: detail.guards.extend(guards))
 
 

@@ -16,6 +16,7 @@ from inspector.compat.torch.private import pytree
 from inspector.errors import InspectorError
 from inspector.model import Cause, CauseKind, Described, Part, Path, Root, Use, Value
 from inspector.model.values import from_repr, show, show_setting
+from inspector.observe.privacy import conceal
 from inspector.observe.values import describe, dtype_name, shorten
 from inspector.ops.writes import storage_of
 from inspector.tracing.arguments import (
@@ -210,7 +211,7 @@ def differences(before: Key, after: Key) -> list[Cause]:
             causes += _changes(name, old, new, before.keys() & after.keys())
     if any(cause.kind == CauseKind.INFERENCE_MODE for cause in causes):
         causes = [cause for cause in causes if cause.kind != CauseKind.GRAD_MODE]
-    paths = {name: Path.of(name) for name in before.keys() ^ after.keys()}
+    paths = {name: Path.of(conceal(name)) for name in before.keys() ^ after.keys()}
     for name in filter(paths.__contains__, {**before, **after}):
         if not any(paths[name].is_within(cause.path) for cause in causes):
             was, now = (_text(key[name]) if name in key else "absent" for key in (before, after))
@@ -221,7 +222,7 @@ def differences(before: Key, after: Key) -> list[Cause]:
 
 
 def _changes(name: str, old: Any, new: Any, shared: Collection[str]) -> Iterator[Cause]:
-    path = Path.of(name)
+    path = Path.of(conceal(name))
     if isinstance(new, Setting):
         yield Cause.of(new.kind, Path(Root.SETTING, name), old.value, new.value)
     elif isinstance(new, Aliasing):
@@ -284,7 +285,7 @@ def _text(part: Any) -> str:
     if isinstance(part, Nesting):
         if part.kind in (list, tuple):
             return f"{part.kind.__name__} of {len(part.labels)}"
-        return shorten("{" + ", ".join(label.strip("[].") for label in part.labels) + "}")
+        return shorten(conceal("{" + ", ".join(label.strip("[].") for label in part.labels) + "}"))
     if isinstance(part, Aliasing):
         told = (f"{a} {'is' if same else 'overlaps'} {b}" for a, b, same in sorted(part.pairs))
         return ", ".join(told) or "none"
@@ -329,8 +330,11 @@ def _columns(key: Key) -> dict[str, str]:
 
 def conditions(key: Key) -> Iterator[tuple[str, str]]:
     """A key as guards: each variable, or `settings`, with what it has to be."""
-    for name, part in key.items():
-        if isinstance(part, TensorField):
+    for name, part in zip(map(conceal, key), key.values(), strict=True):
+        if "." in name and isinstance(part, ValueField) and part.kind in (str, bytes):
+            # Every attribute of a module is in the key, even a password that `forward` never reads.
+            yield name, "keeps its value"
+        elif isinstance(part, TensorField):
             grad = "with" if part.requires_grad else "without"
             layout = f"strides {show(part.stride)}"
             layout += "" if part.offset is None else f", storage offset {part.offset}"

@@ -8,7 +8,8 @@ from inspector.compat.torch import private
 from inspector.compat.torch.graphs import printed
 from inspector.compat.torch.private import schema_of
 from inspector.model import NodeKind, Stage
-from inspector.observe import hub, sources
+from inspector.observe import excerpts, hub, sources
+from inspector.observe.privacy import conceal
 from inspector.ops import writes
 from inspector.torch_trace.parsers.graphs import parse_graph
 from inspector.tracing.annotator import mark_of
@@ -61,7 +62,7 @@ def as_stage(name: str, traced: Traced) -> Stage:
     first_captured = len(traced.names) - len(traced.captured)
     for index, (live, label) in enumerate(zip(traced.inputs, traced.names, strict=True)):
         node = nodes[live.name]
-        node.label = label
+        node.label = label = conceal(label)
         if index >= first_captured:
             node.kind, node.op, node.mark = NodeKind.CONSTANT, "constant", "parameter"
             node.label = label.removeprefix("self.")
@@ -69,11 +70,11 @@ def as_stage(name: str, traced: Traced) -> Stage:
         if live.op == "call_function" and live.name in nodes:
             node, mark = nodes[live.name], mark_of(live)
             node.location = sources.locate(*mark.frame[:2]) if mark.frame else None
-            node.module = mark.module
+            node.module = conceal(mark.module)
             node.origins = tuple(("before", origin) for origin in mark.origins)
             node.schema = str(schema_of(live.target) or "")
     places = {node.location.file: node.location for node in stage.nodes if node.location}
-    stage.sources = sources.read(places)
+    stage.sources = excerpts.of_stage(stage)
     for file, place in places.items():
         if place.cell is not None:  # The kernel's temporary file means nothing to the reader.
             stage.text = stage.text.replace(f"# File: {file}:", f"# File: {place.label}:")

@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 import pytest
 import torch
 from conversion_cases import FAMILIES, FLOATS, INPUTS, LOOPS, values
-from linker_graphs import assert_same
+from linker_graphs import assert_same, ifelse
 from pytensor.compile.mode import Mode
 from pytensor.link.pytorch.dispatch import pytorch_funcify
 from pytensor.tensor.elemwise import Elemwise
@@ -19,6 +19,7 @@ from scipy import special, stats
 import inspector
 from inspector.pytensor.graphs import Graph
 from inspector.pytensor.reference import Evaluate
+from inspector.pytensor.torch.conversions import elementwise
 from inspector.pytensor.torch.conversions.base import conversion_of
 
 CASES = {
@@ -132,6 +133,56 @@ def test_unsigned_integers_too_large_to_order_are_refused(make):
     assert_same([ours(small)], [plain(small)])
     with pytest.raises(OverflowError, match="uint64"):
         ours(np.array([4, 2**63 + 1], "uint64"))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_result_shares_no_memory_with_an_input_or_another_result(name):
+    ours, _ = pair(outputs_of(CASES[name]))
+    given = [np.asarray(each) for each in values(4)]
+    with torch.compiler.set_stance("force_eager"):
+        results = [np.asarray(each) for each in ours(*given)]
+    for index, result in enumerate(results):
+        assert not any(np.shares_memory(result, other) for other in [*given, *results[:index]])
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_ifelse_does_not_return_the_callers_array(backend):
+    c, x, z = pt.dscalar("c"), pt.dvector("x"), pt.dvector("z")
+    fn = pytensor.function([c, x, z], ifelse(c > 0, x, z), inspector.mode(backend=backend))
+    short, long = np.ones(2), np.ones(3)
+    assert not np.shares_memory(fn(1.0, short, long), short)
+    assert not np.shares_memory(fn(-1.0, short, long), long)
+
+
+def test_an_integer_to_a_negative_power_raises_as_in_numpy():
+    j, k = pt.lvector("j"), pt.lvector("k")
+    fn = pytensor.function([j, k], j**k, inspector.mode(backend="eager"))
+    assert fn([2, -3], [0, 3]).tolist() == [1, -27]
+    with pytest.raises(ValueError, match="negative integer powers"):
+        fn([2, 3], [1, -1])
+
+
+EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -2.0, 1e-150, 1e150, -1e150, np.inf, -np.inf, np.nan]
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        each
+        for name, each in {**vars(ps), **vars(ps.math)}.items()
+        if type(each).__name__ in elementwise.FUNCTIONS | elementwise.ON_OPERANDS
+        and each.nin in (1, 2)
+        and type(each).__name__ not in ("Cast", "Invert", "AND", "OR", "XOR", "PolyGamma")
+    ],
+    ids=str,
+)
+def test_a_scalar_op_agrees_with_numpy_at_the_edges_of_its_domain(op):
+    inputs = [pt.dvector() for _ in range(op.nin)]
+    given = [each.ravel() for each in np.meshgrid(*[EDGES] * op.nin)]
+    graph = Graph.between(inputs, [Elemwise(op)(*inputs)])
+    fn = pytensor.function(inputs, graph.outputs[0], inspector.mode(backend="eager"))
+    with torch.compiler.set_stance("force_eager"):
+        np.testing.assert_allclose(fn(*given), Evaluate(graph).outputs(given)[0], 1e-6, 1e-299)
 
 
 @pytest.mark.skipif(not hasattr(ps, "ndtri_exp"), reason="this PyTensor has no ndtri_exp")

@@ -8,9 +8,11 @@ import pytensor.tensor as pt
 import pytest
 import torch
 from linker_graphs import UNCONVERTIBLE, InSingle, assert_same, build, ifelse
+from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
 from pytensor.link.pytorch.dispatch import pytorch_funcify
+from pytensor.printing import Print
 from pytensor.scalar import ScalarLoop, float64
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.fft import rfft
@@ -196,6 +198,36 @@ def _(op, **kwargs):
 def test_a_node_that_fails_only_under_the_compiler_falls_back():
     fn = pytensor.function([x], Untraceable()(pt.exp(x)), mode=lenient())
     assert fn(np.zeros(2)).tolist() == [2, 2]
+
+
+class WrongBelowZero(Twice):
+    pass
+
+
+class RaisesBelowZero(Twice):
+    pass
+
+
+@pytorch_funcify.register(WrongBelowZero)
+def _(op, **kwargs):
+    return lambda v: 2 * v.abs()
+
+
+@pytorch_funcify.register(RaisesBelowZero)
+def _(op, **kwargs):
+    return lambda v: 2 * torch.linalg.cholesky(v.diag()).diag() ** 2
+
+
+@pytest.mark.parametrize("op", [WrongBelowZero, RaisesBelowZero])
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_conversion_that_is_right_only_on_the_first_values_falls_back_later(
+    op, is_nested, capsys
+):
+    twice = OpFromGraph([x], [op()(x)], inline=False) if is_nested else op()
+    fn = pytensor.function([x], twice(Print("given")(x) - 1) + 1, mode=lenient())
+    for given in ([2.0, 5.0], [5.0, 2.0], [-2.0, 5.0], [2.0, -5.0]):
+        np.testing.assert_allclose(fn(np.array(given)), 2 * np.array(given) - 1)
+    assert capsys.readouterr().out.count("given") == 4
 
 
 def test_nothing_is_registered():

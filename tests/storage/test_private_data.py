@@ -6,8 +6,13 @@ import gzip
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
+import warnings
+from argparse import Namespace
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytensor
@@ -24,7 +29,7 @@ PROMPT = ""
 
 @pytest.fixture
 def shared(tmp_path, capsys):
-    """All the text of a recording's saved file, HTML file and reports."""
+    """All the text of a recording's saved file, HTML file, trace, repros and reports."""
 
     def text(rec):
         rec.save(tmp_path / "saved")
@@ -34,7 +39,12 @@ def shared(tmp_path, capsys):
         packed = [base64.b64decode(each) for each in re.findall(r">(H4sI[^<]+)<", page)]
         assert packed
         unpacked = map(gzip.decompress, [(tmp_path / "saved").read_bytes(), *packed])
-        return "".join([str(rec), capsys.readouterr().out, page, *map(bytes.decode, unpacked)])
+        rec.to_trace(tmp_path / "trace.json")
+        texts = [str(rec), capsys.readouterr().out, page, (tmp_path / "trace.json").read_text()]
+        for compilation in rec.compilations:
+            with contextlib.suppress(inspector.InspectorError):
+                texts.append(compilation.repro())
+        return "".join([*texts, *map(bytes.decode, unpacked)])
 
     return text
 
@@ -130,6 +140,109 @@ def test_an_environment_variables_value_is_never_kept(fn, length, shared, monkey
     assert not [value for value in values if value * 2 in text]
     (cause,) = rec.calls[1].causes
     assert cause.before != cause.after and cause.name in ("os.environ['PRIVATE_TOKEN']", "PROMPT")
+
+
+def refuse(x, v):
+    raise ValueError(f"bad token {v}")
+
+
+def warn(x, v):
+    warnings.warn("signed in with " + v, stacklevel=1)
+    return x + 1
+
+
+def named_layer(v):
+    return (torch.nn.ModuleDict({v.replace(".", ""): torch.nn.Linear(3, 3)}),)
+
+
+SECRET_USES = USES | {
+    "key of a number": (lambda x, v: x * sum(v.values()), lambda v: ({"k": 1, v: len(v)},)),
+    "number under one key": (lambda x, v: x * sum(v.values()), lambda v: ({v[:-1]: int(v[-1])},)),
+    "attribute": (lambda x, v: x + sum(vars(v).values()), lambda v: (Namespace(**{v: X + 1}),)),
+    "layer": (lambda x, v: next(iter(v.values()))(x), named_layer),
+    "in a tuple": (lambda x, v: x + len(v[0]), lambda v: ((v, 1),)),
+    "returned": (lambda x, v: (x + 1, {v: v + "!"}), lambda v: (v,)),
+    "raised": (refuse, lambda v: (v,)),
+    "missing key": (lambda x, v: x + {"a": 1}[v], lambda v: (v,)),
+    "failed operation": (lambda x, v: torch.nn.functional.gelu(x, approximate=v), lambda v: (v,)),
+    "warned": (warn, lambda v: (v,)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:signed in")
+@pytest.mark.parametrize("compiler", ["compile", "jit"])
+@pytest.mark.parametrize("use", SECRET_USES)
+def test_a_secret_is_hidden_inside_any_text_even_once_its_variable_is_gone(use, compiler, shared):
+    fn, arguments = SECRET_USES[use]
+    core = "Zq" + str(7**20)
+    for index, around in enumerate(["{}{}", "Bearer {}{}", "x" * 40 + "{}" + "y" * 80 + "{}"]):
+        torch.compiler.reset()
+        compiled = torch.compile(fn, backend="aot_eager", fullgraph=index == 1)
+        if compiler == "jit":
+            compiled = inspector.jit(fn, backend="aot_eager")
+        secret = f"sk-{core}/+'x"[: 22 + 2 * index]
+        with inspector.record() as rec, mock.patch.dict(os.environ, SERVICE=secret):
+            for number in (2, 3):
+                with contextlib.suppress(Exception):
+                    compiled(X, *arguments(around.format(secret, number)))
+        text = shared(rec).lower()
+        assert rec.calls or compiler == "jit"
+        assert not [text[at.start() - 99 : at.end() + 40] for at in re.finditer(core[2:10], text)]
+
+
+def test_words_and_paths_that_the_environment_holds_stay_in_messages(tmp_path, monkeypatch):
+    monkeypatch.setenv("BACKEND", "inductor")
+    monkeypatch.setenv("DATA", str(tmp_path))
+    monkeypatch.setenv("DB_PASSWORD", "swordfish")
+    with inspector.record() as rec, pytest.raises(ValueError):
+        torch.compile(refuse, backend="eager")(X, f"inductor {tmp_path}/a swordfish")
+    assert re.search(rf"inductor {tmp_path}/a <hidden value \d+>", rec.calls[0].error)
+
+
+PROGRAM = """import torch
+TOKEN = "{}1"
+
+def login():
+    return "{}2"
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.key = "{}3"
+
+    def forward(self, x):
+        # A remark.
+
+        return helper(x) + 1
+
+def helper(x):
+    print(end="")
+    return x.sin()
+
+def main(compile):
+    password = "{}4"
+    for fn in (Net(), lambda x: x * 2):
+        compile(fn)(torch.ones(2))
+"""
+
+
+@pytest.mark.parametrize("compiler", [torch.compile, inspector.jit])
+def test_only_the_functions_that_were_compiled_are_kept_of_a_file(compiler, tmp_path, shared):
+    token = "t" + str(3**30)
+    (tmp_path / "job.py").write_text(PROGRAM.replace("{}", token))
+    main = runpy.run_path(str(tmp_path / "job.py"))["main"]
+    with inspector.record() as rec:
+        main(partial(compiler, backend="aot_eager"))
+    assert token not in shared(rec)
+    loaded = inspector.load(tmp_path / "saved")
+    files = [each.sources.get(str(tmp_path / "job.py"), []) for each in loaded.compilations]
+    kept = {(number, line) for lines in files for number, line in enumerate(lines, 1) if line}
+    whole = PROGRAM.splitlines(keepends=True)
+    assert kept == {(n, whole[n - 1]) for n in (7, *range(12, 16), 17, 18, 19, 23)}
+    loaded.save(tmp_path / "again")
+    assert (
+        inspector.load(tmp_path / "again").compilations[0].sources == loaded.compilations[0].sources
+    )
 
 
 def test_a_log_gives_up_neither(tmp_path, shared):

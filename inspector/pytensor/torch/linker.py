@@ -14,7 +14,7 @@ from inspector.analysis.remedies.base import Remedy
 from inspector.analysis.remedies.others import AllowBreaks, AllowFallback, UseRealDevice
 from inspector.observe import hub
 from inspector.pytensor import failures, graphs, reference
-from inspector.pytensor.graphs import Graph
+from inspector.pytensor.graphs import Apply, Graph
 from inspector.pytensor.own_linker import OwnLinker
 from inspector.pytensor.source_map import Mark, Path, map_source
 from inspector.pytensor.torch import code as torch_code
@@ -46,7 +46,7 @@ class Program:
         self.options = options
         #: The node that the last failed call failed at.
         self.failure: Mapping[Path, Mark] = {}
-        #: True until a call has shown which nodes must fall back.
+        #: True until a call has compared every node with its `perform`.
         self.on_trial = options.fallback
         self._fgraph = fgraph
         self._build(fallbacks or {})
@@ -65,6 +65,9 @@ class Program:
         self._code = torch_code.Code(self._fgraph, options.device, fallbacks, not options.fallback)
         #: The nodes that run through `perform`, by index, each with the reason.
         self.fallbacks = self._code.fallbacks
+        # Our conversions are tested on all kinds of values. Any other may be right only on some.
+        foreign = {n for n, node in enumerate(self._code.graph.nodes) if _is_foreign(node)}
+        self._unproven = foreign - self.fallbacks.keys()
         self.fn, self.draws = self._code.function, self._code.draws
         # On the CPU a tensor shares the array's memory.
         self._readers = [
@@ -83,8 +86,8 @@ class Program:
         return [read(each) for read, each in zip(self._readers, inputs, strict=True)]
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        if self.on_trial:
-            return self._first_call(inputs)
+        if self.options.fallback:
+            return self._run_leniently(inputs)
         try:
             return self._run(inputs)
         except Exception as error:
@@ -134,10 +137,10 @@ class Program:
             outputs = graph.nodes[index].outputs
             performed.prepared = [values[each] for each in outputs if each in values]
 
-    def _first_call(self, inputs: Sequence[Any]) -> list[Any]:
-        if self.options.device.type != "meta":
+    def _run_leniently(self, inputs: Sequence[Any]) -> list[Any]:
+        if (self.on_trial or self._unproven) and self.options.device.type != "meta":
             try:
-                found = self.disagreements(inputs)
+                found = self.disagreements(inputs, None if self.on_trial else self._unproven)
             except stepping.Unperformable as refusal:
                 self._explain(refusal.fault.error, refusal.fault)
             except Exception as error:
@@ -157,10 +160,10 @@ class Program:
                 self.on_trial = False
                 return outputs
 
-    def disagreements(self, inputs: Sequence[Any]) -> dict[int, str]:
+    def disagreements(self, inputs: Sequence[Any], only: set[int] | None) -> dict[int, str]:
         code, tensors = self._code, self.tensors(inputs)
-        device = self.options.device
-        return stepping.disagreements(code.function, code.graph, tensors, device, self.fallbacks)
+        device, skip = self.options.device, self.fallbacks
+        return stepping.disagreements(code.function, code.graph, tensors, device, skip, only)
 
     def _fault(self, inputs: Sequence[Any], error: Exception) -> stepping.Fault | None:
         code = self._code
@@ -193,13 +196,20 @@ def _is_shared_array(variable: Any) -> bool:
     return isinstance(variable, TensorSharedVariable) and variable.ndim > 0
 
 
+def _is_foreign(node: Apply) -> bool:
+    """Whether it, or a node inside it, has a conversion that is not ours."""
+    if not (conversion_of(node.op) or "DeepCopyOp" in graphs.op_classes(node)):
+        return True
+    inner = graphs.inner_graph(node)
+    return inner is not None and any(map(_is_foreign, inner.nodes))
+
+
 def _may_size_from_data(graph: Graph) -> bool:
     for node in graphs.every_node(graph):
         classes = graphs.op_classes(node)
         indexes = any(name.startswith("Advanced") for name in classes)
         masks = any(getattr(each.type, "dtype", "") == "bool" for each in node.inputs[1:])
-        is_known = conversion_of(node.op) or "DeepCopyOp" in classes
-        if (indexes and masks) or classes & _SIZED_BY_DATA or not is_known:
+        if (indexes and masks) or classes & _SIZED_BY_DATA or _is_foreign(node):
             return True
     return False
 

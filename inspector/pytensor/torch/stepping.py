@@ -1,9 +1,10 @@
 """Running a generated function eagerly, one node at a time, to see which node is at fault."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,10 @@ from inspector.pytensor.torch.tensors import to_array, to_tensor
 
 
 def _perform(step: Step) -> list[Any]:
-    return reference.Perform(step.node)([to_array(each) for each in step.operands])
+    operands = [to_array(each) for each in step.operands]
+    # The user's own call prints.
+    is_print = graphs.op_name(step.node) == "Print"
+    return operands if is_print else reference.Perform(step.node)(operands)
 
 
 def _gives_numbers(step: Step) -> bool:
@@ -54,17 +58,27 @@ class Unperformable(Exception):
 
 
 def disagreements(
-    function: Any, graph: Graph, inputs: Sequence[Any], device: Any, skip: Mapping[int, str]
+    function: Any,
+    graph: Graph,
+    inputs: Sequence[Any],
+    device: Any,
+    skip: Mapping[int, str],
+    only: Collection[int] | None = None,
 ) -> dict[int, str]:
     """The nodes that raise or depart from their own `perform`, by index, each with a clause.
 
-    Later nodes read the right value, so one fault does not show as many.
+    Later nodes read the right value, so one fault does not show as many. The nodes to `skip` run
+    through `perform`. With `only`, the nodes that it does not name are trusted.
     """
     # Only the taken branch of an IfElse has to be computable.
     branches = any(graphs.op_name(node) == "IfElse" for node in graph.nodes)
     found: dict[int, str] = {}
     with _aside():
-        for step in steps(function, graph, inputs):
+        for step in islice(steps(function, graph, inputs), max(only) + 1 if only else None):
+            if only and step.index not in only and step.index not in skip:
+                with suppress(Exception):
+                    step.results = step.run()
+                    continue
             try:
                 expected = _perform(step)
             except Exception as error:

@@ -64,7 +64,7 @@ def readable_guards(
 # A recompile repeats nearly every guard. The environment decides what is hidden, so it is a key.
 @lru_cache(maxsize=20_000)
 def _described(
-    guard: RawGuard, named: tuple[tuple[str, str], ...], environment: frozenset[str]
+    guard: RawGuard, named: tuple[tuple[str, str], ...], environment: int
 ) -> tuple[str, str, str, bool]:
     """The variable, the condition, the code that may be kept, and whether it is boilerplate."""
     aliases = dict(named)

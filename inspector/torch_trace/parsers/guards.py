@@ -8,7 +8,7 @@ from typing import NamedTuple
 from inspector.causes.tensors import TensorFacts, device_name
 from inspector.causes.values import Settings
 from inspector.model import CauseKind, Described, Location, Sizes
-from inspector.observe.privacy import redact
+from inspector.observe.privacy import redact_code
 
 _MANAGER = re.compile(
     r"GuardManager: source=(.*?)(?:, accessed_by=.*?)?, type=<(?:class|enum) '(.*?)'>"
@@ -53,7 +53,7 @@ class RawGuard(NamedTuple):
     @property
     def shown(self) -> str:
         """The code as a recording may keep it."""
-        return redact(self.code)
+        return redact_code(self.code)
 
     @property
     def cited(self) -> Location | None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from inspector.model import Path, Role, Root
-from inspector.observe.privacy import redact
+from inspector.observe.privacy import redact_code
 
 #: How sources begin: a value pending at a graph break, a NumPy array, and a mode on the stack.
 STACK, FROM_NUMPY, MODE = "___stack", "___from_numpy", "___get_torch_function_mode_stack_at"
@@ -111,7 +111,7 @@ def _expression(source: str, aliases: Mapping[str, str] | None) -> str:
     for hidden in sorted(aliases or (), key=len, reverse=True):
         if aliases and hidden in name:
             name = name.replace(hidden, aliases[hidden])
-    return _rewritten(redact(name))
+    return _rewritten(redact_code(name))
 
 
 @lru_cache(maxsize=20_000)

@@ -21,6 +21,7 @@ from inspector.model import (
     Profile,
     Stage,
 )
+from inspector.observe import excerpts
 from inspector.observe.cells import as_typed
 from inspector.observe.privacy import shorten
 from inspector.observe.sources import in_package, is_installed
@@ -56,6 +57,7 @@ class Linked:
         """`expression` gives the Python code that fetches a stage, from the stage's name."""
         self.stages = compilation.stages
         self.breaks = list(journal.breaks)
+        self._sources = excerpts.of_compilation(compilation, self.breaks)
         self.profiles = profiles
         self._heat = Heat(compilation, profiles)
         self._expression = expression
@@ -198,7 +200,7 @@ class Linked:
             if location.file not in labels and self._lines(location.file):
                 labels[location.file] = location.label
         for file, _ in self.by_line:
-            if file not in labels and file in self._compilation.sources:
+            if file not in labels and file in self._sources:
                 labels[file] = PureWindowsPath(file).name
         return labels
 
@@ -209,11 +211,13 @@ class Linked:
 
     def _lines(self, file: str) -> list[str]:
         """The file, or where it was not kept, the lines of it that locations quote."""
-        if file in self._compilation.sources:
-            return self._compilation.sources[file]
+        if file in self._sources:
+            return self._sources[file]
         quoted = [each for each in self._locations(file) if each.line <= _LAST_LINE]
         known = {each.line: each.code for each in quoted if each.code}
-        return [known.get(number, "") for number in range(1, max(known, default=0) + 1)]
+        return [
+            known.get(number, excerpts.LEFT_OUT) for number in range(1, max(known, default=0) + 1)
+        ]
 
     def _source(self, file: str) -> Listing:
         spent = self._heat.lines.items()
@@ -248,6 +252,7 @@ class Linked:
             "name": file,
             "label": self.files[file],
             "length": len(self._lines(file)),
+            "gaps": excerpts.gaps(self._lines(file)),
             "start": top if first - top < _SCREEN else first - 3,
         }
 

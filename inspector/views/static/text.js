@@ -9,14 +9,16 @@ const ARITHMETIC = /\btmp(_acc)?\d|extern_kernels\./;
 export class TextView {
   #pages = new Map();
   #spans = [];
+  #gaps;
   #wanted;
 
-  /** `host` has client, compilation, stage, file, length, start, page, onselect(node, line). */
+  /** `host` has client, compilation, stage, file, length, gaps, start, page, onselect(node, line). */
   constructor(host) {
     this.host = host;
     this.#wanted = host.start;
+    this.#gaps = host.gaps ?? [];
     this.sheet = h(".sheet", {
-      style: `height:${host.length * ROW + 8}px;--ci-digits:${String(host.length).length}`,
+      style: `height:${this.#rowsThrough(host.length) * ROW + 8}px;--ci-digits:${String(host.length).length}`,
     });
     this.element = h(
       ".text",
@@ -56,22 +58,36 @@ export class TextView {
     this.#light();
     const top = this.element.scrollTop / ROW;
     const bottom = top + this.element.clientHeight / ROW;
-    const isSeen = this.#wanted == null && line - 1 >= top && line + 1 < bottom;
-    if (spans.length && !stay && !isSeen) this.#wanted = Math.max(line - 4, 1);
+    const row = this.#rowsAbove(line);
+    const isSeen = this.#wanted == null && row >= top && row + 2 < bottom;
+    if (spans.length && !stay && !isSeen) this.#wanted = this.#lineAt(Math.max(row - 4, 0));
     this.alignAt = stay ? null : line;
     if (!stay) this.cursor = line;
     this.#load();
+  }
+
+  /** Each gap, a run of source lines that are not kept, takes one row. */
+  #rowsAbove(line) {
+    return this.#gaps.reduce((rows, [first, last]) => rows - Math.max(Math.min(last, line) - first, 0), line - 1);
+  }
+
+  #rowsThrough(line) {
+    return line && this.#rowsAbove(line) + 1;
+  }
+
+  #lineAt(row) {
+    return this.#gaps.reduce((line, [first, last]) => (line > first ? line + last - first : line), Math.floor(row) + 1);
   }
 
   #load() {
     const { clientHeight } = this.element;
     // A hidden element cannot scroll; the resize observer calls again once it shows.
     if (!clientHeight) return;
-    if (this.#wanted != null) this.element.scrollTop = (this.#wanted - 1) * ROW;
+    if (this.#wanted != null) this.element.scrollTop = this.#rowsAbove(this.#wanted) * ROW;
     this.#wanted = null;
     const { page, length } = this.host;
-    const first = Math.floor(this.element.scrollTop / ROW / page);
-    const end = Math.min((this.element.scrollTop + clientHeight) / ROW + 2, length - 1);
+    const first = Math.floor((this.#lineAt(this.element.scrollTop / ROW) - 1) / page);
+    const end = Math.min(this.#lineAt((this.element.scrollTop + clientHeight) / ROW + 1), length - 1);
     const last = Math.floor(end / page);
     for (const [number, element] of this.#pages) {
       if (number < first - 1 || number > last + 1) {
@@ -96,7 +112,8 @@ export class TextView {
 
   #fetch(number) {
     const { page, length } = this.host;
-    const style = `top:${number * page * ROW}px;height:${Math.min(page, length - number * page) * ROW}px`;
+    const [top, bottom] = [number * page, Math.min((number + 1) * page, length)].map((line) => this.#rowsThrough(line));
+    const style = `top:${top * ROW}px;height:${(bottom - top) * ROW}px`;
     const element = h(".page", { style }, h(".waiting"));
     this.#pages.set(number, element);
     this.sheet.append(element);
@@ -108,7 +125,7 @@ export class TextView {
     try {
       const answer = await client.ask("text", compilation, stage, file, number);
       element.replaceChildren(
-        ...answer.lines.map((tokens, index) => this.#row(number * page + index + 1, tokens, answer)),
+        ...answer.lines.map((tokens, index) => this.#row(number * page + index + 1, tokens, answer)).filter(Boolean),
       );
     } catch (error) {
       if (element.querySelector(".ci-row")) return;
@@ -121,6 +138,12 @@ export class TextView {
   }
 
   #row(line, tokens, { targets, badges, heat }) {
+    const [first, last] = this.#gaps.find(([from, to]) => from <= line && line <= to) ?? [];
+    if (first) {
+      const title = "Only the functions that this graph points into are kept.";
+      const count = `${last - first + 1} ${last > first ? "lines" : "line"} left out`;
+      return line === first && h(".row.gap", { title }, h("span.gutter", {}, "⋯"), h("span.comment", {}, count));
+    }
     const chips = [
       heat[line] >= 0.005 && h("span.chip.share", { title: "Its share of the call's time" }, `${Math.round(100 * heat[line])}%`),
       line in badges && h("span.chip.eager", {}, badges[line]),
@@ -161,7 +184,7 @@ export class TextView {
   #key(event) {
     const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
     if (!step) return;
-    const from = this.cursor ?? this.element.scrollTop / ROW;
+    const from = this.cursor ?? this.#lineAt(this.element.scrollTop / ROW) - 1;
     const own = this.sheet.querySelector(`[data-line="${from}"]`)?.dataset.node;
     const row = [...this.sheet.querySelectorAll(".ci-mapped")]
       .filter(({ dataset }) => (dataset.line - from) * step > 0 && !(own && dataset.node === own))
@@ -170,9 +193,10 @@ export class TextView {
     event.preventDefault();
     event.stopPropagation();
     this.#pick(row);
-    const offset = this.cursor * ROW - this.element.scrollTop;
+    const bottom = this.#rowsThrough(this.cursor) * ROW;
+    const offset = bottom - this.element.scrollTop;
     if (offset < 2 * ROW || offset > this.element.clientHeight - 2 * ROW) {
-      this.element.scrollTop = this.cursor * ROW - this.element.clientHeight / 2;
+      this.element.scrollTop = bottom - this.element.clientHeight / 2;
     }
   }
 }

@@ -30,7 +30,8 @@ def if_else(op: Any, node: Apply, linking: Linking) -> Functor:
         pairs = [(values[n], values[count + n]) for n in range(count)]
         if isinstance(condition, torch.Tensor) and all(a.shape == b.shape for a, b in pairs):
             return results([torch.where(condition.bool(), a, b) for a, b in pairs])
-        return results(values[:count] if condition else values[count:])
+        # The Op promises results of its own, which the caller may write into.
+        return results([each.clone() for each in (values[:count] if condition else values[count:])])
 
     return choose
 

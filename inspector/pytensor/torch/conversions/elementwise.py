@@ -39,12 +39,23 @@ def _by_integer(divide: Functor) -> Functor:
     return safely
 
 
+def _power(x: Any, y: Any) -> Any:
+    if not (y.is_floating_point() or y.is_complex()):
+        message = "Integers to negative integer powers are not allowed."
+        y = required(y, (y >= 0).all(), ValueError, message)
+    return torch.pow(x, y)
+
+
+def _angle(x: Any) -> Any:
+    return x.angle() if x.is_complex() else torch.atan2(torch.zeros_like(x).double(), x.double())
+
+
 def _chained(function: Functor) -> Functor:
     return lambda *given: reduce(function, given) if len(given) > 1 else given[0].clone()
 
 
 _SAME_NAME = ("Cos", "Cosh", "Sin", "Sinh", "Tan", "Tanh", "Exp", "Exp2", "Expm1", "Log", "Log2")
-_SAME_NAME += ("Log10", "Log1p", "Sqrt", "Neg", "Pow", "Sub", "Ceil", "Floor", "Trunc")  # type: ignore[assignment]
+_SAME_NAME += ("Log10", "Log1p", "Sqrt", "Neg", "Sub", "Ceil", "Floor", "Trunc")  # type: ignore[assignment]
 _INVERSES = ("ArcCos", "ArcCosh", "ArcSin", "ArcSinh", "ArcTan", "ArcTan2", "ArcTanh")
 #: These work in the dtype of their result.
 FUNCTIONS: dict[str, Functor] = {
@@ -59,6 +70,7 @@ FUNCTIONS: dict[str, Functor] = {
     "OR": _chained(torch.bitwise_or),
     "XOR": _chained(torch.bitwise_xor),
     "Invert": torch.bitwise_not,
+    "Pow": _power,
     "TrueDiv": torch.div,
     "IntDiv": _by_integer(torch.floor_divide),
     "Mod": _by_integer(torch.remainder),
@@ -77,7 +89,8 @@ FUNCTIONS: dict[str, Functor] = {
 #: These work in the dtype that NumPy would give their operands together.
 ON_OPERANDS: dict[str, Functor] = {
     **{name: getattr(torch, name.lower()) for name in ("EQ", "LT", "LE", "GT", "GE")},
-    **{name: getattr(torch, name.lower()) for name in ("IsNan", "IsInf", "Complex", "Angle")},
+    **{name: getattr(torch, name.lower()) for name in ("IsNan", "IsInf", "Complex")},
+    "Angle": _angle,
     "NEQ": torch.ne,
     "Abs": lambda x: x.clone() if x.dtype == torch.bool else x.abs(),
     "Real": lambda x: x.real.clone(),

@@ -8,6 +8,7 @@ import torch
 from inspector.pytensor.torch.conversions.operators import EAGER_STEPS, eager_step
 
 _MOST_TERMS = 20_000
+_TINY_SHAPE = 1e-8
 
 
 def gamma(x: Any) -> Any:
@@ -17,9 +18,26 @@ def gamma(x: Any) -> Any:
     return torch.where((wide < 0) & (wide == wide.floor()), math.nan, value)
 
 
+def zeta(s: Any, x: Any) -> Any:
+    return torch.where(x == math.inf, 0, torch.special.zeta(s, x))
+
+
+def gammainc(a: Any, x: Any) -> Any:
+    return torch.where(a.isnan() | x.isnan(), math.nan, torch.special.gammainc(a, x))
+
+
+def gammaincc(a: Any, x: Any) -> Any:
+    a, x = a.double(), x.double()
+    # Torch loses all digits as `a` nears 0, where the result is proportional to it.
+    is_tiny = (a > 0) & (a < _TINY_SHAPE) & (x > 0)
+    value = torch.special.gammaincc(torch.where(is_tiny, _TINY_SHAPE, a), x)
+    value = torch.where(is_tiny, value * a / _TINY_SHAPE, value)
+    return torch.where(a.isnan() | x.isnan(), math.nan, value)
+
+
 def polygamma(n: Any, x: Any) -> Any:
     n, x = n.double(), x.double()
-    by_zeta = torch.where(n % 2 == 0, -1, 1) * (n + 1).lgamma().exp() * torch.special.zeta(n + 1, x)
+    by_zeta = torch.where(n % 2 == 0, -1, 1) * (n + 1).lgamma().exp() * zeta(n + 1, x)
     return torch.where(n == 0, x.digamma(), by_zeta)
 
 
@@ -47,7 +65,8 @@ def _betainc(_: int, a: Any, b: Any, x: Any) -> Any:
     is_valid = (a > 0) & (b > 0) & (x >= 0) & (x <= 1) & (a + b).isfinite()
     if ((a == 0) | (b == 0) | a.isinf() | b.isinf() | (a + b > 1e6)).any():
         raise NotImplementedError("betainc is converted only where a, b > 0 and a + b <= 1e6")
-    a, b, x = (torch.where(is_valid, each, 0.5) for each in (a, b, x))
+    is_end, end = (x == 0) | (x == 1), x
+    a, b, x = (torch.where(is_valid & ~is_end, each, 0.5) for each in (a, b, x))
     swaps = x > (a + 1) / (a + b + 2)
     front = (a + b).lgamma() - a.lgamma() - b.lgamma() + a * x.log() + b * (-x).log1p()
     a, b, x = torch.where(swaps, b, a), torch.where(swaps, a, b), torch.where(swaps, 1 - x, x)
@@ -62,7 +81,8 @@ def _betainc(_: int, a: Any, b: Any, x: Any) -> Any:
         if index % 2 and ((upper * lower - 1).abs() < 1e-15).all():
             break
     value = front.exp() / (a * fraction)
-    return torch.where(is_valid, torch.where(swaps, 1 - value, value), math.nan)
+    value = torch.where(is_end, end, torch.where(swaps, 1 - value, value))
+    return torch.where(is_valid, value, math.nan)
 
 
 def _nonzero(x: Any) -> Any:
@@ -79,9 +99,9 @@ FUNCTIONS: dict[str, Any] = {
     "Erfcx": torch.special.erfcx,
     "Erfinv": torch.erfinv,
     "Gamma": gamma,
-    "GammaInc": torch.special.gammainc,
-    "GammaIncC": torch.special.gammaincc,
-    "GammaLn": torch.lgamma,
+    "GammaInc": gammainc,
+    "GammaIncC": gammaincc,
+    "GammaLn": lambda x: torch.where(x == -math.inf, x, x.lgamma()),
     "I0": torch.special.i0,
     "I1": torch.special.i1,
     "Log1mexp": log1mexp,
@@ -91,7 +111,7 @@ FUNCTIONS: dict[str, Any] = {
     "Sigmoid": torch.sigmoid,
     # Torch's own gives x itself from 20 on, which is off by 2e-9.
     "Softplus": lambda x: torch.logaddexp(x, torch.zeros_like(x)),
-    "TriGamma": lambda x: torch.special.zeta(torch.full_like(x, 2), x),
+    "TriGamma": lambda x: zeta(torch.full_like(x, 2), x),
     "XlogX": lambda x: torch.xlogy(x, x),
     "XlogY0": torch.xlogy,
 }
