@@ -14,6 +14,7 @@ from inspector.compat.torch import private
 from inspector.compat.torch.private import pytree
 from inspector.errors import InspectorError
 from inspector.observe import sources
+from inspector.observe.privacy import conceal
 from inspector.observe.values import error_text
 from inspector.tracing import custom_functions
 from inspector.tracing.annotator import Annotator, mark_of, set_mark
@@ -451,7 +452,8 @@ def with_graph(
     graph = torch.fx.Graph()
     copies = {}
     for node, name in zip(inputs, traced.names, strict=True):
-        identifier = re.sub(r"\W+", "_", name.removeprefix("self."), flags=re.ASCII).strip("_")
+        name = conceal(name.removeprefix("self."))
+        identifier = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_")
         copy = copies[node] = graph.placeholder(
             identifier if identifier not in ("", "self") else "input"
         )

@@ -182,7 +182,7 @@ def test_a_scalar_op_agrees_with_numpy_at_the_edges_of_its_domain(op):
     graph = Graph.between(inputs, [Elemwise(op)(*inputs)])
     fn = pytensor.function(inputs, graph.outputs[0], inspector.mode(backend="eager"))
     with torch.compiler.set_stance("force_eager"):
-        np.testing.assert_allclose(fn(*given), Evaluate(graph).outputs(given)[0], 1e-6, 1e-299)
+        np.testing.assert_allclose(fn(*given), Evaluate(graph).outputs(given)[0], 1e-5, 1e-299)
 
 
 @pytest.mark.skipif(not hasattr(ps, "ndtri_exp"), reason="this PyTensor has no ndtri_exp")

@@ -153,7 +153,7 @@ class _TorchChecker(Checker):
             message = (
                 f"A fresh compile of `{self.name}` matches eager, but the entry that it has cached "
                 f"does not: {how}. Something changed that is not guarded, such as a hook that was "
-                "added later or, under `jit`, a global."
+                "added later."
             )
             return Check(False, self.first, None, message)
         *earlier, last = self.compared
