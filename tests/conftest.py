@@ -10,7 +10,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from inspector.model import Compilation
-from inspector.observe import hub
+from inspector.observe import excerpts, hub
 
 pytest_plugins = ["pytester"]
 DATA = Path(__file__).parent / "storage" / "data"
@@ -54,7 +54,12 @@ def facts():
         return {
             "calls": _plain(list(journal.calls)),
             "runs": [(run.first, run.count) for run in journal.calls.runs],
-            "compilations": [_fields(c) | _fields(c._build()[0]) for c in journal.compilations],
+            "compilations": [
+                _fields(each)
+                | _fields(each._build()[0])
+                | {"sources": excerpts.of_compilation(each, journal.breaks)}
+                for each in journal.compilations
+            ],
             "rest": _plain([journal.breaks, journal.limits, journal.reported, journal.notes]),
             "problems": _plain([journal.skips, journal.hazards, journal.profiles]),
             "fixes": _plain([journal.repair, journal.began]),

@@ -155,7 +155,7 @@ class _Builder:
                 node.location = self.artifacts.locate(cited.file, cited.line, cited.code)
             if node.kind == NodeKind.INPUT and "." not in node.name:
                 source = known.source or guarded.get(node.name, "")
-                node.label = user_name(source, aliases) or _demangle(node.name)
+                node.label = conceal(user_name(source, aliases)) or _demangle(node.name)
                 if known.is_parameter or re.search(r"_(parameters|buffers)_", node.name):
                     node.mark = "parameter"
             elif known.source and node.kind != NodeKind.OUTPUT:

@@ -20,7 +20,7 @@ from workload import record_every_hook
 
 import inspector
 import inspector.compat
-from inspector.compat.torch import configs, hits
+from inspector.compat.torch import caches, configs, hits
 from inspector.observe import hub
 from inspector.observe.upstream import MissingUpstream, Private
 from inspector.rerun.fix.watcher import Watcher
@@ -259,6 +259,13 @@ def predict():
     return inspector.would_recompile(compiled, X), inspector.would_recompile(recurrent, X)
 
 
+def budget():
+    kept = torch.compile(torch.sin, backend="eager")
+    kept(X)
+    with caches.breaks_set_aside():
+        kept(X)
+
+
 def functional_op():
     inspector.schema("f(Tensor(a!) x) -> ()"), inspector.schema(torch.ops.aten.add_)
     with torch.library._scoped_library("private_names", "FRAGMENT") as library:
@@ -290,7 +297,7 @@ RECORDINGS += [
     record_export,
 ]
 TOOLS = [trace, jit, check, predict, functional_op, compare_in_pytensor, profile]
-TOOLS += [fresh, watch_for_a_proof, bisect]
+TOOLS += [fresh, budget, watch_for_a_proof, bisect]
 
 
 @pytest.fixture(scope="module")

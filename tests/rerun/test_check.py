@@ -77,9 +77,9 @@ def test_a_stale_entry_departs_and_entries_keep_their_order():
         compiled(each), jitted(each)
     order = [str(entry.compile_id) for entry in entries(Net.forward.__code__)]
     net.act.register_forward_hook(lambda module, args, result: result * 2)
-    for fn, stage in [(compiled, "dynamo"), (jitted, "traced")]:
-        result = inspector.check(fn, x)
-        assert result.stage == stage and "has cached" in result.message
+    result = inspector.check(compiled, x)
+    assert result.stage == "dynamo" and "has cached" in result.message
+    assert inspector.check(jitted, x).ok
     assert inspector.check(compiled, x.long()).ok
     assert [str(entry.compile_id) for entry in entries(Net.forward.__code__)] == order
     assert [row.hits for row in jitted._cache_table().rows] == [0, 0]

@@ -1,6 +1,7 @@
 """The HTML file with no kernel and no network, and the Voilà page."""
 
 import re
+import runpy
 from collections import OrderedDict
 
 import numpy as np
@@ -317,3 +318,19 @@ def test_a_click_zooms_the_flame_chart_in_on_a_phase(page, show):
     assert bar.bounding_box()["width"] < 0.7 * whole
     bar.click()
     assert bar.bounding_box()["width"] > 0.9 * whole
+
+
+def test_the_source_pane_folds_what_is_not_kept_and_still_selects_lines(page, show, tmp_path):
+    gap = "# A remark.\n" * 450
+    text = f"def first(x):\n    return x.sin()\n{gap}def second(x):\n    return first(x) * 2\n{gap}"
+    (tmp_path / "job.py").write_text(text)
+    with inspector.record() as rec:
+        second = runpy.run_path(str(tmp_path / "job.py"))["second"]
+        torch.compile(second, backend="eager")(torch.ones(2))
+    show(rec)
+    source = page.locator("[data-shows=source]")
+    expect(source.locator(".ci-gap")).to_have_text([re.compile("450 lines left out")] * 2)
+    rows = [each.bounding_box()["y"] for each in source.locator(".ci-row").all()]
+    assert sorted(y - min(rows) for y in rows) == [0, 20, 40, 60, 80, 100]
+    source.locator("[data-line='454']").click()
+    expect(page.locator(".ci-details")).to_contain_text("job.py line 454")
