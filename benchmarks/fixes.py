@@ -27,15 +27,28 @@ model.forward = torch.compile(model.forward, backend="aot_eager")
 for length in (5, 7, 9):
     print(model.generate(torch.randint(3, 100, (1, length)), max_new_tokens=4).tolist())
 """
+TRAINER = """
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+torch.manual_seed(0)
+model = GPT2LMHeadModel(GPT2Config(n_layer=2, n_embd=64, n_head=2, vocab_size=300))
+data = [{"input_ids": torch.randint(1, 300, (n,))} for n in torch.randint(20, 100, (2000,))]
+def collate(rows):
+    ids = torch.nn.utils.rnn.pad_sequence([row["input_ids"] for row in rows], batch_first=True)
+    return {"input_ids": ids, "labels": ids}
+compiling = dict(torch_compile=True, torch_compile_backend="aot_eager", use_cpu=True)
+arguments = TrainingArguments("out", num_train_epochs=9, report_to=[], **compiling)
+Trainer(model, arguments, train_dataset=data, data_collator=collate).train()
+"""
 PROGRAMS = {
-    "A branch, on aot_eager": BRANCH.format("aot_eager"),
     "A branch, on inductor": BRANCH.format("inductor"),
     "Llama's generate": LLAMA,
+    "A Trainer job": TRAINER,
 }
 
 
 def timed(folder: str, *words: str) -> tuple[float, subprocess.CompletedProcess[str]]:
-    """With an empty disk cache, as each run of `inspector fix` has."""
+    """With an empty disk cache."""
     with tempfile.TemporaryDirectory() as cache:
         began, environment = time.perf_counter(), os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache}
         options = {"cwd": folder, "env": environment, "capture_output": True, "text": True}
@@ -47,8 +60,8 @@ if __name__ == "__main__":
     for title, source in PROGRAMS.items():
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "program.py").write_text(source)
-            once = min(timed(folder, "program.py")[0] for _ in range(2))
+            once = timed(folder, "program.py")[0]
             whole, done = timed(folder, "-m", "inspector", "fix", "program.py")
-        runs = done.stderr.count("inspector: Run ")
-        print(f"{title}: {once:.1f} s, and {whole / once:.1f} times that in {runs} runs")
-        print(" ", done.stdout.splitlines()[0])
+        edits = done.stderr.count("inspector: Edit ")
+        print(f"{title}: {once:.1f} s, and {whole / once:.2f} times that for {edits} edits")
+        print(" ", *(line for line in done.stdout.splitlines() if "same results" in line))

@@ -4,6 +4,7 @@ import ast
 import inspect
 import io
 import tokenize
+from collections.abc import Callable, Container
 from contextlib import nullcontext
 from typing import Any
 
@@ -13,7 +14,10 @@ from inspector.observe import cells
 class Cell:
     """A syntax error is raised on making one, before anything is recorded."""
 
-    def __init__(self, shell: Any, line: str, text: str) -> None:
+    def __init__(
+        self, shell: Any, line: str, text: str, taken: Callable[[str], Container[int]] | None = None
+    ) -> None:
+        """`taken` is handed the cell's file, and gives the lines of the statements to leave out."""
         __tracebackhide__ = True
         self._shell = shell
         header = f"%%inspect {line}".rstrip()
@@ -24,6 +28,8 @@ class Cell:
         self.file = file = shell.compile.cache(source, number, raw_code=f"{header}\n{text}")
         cells.remember(file, number)
         tree = shell.transform_ast(shell.compile.ast_parse(source, filename=file))
+        left_out = taken(file) if taken else ()
+        tree.body = [each for each in tree.body if each.lineno not in left_out]
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
         allowed = shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
         with allowed if shell.autoawait else nullcontext():

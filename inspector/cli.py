@@ -78,7 +78,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     )
     run.add_argument("--profile", action="store_true", help="also time the kernels")
     run.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m")
-    summary = "find edits that remove recompiles and breaks, prove them, and write a patch"
+    summary = "run a script once, and write a patch of the edits that are proven to save time"
     fix = commands.add_parser(
         "fix",
         usage="inspector fix [--patch FILE] [--calls N] [--timeout SECONDS] SCRIPT [ARGS ...]",
@@ -88,14 +88,13 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     )
     fix.add_argument("--patch", metavar="FILE", help="where to write it (default: SCRIPT.patch)")
     fix.add_argument(
-        "--calls", metavar="N", type=_positive, help="end each run after N compiled calls"
+        "--calls", metavar="N", type=_positive, help="end the program after N compiled calls"
     )
     fix.add_argument(
         "--timeout",
         metavar="SECONDS",
         type=_positive,
-        default=900,
-        help="end a run that makes no compiled call for this long (default: %(default)s)",
+        help="end the program if it makes no compiled call for this long",
     )
     summary = "report on a recording, a TORCH_TRACE log, or a folder of either"
     show = commands.add_parser("show", help=summary, description=summary)
@@ -117,11 +116,11 @@ def _positive(text: str) -> int:
 
 
 def _fix(program: list[str], options: argparse.Namespace) -> int:
-    from inspector.fixing.script import Script, fix
+    from inspector.fixing.script import Script
 
     _escape_output()
     try:
-        return fix(Script(program[0], program[1:], options.calls, options.timeout), options.patch)
+        return Script(program[0], options.patch, options.calls, options.timeout).fix(program[1:])
     except KeyboardInterrupt:
         return 130
 

@@ -4,7 +4,7 @@ import ast
 import keyword
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -63,7 +63,8 @@ class InspectorMagics(Magics):
     @magic_arguments()  # type: ignore[untyped-decorator]
     @argument("-o", dest="name", help="Bind the recording to this name.")  # type: ignore[untyped-decorator]
     @argument("--fresh", action="store_true", help="Start from cold caches.")  # type: ignore[untyped-decorator]
-    @argument("--fix", action="store_true", help="Find and prove fixes, by running the cell again.")  # type: ignore[untyped-decorator]
+    @argument("--fix", action="store_true", help="Find and prove fixes, on the cell's calls.")  # type: ignore[untyped-decorator]
+    @argument("--apply", action="store_true", help="Give live objects the cell's definitions.")  # type: ignore[untyped-decorator]
     @argument("--profile", action="store_true", help="Time the kernels.")  # type: ignore[untyped-decorator]
     @line_cell_magic
     def inspect(self, line: str, cell: str | None = None, local_ns: Any = None) -> Any:
@@ -98,14 +99,20 @@ class InspectorMagics(Magics):
         return recording is not None
 
     def _options(self, magic: str, line: str) -> Namespace:
-        flags = "--fresh, --profile and --fix" if magic == "%%inspect" else "--fresh and --profile"
+        flags = (
+            "--fresh, --profile, --fix and --apply"
+            if magic == "%%inspect"
+            else "--fresh and --profile"
+        )
         usage = f"{magic} takes only -o NAME, {flags}, where NAME is a Python name"
         try:
             options: Namespace = parse_argstring(self.inspect, line.partition("#")[0])
         except (UsageError, ValueError):
             raise UsageError(f"{usage}; got {line.strip()!r}") from None
-        if options.fix and magic != "%%inspect":
-            raise UsageError(f"{usage}; --fix needs a cell to run again")
+        if (options.fix or options.apply) and magic != "%%inspect":
+            raise UsageError(f"{usage}; --fix and --apply need a cell")
+        if options.apply and (options.fix or options.fresh or options.profile or options.name):
+            raise UsageError("%%inspect --apply records nothing, and so takes no other option")
         name = options.name
         if name is not None and (not name.isidentifier() or keyword.iskeyword(name)):
             raise UsageError(f"{usage}; got {name!r}")
@@ -136,47 +143,58 @@ class InspectorMagics(Magics):
             raise UsageError(str(error)) from None
 
     @contextmanager
-    def _recorded(self, options: Namespace, repair: Repair | None = None) -> Iterator[None]:
+    def _recorded(self, options: Namespace, cell: Cell) -> Iterator[None]:
         __tracebackhide__ = True
-        recording = None
-        try:
-            with (
-                record(fresh=options.fresh or options.fix, profile=options.profile) as recording,
-                recording._shown().live(at_once=False),
-            ):
-                yield
-        finally:
-            if recording is not None:
-                self._last, recording._journal.repair = recording, repair
-                if options.name:
-                    self.shell.user_ns[options.name] = recording
-                display(recording)
+        recording = fixer = None
+        with ExitStack() as stack:
+            if options.fix:
+                from inspector.fixing.notebook import Fixer
+
+                stack.enter_context((fixer := Fixer(self.shell, cell.file)).opened())
+            try:
+                with (
+                    record(
+                        fresh=options.fresh or options.fix, profile=options.profile
+                    ) as recording,
+                    recording._shown().live(at_once=False),
+                    fixer.capture.watching() if fixer else nullcontext(),
+                ):
+                    yield
+                if fixer:
+                    with _progress() as say:
+                        recording._journal.repair = fixer.repair(recording._journal, say)
+            finally:
+                if recording is not None:
+                    if fixer and recording._journal.repair is None:
+                        recording._journal.repair = Repair(note="The cell did not run to its end.")
+                    self._last = recording
+                    if options.name:
+                        self.shell.user_ns[options.name] = recording
+                    display(recording)
 
     def _record_cell(self, line: str, text: str) -> Any:
         __tracebackhide__ = True
-        options, cell = self._options("%%inspect", line), Cell(self.shell, line, text)
+        options = self._options("%%inspect", line)
+        cell = Cell(self.shell, line, text, self._redefine if options.apply else None)
         if cell.awaits:
             raise UsageError("%%inspect can await only as the first line of its cell")
-        with self._recorded(options, self._repair(cell) if options.fix else None):
+        with nullcontext() if options.apply else self._recorded(options, cell):
             return cell.run()
 
-    def _repair(self, cell: Cell) -> Repair:
-        """It comes before the real run, so that the cell's last effects are its own."""
-        from inspector.fixing.notebook import repair_cell
+    def _redefine(self, file: str) -> set[int]:
+        from inspector.fixing.apply import redefine
 
-        told = "Looking for fixes. This runs the cell several times, with its side effects."
-        show = _progress()
         try:
-            return repair_cell(self.shell, cell.file, lambda run: show(f"{told}\n{run}"))
-        finally:
-            show("")
+            return redefine(file, self.shell.user_ns)
+        except InspectorError as error:
+            raise UsageError(f"nothing was changed: {error}") from None
 
     async def record_awaiting(self, line: str, text: str) -> Any:
         __tracebackhide__ = True
         options, cell = self._options("%%inspect", line), Cell(self.shell, line, text)
-        if options.fix:
-            raise UsageError("%%inspect --fix cannot run a cell again that awaits")
-        with self._recorded(options):
+        if options.apply:
+            raise UsageError("%%inspect --apply cannot await")
+        with self._recorded(options, cell):
             return await cell.run_awaiting()
 
     def allow_await(self, lines: list[str]) -> list[str]:
@@ -190,10 +208,14 @@ class InspectorMagics(Magics):
         return lines
 
 
-def _progress() -> Callable[[str], None]:
+@contextmanager
+def _progress() -> Iterator[Callable[[str], None]]:
     """Shows a text in one place of the cell's output, over the one before it."""
     status = display({}, raw=True, display_id=True)
-    return lambda text: status.update({"text/plain": text} if text else {}, raw=True)
+    try:
+        yield lambda text: status.update({"text/plain": f"Looking for fixes. {text}"}, raw=True)
+    finally:
+        status.update({}, raw=True)
 
 
 def register(shell: Any) -> None:

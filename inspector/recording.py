@@ -165,7 +165,7 @@ def note_missing_tool(journal: Journal, error: BaseException) -> None:
 @contextmanager
 def _cold(journal: Journal) -> Iterator[None]:
     def install() -> None:
-        patches.enter_context(import_module("inspector.rerun.fresh").cold_caches())
+        patches.enter_context(import_module("inspector.rerun.isolation").cold_caches())
 
     with Patches() as patches:
         patches.when_imported("torch._dynamo", install)

@@ -29,13 +29,14 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 
 def test_the_readmes_cell_gives_a_proven_fix_and_a_profile(shell, monkeypatch):
-    monkeypatch.setattr("inspector.rerun.profile.measuring._SECONDS", 0.01)
+    monkeypatch.setattr("inspector.profiling.measuring._SECONDS", 0.01)
+    monkeypatch.setattr("inspector.fixing.gains.loss", lambda proof, is_cut_short: "")
     (cell,) = re.findall(r"```ipython\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
     for each in ("import inspector", cell):
         shell.run_cell(each, store_history=True).raise_error()
     rec = shell.user_ns["inspector"].last()
     (mended,) = [finding for finding in rec.findings if finding.proof]
-    assert "torch.where" in mended.patch and mended.proof.graphs == (2, 1)
+    assert "torch.where" in mended.patch and mended.proof.graphs == (3, 1)
     assert all(line.eager_seconds for line in rec.profiles[0].lines) and rec.profiles[0].lines
 
 

@@ -41,7 +41,7 @@ class Adapter:
         raise self._refusal("would_recompile", _COMPILED)
 
     def check(self, args: Args, kwargs: Kwargs) -> Check:
-        from inspector.rerun.check.torch import check
+        from inspector.checking.torch import check
 
         return check(self.thing, args, kwargs)
 
@@ -49,7 +49,7 @@ class Adapter:
         self, args: Args, kwargs: Kwargs, backward: bool, backends: Backends
     ) -> AbstractContextManager[Any]:
         """The calls that `profile` times."""
-        from inspector.rerun.profile.trials import of_torch
+        from inspector.profiling.trials import of_torch
 
         if backends is not None:
             raise InspectorError("`backends` is for a PyTensor function or a PyMC model.")

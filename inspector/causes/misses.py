@@ -1,7 +1,7 @@
 """Which earlier cache entry a call is told against, and its causes without repeats."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from inspector.model import Cause, CauseKind, Part
@@ -60,7 +60,7 @@ def fold(causes: Iterable[Cause]) -> list[Cause]:
             folded += group
         else:
             first = min(group, key=lambda cause: len(cause.path.steps))
-            folded.append(replace(first, also=tuple(c.name for c in group if c is not first)))
+            folded.append(first.along_with(c.path for c in group if c is not first))
     return folded
 
 

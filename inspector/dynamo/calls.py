@@ -35,7 +35,7 @@ class Watcher(Protocol):
 
     def began(self, wrapper: FrameType) -> None: ...
 
-    def ended(self, wrapper: FrameType, function: str, error: str) -> None: ...
+    def ended(self, wrapper: FrameType, call: hub.OpenCall, error: str) -> None: ...
 
 
 #: While there is one, no call takes the fast path.
@@ -251,7 +251,7 @@ class Calls:
         call.function = call.function or self.compiles.names.of(callee)
         error = error_text(raised) if _has_raised(frame) and (raised := exception()) else ""
         for watcher in watchers:
-            watcher.ended(frame, call.function, error)
+            watcher.ended(frame, call, error)
         if error:
             call.raised_at = _users_line(exception())
         codes = list({id(code): code for code in thread.codes}.values())

@@ -15,7 +15,7 @@ from inspector.compat.torch.entries import find_entry, is_resume
 from inspector.compat.torch.private import HOOKS
 from inspector.dynamo.captured import recall
 from inspector.dynamo.guards.evaluate import Scope
-from inspector.model import Compilation, Finding
+from inspector.model import Compilation
 from inspector.observe import hub, sources
 from inspector.observe.functions import instructions, is_copy
 from inspector.torch_trace.parsers.names import user_name
@@ -42,8 +42,8 @@ def report_redefinition(code: CodeType, compilation: Compilation) -> None:
             f"`{name}` was defined again, unchanged, as when its cell is re-run. "
             "The new function cannot use the old one's cache, so it compiled from the start."
         )
-        fix, where = str(DefineInOwnCell(name)), compilation.location
-        hub.report(Finding("redefined", message, fix, compilation.seconds, where, compilation.id))
+        place = compilation.seconds, compilation.location, compilation.id
+        hub.report(DefineInOwnCell(name).finding("redefined", message, *place))
 
 
 def report_ignored_hooks(
@@ -72,7 +72,7 @@ def report_ignored_hooks(
                     f"The {kind} on `{name}` never runs: `{compilation.function}` was compiled "
                     "without it, and cache hits ignore hooks that are added later."
                 )
-                hub.report(Finding("ignored_hook", message, str(GuardHooks(name)), 0.0, where))
+                hub.report(GuardHooks(name).finding("ignored_hook", message, 0.0, where))
     return True
 
 

@@ -7,7 +7,7 @@ import linecache
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from types import FunctionType, MethodType
@@ -23,7 +23,7 @@ from inspector.observe import hub, sources
 from inspector.observe.functions import copy_function
 from inspector.rerun import random_state
 from inspector.rerun.effects import Refused
-from inspector.rerun.isolation import SizeHistory
+from inspector.rerun.isolation import Caches
 from inspector.rerun.sandbox import Sandbox
 from inspector.tracing.arguments import Arguments, Signature
 from inspector.tracing.specialize import Specialized
@@ -46,11 +46,12 @@ class Subject:
     def __init__(self, name: str, arguments: Arguments) -> None:
         self.name = name
         self.arguments = Examples(arguments)
+        self._caches: dict[object, Caches] = defaultdict(Caches)
         self.reset()
 
     def reset(self) -> None:
         self._compiled: dict[Options, Any] = {}
-        self._sizes: dict[object, SizeHistory] = defaultdict(SizeHistory)
+        _close(self._caches)
 
     def compiled(self, options: Options) -> Any:
         """Compiles nothing until it is called."""
@@ -74,9 +75,13 @@ class Subject:
         raise NotImplementedError
 
     def apart(self, options: Options) -> AbstractContextManager[None]:
-        """Sizes that vary in one cache make nothing dynamic in another, be it ours or not."""
-        sizes = self._sizes[options.backend, options.dynamic]
-        return sizes.in_use() if private.size_history.exists() else nullcontext()
+        """Each backend and `dynamic` setting has caches of its own."""
+        return self._caches[options.backend, options.dynamic].in_use()
+
+
+def _close(caches: dict[object, Caches]) -> None:
+    while caches:
+        caches.popitem()[1].close()
 
 
 class TorchSubject(Subject):
@@ -98,7 +103,7 @@ class TorchSubject(Subject):
         self._wrappers: dict[object, Any] = {}
 
     def _fresh_entry(self) -> FunctionType:
-        """Dynamo keeps a cache on each code object, so new code has an empty one.
+        """A function with the name and the parameters of `fn`, whatever kind of callable that is.
 
         Unless `fn` is a plain function, it takes `_owner` first.
         """
@@ -157,13 +162,10 @@ class TorchSubject(Subject):
     def _compile(self, options: Options) -> Any:
         key = (options.backend, options.dynamic)
         if key not in self._wrappers:
-            # Functions that are called across a graph break are compiled on their own code,
-            # which the user's cache shares. From 2.13 on, torch can keep our entries apart.
             self._wrappers[key] = torch.compile(
                 self._fresh_entry(),
                 backend=options.backend,
                 dynamic=options.dynamic,
-                **private.isolation(),
             )
         if isinstance(self._fn, FunctionType) and not self._calls_owner:
             return self._wrappers[key]

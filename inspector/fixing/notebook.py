@@ -1,176 +1,151 @@
-"""`%%inspect --fix`: a cell is run again in this process, and each run is undone."""
+"""`%%inspect --fix`: the cell runs once, and its compiled calls are then replayed."""
 
 import ast
 import linecache
-from collections.abc import Callable, Mapping
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib import import_module
-from io import StringIO
+from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
+import libcst as cst
 import torch
-from IPython.utils.capture import capture_output
 
-from inspector import program
-from inspector.analysis.remedies.base import listed
-from inspector.errors import InspectorError
-from inspector.fixing.history import History, Names, Statement
-from inspector.model import Repair
-from inspector.observe import cells, hub
-from inspector.observe.patches import Patches, overlaid
-from inspector.observe.values import error_text
+from inspector.compat.torch import callables
+from inspector.fixing import live_code, patch, sites
+from inspector.fixing.live_cell import live_cell
+from inspector.fixing.search import Search
+from inspector.fixing.source import Project, Source, code
+from inspector.fixing.version import swapped
+from inspector.model import Journal, Repair
+from inspector.observe import cells
 from inspector.recording import observed
-from inspector.rerun import reachable
-from inspector.rerun.fix import patch
-from inspector.rerun.fix.cell_state import CellState
-from inspector.rerun.fix.edits.base import Project
-from inspector.rerun.fix.printed import Printed
-from inspector.rerun.fix.runs import Run
-from inspector.rerun.fix.search import Search, Unprovable
-from inspector.rerun.fix.summary import summarize
-from inspector.rerun.fix.watcher import Watcher
+from inspector.rerun.capture import Capture
+
+#: The file that `%%time` gives its code, which keeps no source.
+_TIMED = "<timed exec>"
 
 
-class _TooManyCalls(BaseException):
-    """An edit has made a loop longer, and perhaps endless."""
-
-
-def repair_cell(shell: Any, file: str, say: Callable[[str], None]) -> Repair:
-    """Leaves everything as it was before the cell, which has yet to run for real."""
-    try:
-        notebook = _Notebook(shell, file)
-        repair, edited, _ = Search(notebook, notebook.original, say).repair()
-    except InspectorError as error:
-        return Repair(note=f"No fix was looked for: {error}.")
-    if repair.proof is None:
-        return repair
-    old, new = _as_typed(notebook.original), _as_typed(edited)
-    diff = patch.unified(old, new, lambda name: f"In[{cells.cell_number(name)}]")
-    return replace(repair, patch=diff.decode(), cell=notebook.mended_cell(edited))
-
-
-class _Notebook:
-    name = "the cell"
-    shares_binaries = True
-
+class Fixer:
     def __init__(self, shell: Any, file: str) -> None:
         import_module("torch._dynamo")
-        self._shell, self._namespace = shell, shell.user_ns
-        texts = {name: "".join(linecache.getlines(name)) for name in [*cells.earlier(file), file]}
-        self._code = compile(texts[file], file, "exec", dont_inherit=True)
-        earlier = {name: text for name, text in texts.items() if name != file}
-        used = {each.file for each in History(earlier, self._namespace).live(Names.of(self._code))}
-        editable = {name: text.encode() for name, text in texts.items() if name in {*used, file}}
-        imported = frozenset(["torch"] * (self._namespace.get("torch") is torch))
-        self.original = Project(editable, file, imported)
-        self._history = self._history_of(self.original)
-        self._snapshots: dict[object, CellState] = {}
-        self._most_calls: dict[object, int] = {}
+        self._shell, self._namespace, self._file = shell, shell.user_ns, file
+        self.capture = Capture()
 
-    def _history_of(self, project: Project) -> History:
-        earlier = {f: text.decode() for f, text in project.texts.items() if f != project.main}
-        return History(earlier, self._namespace)
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Around the run and the search, so that the replays name each function as the run did."""
+        with observed(), swapped(self._with_source()):
+            yield
 
-    def _changed(self, edited: Project) -> list[Statement]:
-        return self._history_of(edited).changed_from(self._history)
+    def _with_source(self) -> live_code.Swaps:
+        """Code for the functions from `%%time` cells that points into those cells' text."""
+        waiting, found = live_code.functions_of([_TIMED])[_TIMED], []
+        typed = list(enumerate(self._shell.history_manager.input_hist_raw))
+        for number, raw in reversed(typed) if waiting else ():
+            header, _, body = raw.lstrip().partition("\n")
+            if header.split()[:1] != ["%%time"]:
+                continue
+            file, text = f"<%%time in cell {number}>", self._shell.transform_cell(body)
+            with suppress(SyntaxError):
+                plain = live_code.codes_in(text, file)
+                placed = live_code.codes_in(f"# {header}\n{text}", file)
+                for function in list(waiting):
+                    name = function.__code__.co_qualname
+                    for old, new in zip(plain[name], placed[name], strict=True):
+                        if function in waiting and live_code.is_alike(function.__code__, old):
+                            waiting.remove(function)
+                            found.append((function, new))
+                lines = f"# {header}\n{text}".splitlines(True)
+                linecache.cache[file] = len(text), None, lines, file
+                cells.remember(file, number)
+        return found
 
-    def steps(self, edited: Project) -> frozenset[object]:
-        known = {each.key for each in self._history.statements if each.names.binds or each.alters}
-        return frozenset(each.key for each in self._changed(edited) if each.key in known)
+    def repair(self, journal: Journal, say: Callable[[str], None]) -> Repair:
+        original = self._project()
+        places = self._places_in_earlier_cells(original)
+        places |= {key: made[1:] for key, made in self.capture.compiled_at.items()}
+        search = Search(original, self.capture, journal, places, say, prefers_live=True)
+        repair, edited = search.run()
+        if repair.proof is None:
+            return repair
+        old, new = _as_typed(original), _as_typed(edited)
+        diff = patch.unified(old, new, lambda name: f"In[{cells.cell_number(name)}]")
+        cell = live_cell(original, edited, self._namespace, self.capture.calls)
+        return replace(repair, patch=diff.decode(), cell=cell)
 
-    def _prelude(self, project: Project, edited: Project) -> list[Statement]:
-        keys = {each.key for each in self._changed(project)} | self.steps(edited)
-        return self._history_of(project).to_rerun(keys, Names.of(self._code))
+    def _project(self) -> Project:
+        """The cells that still count. One whose names have all been bound again does not."""
+        files = [*cells.earlier(self._file), self._file]
+        functions, later = live_code.functions_of(files), set[str]()
+        ran = {id(each) for call in self.capture.calls for each in call.state.of_type(object)}
+        texts, others = {}, {}
+        for file in reversed(files):
+            text = "".join(linecache.getlines(file))
+            with suppress(SyntaxError, ValueError):
+                bound = _bound(ast.parse(text))
+                if file == self._file or bound - later or ran & set(map(id, functions[file])):
+                    texts[file] = text.encode()
+                elif not bound:
+                    others[file] = text.encode()
+                later |= bound
+        imported = frozenset(["torch"] if self._namespace.get("torch") is torch else [])
+        return Project(dict(reversed(texts.items())), self._file, imported, others)
 
-    def run(self, project: Project, edited: Project) -> Run:
-        prelude, steps = self._prelude(project, edited), self.steps(edited)
-        if stuck := next((each for each in prelude if not each.can_rerun), None):
-            at = f"In[{cells.cell_number(stuck.file)}] line {stuck.node.lineno}"
-            return Run(f"would need {at} to run again, which is more than a definition")
-        if steps not in self._snapshots:
-            self._snapshots = {steps: self._snapshot(self._prelude(self.original, edited))}
-        lines = {
-            file: (len(text), None, text.decode().splitlines(True), file)
-            for file, text in project.texts.items()
-        }
-        with self._snapshots[steps].restored(), overlaid(linecache.cache, lines):
-            run = self._observe(project, prelude, self._most_calls.get(steps))
-        if project is self.original:
-            self._most_calls[steps] = len(run.transcript.calls)
-        return run
-
-    def _snapshot(self, prelude: list[Statement]) -> CellState:
-        used = [Names.of(self._code), *(each.names for each in prelude)]
-        names = sorted({name for each in used for name in each.reads | each.late})
-        roots = {name: self._namespace[name] for name in names if name in self._namespace}
-        in_graph = [name for name, v in roots.items() if isinstance(v, torch.Tensor) and v.grad_fn]
-        if in_graph and "backward" in reachable.names_in(self._code):
-            raise Unprovable(
-                f"`{in_graph[0]}` has an autograd graph, which only one run can use; make it in "
-                "the cell"
-            )
-        snapshot = CellState(self._namespace, roots)
-        if snapshot.iterators:
-            raise Unprovable(
-                f"`{next(iter(snapshot.iterators))}` is an iterator, which cannot be rewound for "
-                "another run; make it in the cell"
-            )
-        return snapshot
-
-    def _observe(self, project: Project, prelude: list[Statement], most_calls: int | None) -> Run:
-        def count(number: int) -> None:
-            if most_calls is not None and number > most_calls:
-                raise _TooManyCalls
-
-        watcher, printed, stdout = Watcher(count), Printed(), StringIO()
-        text = project.texts[project.main].decode()
-        with capture_output(), observed(fresh=True) as journal, hub.only(journal):
-            with Patches() as patches:
-                printed.install(patches)
-                patches.enter_context(redirect_stdout(stdout))
-                patches.enter_context(watcher.watching())
-                try:
-                    for statement in prelude:
-                        self._execute(statement.compiled())
-                    tree = self._shell.transform_ast(ast.parse(text))
-                    self._execute(self._shell.compile(tree, project.main, "exec"))
-                except _TooManyCalls:
-                    return Run("makes more compiled calls than before")
-                except (Exception, SystemExit) as error:
-                    return Run(f"fails with {error_text(error, lines=1)}{program.where(error)}")
-            watcher.transcript.printed = {"stdout": stdout.getvalue(), **printed.texts()}
-            own = Names.of(self._code)
-            watcher.read_variables(_among(self._namespace, own.reads | own.late | own.binds))
-            return summarize(journal, watcher)
-
-    def _execute(self, code: Any) -> None:
-        with self._shell.builtin_trap:
-            exec(code, self._shell.user_global_ns, self._namespace)
-
-    def mended_cell(self, edited: Project) -> str:
-        """What the proof ran. Its caches must be cold, or old graphs would hide the gain."""
-        prelude = self._prelude(edited, edited)
-        texts = {file: text.decode() for file, text in edited.texts.items()}
-        assigned = (
-            s.names.binds for s in prelude if isinstance(s.node, ast.Assign | ast.AnnAssign)
-        )
-        remade = listed(list(dict.fromkeys(name for each in assigned for name in sorted(each))))
-        parts = [each.text(texts[each.file]) for each in prelude]
-        parts.append(texts[edited.main].partition("\n")[2].strip("\n"))
-        warning = f"# This makes {remade} anew, without the changes of earlier cells.\n"
-        return f"%%inspect --fresh\n{warning * bool(remade)}" + _typed("\n\n".join(parts))
+    def _places_in_earlier_cells(self, project: Project) -> dict[int, tuple[str, int]]:
+        """Nothing watched those cells, so a `torch.compile` is matched by the name that it set."""
+        places, unmatched = {}, []
+        for file, source in project.sources("compile"):
+            for node in sites.compiles(source):
+                place, compiled = (file, source.places[node].start.line), None
+                with suppress(AttributeError):
+                    compiled = attrgetter(_name_set_by(source, node))(
+                        SimpleNamespace(**self._namespace)
+                    )
+                if callables.is_compiled(compiled):
+                    places[id(callables.options_of(compiled)[0])] = place
+                else:
+                    unmatched.append(place)
+        # In a function or a loop it sets no variable, and is known only if there is no other.
+        if len(unmatched) == 1:
+            own = (each for each in self.capture.calls if each.position is not None)
+            places = {id(each.backend): unmatched[0] for each in own} | places
+        return places
 
 
-def _among(namespace: Mapping[str, object], names: frozenset[str]) -> dict[str, object]:
-    return {name: namespace[name] for name in sorted(names) if name in namespace}
+def _name_set_by(source: Source, node: cst.CSTNode) -> str:
+    """The dotted name, at the top level, of what a use of `torch.compile` makes."""
+    parent = source.parents[node]
+    scopes = [s for s in source.around(node) if isinstance(s, cst.FunctionDef | cst.ClassDef)]
+    if isinstance(parent, cst.Decorator):
+        return ".".join(each.name.value for each in reversed(scopes))
+    if isinstance(parent, cst.Assign) and not scopes:
+        return code(parent.targets[0].target)
+    is_method = isinstance(parent, cst.Expr) and isinstance(node, cst.Call) and not scopes
+    return code(node.func).removesuffix(".compile") if is_method else ""  # type: ignore[attr-defined]
 
 
-def _typed(text: str) -> str:
-    return "\n".join(map(cells.as_typed, text.split("\n")))
+def _bound(tree: ast.AST) -> set[str]:
+    """The variables and the attributes that a cell sets, and the modules that it compiles."""
+    found = set()
+    for node in ast.iter_child_nodes(tree):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            found.add(node.name)
+        elif (
+            isinstance(getattr(node, "ctx", None), ast.Store)
+            or getattr(node, "attr", "") == "compile"
+        ):
+            found.add(ast.unparse(node))
+        else:
+            found |= _bound(node)
+    return found
 
 
 def _as_typed(project: Project) -> Project:
-    return replace(
-        project, texts={f: _typed(t.decode()).encode() for f, t in project.texts.items()}
-    )
+    typed = {
+        file: "\n".join(map(cells.as_typed, text.decode().split("\n"))).encode()
+        for file, text in project.texts.items()
+    }
+    return replace(project, texts=typed)

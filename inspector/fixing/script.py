@@ -1,135 +1,215 @@
-"""`inspector fix`: a patch for a script and the modules beside it, and its proof."""
+"""`inspector fix`: runs a script once, and gives a patch for it and the modules beside it."""
 
 import itertools
 import os
-import pickle
 import shlex
 import signal
 import sys
-import tempfile
-import time
+import threading
 import zipfile
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
+from inspector import program
+from inspector.analysis.findings import findings
 from inspector.errors import InspectorError
-from inspector.fixing import child, processes
-from inspector.rerun.fix import patch
-from inspector.rerun.fix.edits.base import Project
-from inspector.rerun.fix.runs import Run
-from inspector.rerun.fix.search import Search
+from inspector.model import Journal, Repair
+from inspector.observe import sources
+from inspector.observe.patches import Patches
+from inspector.recording import observed
 from inspector.storage import files
 from inspector.views.repairs import report
 
-# Not `-m`, which would leave our own module as `__main__` for the program's workers to import.
-_CHILD = "from inspector.fixing.child import main; main()"
+if TYPE_CHECKING:
+    from inspector.fixing.source import Project
+    from inspector.rerun.capture import Capture
+
+#: The files below the current folder that are read for other uses of a name.
+_MOST_OTHER_FILES = 2000
 
 
-@dataclass
+class _Enough(BaseException):
+    """Ends the program as Ctrl-C would, so that its `finally` blocks run."""
+
+
+class _Stalled(BaseException):
+    """The program has made no compiled call for too long."""
+
+
 class Script:
-    name: str
-    arguments: list[str]
-    most_calls: int | None
-    #: The seconds that a run may go without a compiled call.
-    patience: float
-    _original: Project | None = None
-    shares_binaries = False
+    """Making one checks the arguments, so that nothing fails after hours of work."""
 
-    def steps(self, edited: Project) -> object:
-        return None
-
-    def first_run(self) -> tuple[Project, Run]:
-        """Only a run tells which files belong to the program."""
-        main, began = os.path.abspath(self.name), time.monotonic()
-        texts = {main: Path(main).read_bytes()}
-        run = self.run(Project(texts, main), Project(texts, main))
-        texts |= {f: Path(f).read_bytes() for f in run.files if _in_project(f) and f != main}
-        self._original = Project(texts, main)
-        # An edit can make a loop endless, and this bounds it by calls and by time.
-        self.most_calls = self.most_calls or len(run.transcript.calls) + 1
-        self.patience = min(self.patience, 30 + 10 * (time.monotonic() - began))
-        return self._original, run
-
-    def run(self, project: Project, edited: Project) -> Run:
-        before = (self._original or project).texts
-        changed = {os.path.realpath(f): t for f, t in project.texts.items() if t != before[f]}
-        request = child.Request(self.name, self.arguments, changed, self.most_calls)
-        with tempfile.TemporaryDirectory(prefix="inspector-", ignore_cleanup_errors=True) as name:
-            folder = Path(name)
-            (folder / child.REQUEST).write_bytes(pickle.dumps(request))
-            (folder / child.CALLS).touch()
-            status, hang = self._start(folder)
-            if hang:
-                return Run(f"hangs, and was ended: {hang}")
-            if status or not (folder / child.RESULT).exists():
-                said = (folder / child.STDERR).read_text(errors="replace").strip().splitlines()
-                return Run(": ".join([f"ends early, with status {status}", *said[-1:]]))
-            run: Run = pickle.loads((folder / child.RESULT).read_bytes())
-            return run
-
-    def _start(self, folder: Path) -> tuple[int | None, str]:
-        environment = {"PYTHONHASHSEED": "0", **os.environ}
-        # An empty disk cache for each run, so that compile times can be compared.
-        environment |= {"TORCHINDUCTOR_CACHE_DIR": str(folder / "cache")}
-        environment.pop("TORCH_TRACE", None)
-        with (
-            (folder / child.STDOUT).open("wb") as stdout,
-            (folder / child.STDERR).open("wb") as stderr,
-            tqdm(total=self.most_calls, unit=" calls", leave=False, delay=2, disable=None) as bar,
-        ):
-
-            def progress() -> int:
-                bar.update((calls := (folder / child.CALLS).stat().st_size) - bar.n)
-                return calls
-
-            command = [sys.executable, "-c", _CHILD, str(folder)]
-            streams = {"stdout": stdout, "stderr": stderr}
-            return processes.supervise(command, progress, self.patience, env=environment, **streams)
-
-
-def fix(script: Script, output: str | None) -> int:
-    _check(script.name)
-    target = _target(script.name, output)
-    for name in ("SIGTERM", "SIGHUP"):
-        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
-            # As an exception, so that the child is ended and its folder removed.
-            signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
-    _say(
-        f"This runs {script.name} several times, in child processes, with its side effects each "
-        "time. No source file is changed."
-    )
-    _say("Run 1: as it is.")
-    original, first = script.first_run()
-    repair, edited, run = Search(script, original, _say).repair(first)
-    diff = patch.unified(original, edited, _relative)
-    if any(Path(file).read_bytes() != text for file, text in original.texts.items()):
-        raise InspectorError("a source file changed during the runs, so nothing is proven")
-    repair = replace(repair, patch=diff.decode(errors="backslashreplace") or None)
-    print(report(repair, run.findings), flush=True)
-    if diff:
-        files.write(target, lambda: diff, "write")
-        print(f"\nTo apply it: git apply {shlex.quote(target)}")
-    return 0
-
-
-def _check(script: str) -> None:
-    if not os.path.exists(script):
-        raise InspectorError(f"cannot fix {script}: there is no such file")
-    if not os.path.isfile(script) or script.endswith(".pyc") or zipfile.is_zipfile(script):
-        raise InspectorError(f"cannot fix {script}: it is no Python source file")
-    if script.endswith(".ipynb"):
-        raise InspectorError(f"cannot fix {script}: in a notebook, use %%inspect --fix")
-    if not _in_project(script):
-        raise InspectorError(
-            f"cannot fix {script}: a patch applies only below the current folder, so run this "
-            "from the project's"
+    def __init__(
+        self, name: str, output: str | None, most_calls: int | None, timeout: int | None
+    ) -> None:
+        self._name, self._most_calls, self._timeout = name, most_calls, timeout
+        self._folder = Path.cwd().resolve()
+        self._check()
+        self._output = _patch_file(name, output)
+        self._main = os.path.abspath(name)
+        self._text = Path(name).read_bytes()
+        self._streams = sys.stdout, sys.stderr
+        self._capture: Capture | None = None
+        self._is_cut_short = False
+        self._bar = tqdm(
+            total=most_calls,
+            unit=" calls",
+            leave=False,
+            delay=2,
+            disable=None if most_calls else True,
         )
 
+    def fix(self, arguments: list[str]) -> int:
+        """Gives the exit status."""
+        process = os.getpid()
+        # Open until the end, so that the replays name each function as the run did.
+        with observed() as journal:
+            status = self._run(arguments)
+            if os.getpid() != process:
+                return status
+            with redirect_stdout(self._streams[0]), redirect_stderr(self._streams[1]):
+                return status or self._search(journal)
 
-def _target(script: str, output: str | None) -> str:
-    """It fails now, rather than after all the runs."""
+    def _run(self, arguments: list[str]) -> int:
+        home = program.enter(self._name, False)
+        sys.argv = [self._name, *arguments]
+        try:
+            with Patches() as patches, self._bar, self._watchdog():
+                patches.when_imported("torch._dynamo", lambda: self._watch(patches))
+                program.execute(home, False)
+                _wait_for_threads()
+        except _Stalled:
+            raise InspectorError(
+                f"{self._name} was ended: it made no compiled call for {self._timeout} s"
+            ) from None
+        except SystemExit as ending:
+            if ending.code not in (None, 0) and not self._is_cut_short:
+                raise InspectorError(f"{self._name} exits with {ending.code!r}") from None
+        except BaseException as error:
+            # A framework may have raised an error of its own in the place of ours.
+            if self._is_cut_short:
+                return 0
+            program.hide_our_frames()
+            sys.excepthook(type(error), error, error.__traceback__)
+            if isinstance(error, KeyboardInterrupt):
+                return 130
+            raise InspectorError(f"{self._name} failed, so no fix was looked for") from None
+        return 0
+
+    def _watch(self, patches: Patches) -> None:
+        from inspector.rerun.capture import Capture
+
+        self._capture = Capture(self._on_call)
+        patches.enter_context(self._capture.watching())
+
+    def _on_call(self, number: int) -> None:
+        # Ending as the next call begins takes in the backward pass and the output of the last.
+        if number == self._most_calls:
+            self._is_cut_short = True
+            raise _Enough
+        self._bar.update()
+        if self._timeout:
+            signal.alarm(self._timeout)
+
+    @contextmanager
+    def _watchdog(self) -> Iterator[None]:
+        def stall(*_: object) -> None:
+            raise _Stalled
+
+        with ExitStack() as stack:
+            if self._timeout:
+                stack.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, stall))
+                stack.callback(signal.alarm, 0)
+                signal.alarm(self._timeout)
+            yield
+
+    def _search(self, journal: Journal) -> int:
+        found, diff, status = findings(journal), b"", 0
+        repair = Repair(note="No function made by `torch.compile` was called.")
+        if self._capture is not None:
+            from inspector.fixing import patch
+            from inspector.fixing.search import Search
+
+            original = self._project()
+            places = {key: made[1:] for key, made in self._capture.compiled_at.items()}
+            search = Search(
+                original, self._capture, journal, places, _say, is_cut_short=self._is_cut_short
+            )
+            repair, edited = search.run()
+            diff = patch.unified(original, edited, self._relative)
+            status = 130 if search.was_interrupted else 0
+            changed = [file for file, text in original.texts.items() if text != edited.texts[file]]
+            if any(Path(file).read_bytes() != original.texts[file] for file in changed):
+                raise InspectorError("a source file has changed since it ran, so nothing is proven")
+        repair = replace(repair, patch=diff.decode(errors="backslashreplace") or None)
+        print(f"\n{report(repair, found)}", flush=True)
+        if diff:
+            files.write(self._folder / Path(self._output).expanduser(), lambda: diff, "write")
+            print(f"\nTo apply it: git apply {shlex.quote(self._output)}", flush=True)
+        return status
+
+    def _project(self) -> "Project":
+        from inspector.fixing.source import Project
+
+        modules = (getattr(each, "__dict__", {}) for each in list(sys.modules.values()))
+        loaded = {file for each in modules if isinstance(file := each.get("__file__"), str)}
+        own = sorted(file for file in loaded - {self._main} if self._is_editable(file))
+        texts = {self._main: self._text} | {file: Path(file).read_bytes() for file in own}
+        # A file that did not run can still use what those define.
+        stems = [Path(file).stem.encode() for file in texts]
+        others = {}
+        for path in itertools.islice(_python_files(self._folder), _MOST_OTHER_FILES):
+            with suppress(OSError):
+                text = path.read_bytes()
+                if str(path) not in texts and any(stem in text for stem in stems):
+                    others[str(path)] = text
+        return Project(texts, self._main, others=others)
+
+    def _is_editable(self, file: str) -> bool:
+        is_source = file.endswith(".py") and os.path.isfile(file) and sources.is_editable(file)
+        return is_source and Path(file).resolve().is_relative_to(self._folder)
+
+    def _relative(self, file: str) -> str:
+        return Path(file).resolve().relative_to(self._folder).as_posix()
+
+    def _check(self) -> None:
+        script = self._name
+        if not os.path.exists(script):
+            raise InspectorError(f"cannot fix {script}: there is no such file")
+        if not os.path.isfile(script) or script.endswith(".pyc") or zipfile.is_zipfile(script):
+            raise InspectorError(f"cannot fix {script}: it is no Python source file")
+        if script.endswith(".ipynb"):
+            raise InspectorError(f"cannot fix {script}: in a notebook, use %%inspect --fix")
+        if not Path(script).resolve().is_relative_to(self._folder):
+            raise InspectorError(
+                f"cannot fix {script}: a patch applies only below the current folder, so run this "
+                "from the project's"
+            )
+
+
+def _python_files(top: Path) -> Iterator[Path]:
+    for folder, inner, names in itertools.islice(os.walk(top), _MOST_OTHER_FILES):
+        inner[:] = [each for each in inner if each[0] != "." and not each.endswith("-packages")]
+        yield from (Path(folder, name) for name in names if name.endswith(".py"))
+
+
+def _wait_for_threads() -> None:
+    """Waits for the threads that run the user's code, as Python does before it exits."""
+    for thread in threading.enumerate():
+        while not thread.daemon and thread is not threading.current_thread():
+            thread.join(0.05)
+            stack = sources.frames(sys._current_frames().get(thread.ident or 0))
+            if not any(sources.is_editable(each.f_code.co_filename) for each in stack):
+                break
+
+
+def _patch_file(script: str, output: str | None) -> str:
+    """Checks that the patch can be written, before the program starts."""
     if output is None:
         stem = Path(script).stem
         names = (f"{stem}{f'-{n}' * (n > 1)}.patch" for n in itertools.count(1))
@@ -143,15 +223,6 @@ def _target(script: str, output: str | None) -> str:
         raise InspectorError(f"cannot write {output}: its folder is missing or not writable")
     files.require_same_kind(path, "a patch", b"diff ", b"--- ")
     return output
-
-
-def _in_project(file: str) -> bool:
-    path = Path(file).resolve()
-    return path.is_relative_to(Path.cwd().resolve()) and path.suffix not in (".pyc", ".so", ".pyd")
-
-
-def _relative(file: str) -> str:
-    return Path(file).resolve().relative_to(Path.cwd().resolve()).as_posix()
 
 
 def _say(message: str) -> None:

@@ -3,7 +3,7 @@
 from inspector.model.calls import Call, CallLog, Forecast, Outcome
 from inspector.model.causes import Cause, CauseKind, Dimension, Part, Use
 from inspector.model.compilation import Compilation, Config, Detail, Span
-from inspector.model.fixes import Attempt, Proof, Repair
+from inspector.model.fixes import Advice, Attempt, Proof, Repair
 from inspector.model.graph import Kernel, KernelKind, Node, NodeKind, Stage
 from inspector.model.journal import Journal
 from inspector.model.paths import Path, Role, Root

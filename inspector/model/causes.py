@@ -1,5 +1,6 @@
 """Why a call missed the cache."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
@@ -132,6 +133,8 @@ class Cause:
     use: Use = Use.OTHER
     #: The dimensions of other tensors that changed along with this size, and failed no guard.
     tied: tuple[Dimension, ...] = field(default=(), compare=False)
+    #: The paths behind `also`.
+    others: tuple[Path, ...] = field(default=(), compare=False)
 
     @classmethod
     def of(cls, kind: CauseKind, path: Path, old: Value, new: Value, **facts: Any) -> "Cause":
@@ -155,6 +158,15 @@ class Cause:
     def about(self, path: Path, **facts: Any) -> "Cause":
         """The same change, to the value at another path."""
         return replace(self, path=path, name=str(path), **facts)
+
+    def along_with(self, others: Iterable[Path]) -> "Cause":
+        """The same change, to these other values too."""
+        paths = tuple(others)
+        return replace(self, also=tuple(map(str, paths)), others=paths)
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return self.path, *self.others
 
     def as_local(self) -> "Cause":
         """For a variable of an inner frame. Its `self` is still an object of the user's."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from inspector.model.causes import Cause
-from inspector.model.fixes import Attempt, Proof
+from inspector.model.fixes import Advice, Attempt, Proof
 from inspector.model.source import Location
 
 
@@ -142,6 +142,8 @@ class Finding:
     subjects: tuple[str, ...] = field(default=(), compare=False, repr=False)
     #: True if `fix` only says that nothing is to be done, or that no fix is known.
     accepts: bool = field(default=False, compare=False, repr=False)
+    #: The advice in `fix`, as data. Where `fix` has several parts, it is the first.
+    remedy: Advice | None = field(default=None, compare=False)
 
     @property
     def is_untried(self) -> bool:

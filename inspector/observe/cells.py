@@ -26,7 +26,7 @@ def cell_number(file: str) -> int | None:
         return _numbers.get(file) or _from_history(shell, file)
     named = shell.compile.format_code_name(file)
     digits = "".join(filter(str.isdigit, named[1])) if named else ""
-    return int(digits) if digits else None
+    return int(digits) if digits else _numbers.get(file)
 
 
 def earlier(file: str) -> list[str]:
@@ -48,7 +48,7 @@ def _from_history(shell: Any, file: str) -> int | None:
 
 def as_typed(line: str) -> str:
     """Undoes IPython's translation of a magic or a shell command. A cell's body is left out."""
-    if line.startswith("# %%inspect"):
+    if line.startswith(("# %%inspect", "# %%time")):
         return line.removeprefix("# ")
     with suppress(ValueError, SyntaxError, TypeError):
         if found := _MAGIC.search(line):

@@ -10,7 +10,6 @@ from copy import deepcopy
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
-from statistics import median
 from time import perf_counter
 from typing import Any
 
@@ -27,7 +26,7 @@ from inspector.observe.values import error_text
 from inspector.pytensor import modes, rebuild, reference
 from inspector.pytensor.functions import Function
 from inspector.pytensor.graphs import Graph
-from inspector.pytensor.native.timing import turn
+from inspector.rerun.timing import Timer, as_trial
 
 #: Each backend, and the mode that chooses it.
 MODES = {
@@ -37,7 +36,7 @@ MODES = {
     "jax": '"JAX"',
     "torch": "inspector.mode()",
 }
-_FEWEST_TURNS, _SECONDS = 3, 0.5
+_SECONDS = 0.5
 # Each backend has its own special functions, and C's digamma is right to only eight digits.
 _AGREEMENT = 1e-6
 
@@ -142,11 +141,14 @@ def _measure(
         began = perf_counter()
         call = task.built(backend)
         results = deepcopy([each if reference.is_comparable(each) else None for each in call()])
-        first, turns = perf_counter() - began, list[float]()
-        end = perf_counter() + _SECONDS
-        while len(turns) < _FEWEST_TURNS or perf_counter() < end:
-            turns.append(turn(call) * (beside[1] / turn(beside[0]) if beside else 1))
-    return max(first - median(turns), 0.0), median(turns), results
+        first = perf_counter() - began
+        if beside is None:
+            seconds = Timer().median(as_trial(call), _SECONDS)
+        else:
+            seconds = (
+                Timer().paired(as_trial(call), as_trial(beside[0]), _SECONDS).ratio * beside[1]
+            )
+    return max(first - seconds, 0.0), seconds, results
 
 
 def _in_child(task: Task, backend: str) -> tuple[float, float, list[Any]]:

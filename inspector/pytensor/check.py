@@ -15,6 +15,7 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.type import RandomType
 
 from inspector.analysis.remedies.others import AllowFallback
+from inspector.checking.stages import Checker, NotCompared
 from inspector.errors import InspectorError
 from inspector.model import Check
 from inspector.observe import hub
@@ -23,7 +24,6 @@ from inspector.pytensor import failures, functions, history, rebuild, reference
 from inspector.pytensor.functions import Function
 from inspector.pytensor.graphs import Graph, Variable
 from inspector.pytensor.source_map import Mark, Path, told
-from inspector.rerun.check.stages import Checker, NotCompared
 
 _DRAWS = {"torch": "Torch draws", "jax": "JAX draws", None: "Numba may draw"}
 
@@ -42,7 +42,7 @@ class StageRunner:
 
 
 def check(fn: Function, inputs: list[Any], linked: Callable[..., list[StageRunner]]) -> Check:
-    """`linked` takes the function and a list for notes, and gives the stages of its linker."""
+    """`linked` takes the function, and gives the stages of its linker."""
     state = np.random.get_state()
     try:
         with hub.muted(), warnings.catch_warnings(action="ignore"):
@@ -74,7 +74,7 @@ class _PyTensorChecker(Checker):
             lambda _: _fast_compile(self.rewritten, deepcopy(self.plain_inputs), rewrite=False),
             lambda _: self._first_changed_node(),
         )
-        runners = [*[rewrites] * (self.past is not None), *linked(fn, self.notes)]
+        runners = [*[rewrites] * (self.past is not None), *linked(fn)]
         self.runners = {each.stage: each for each in runners}
         self.departures: dict[str, str] = {}
         if self.past is None:

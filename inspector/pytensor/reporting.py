@@ -53,7 +53,8 @@ def findings(
         else:
             kind, message, advice = "failed_node", f"{message}.", fix
         finding = Finding(kind, message, str(advice or ""), 0.0, node.location, compilation)
-        found.append(replace(finding, subjects=(f"{function}: {kind} {node.op} {path}",)))
+        subjects = (f"{function}: {kind} {node.op} {path}",)
+        found.append(replace(finding, subjects=subjects, remedy=advice.data if advice else None))
     return found
 
 

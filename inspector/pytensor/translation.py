@@ -81,7 +81,7 @@ class Translator:
                 translated += earlier
             elif own_frame and within:
                 path = Path(Root.OTHER, f"an operand of {within[-1].op}")
-                translated.append(cause.about(path, location=within[-1].location, also=()))
+                translated.append(cause.about(path, location=within[-1].location).along_with(()))
             else:
                 translated.append(cause)
         return tuple(dict.fromkeys(translated))
@@ -110,9 +110,9 @@ class Translator:
         node = source_map.variables.get(cause.name)
         if node is None:
             return replace(cause, location=_user_line(cause.location, source_map))
-        others = (source_map.variables.get(name) for name in cause.also)
-        also = tuple(_called(each) for each in others if each)
-        return cause.about(Path(Root.ARGUMENT, _called(node)), location=node.location, also=also)
+        others = filter(None, (source_map.variables.get(path.code) for path in cause.others))
+        cause = cause.along_with(Path(Root.ARGUMENT, _called(each)) for each in others)
+        return cause.about(Path(Root.ARGUMENT, _called(node)), location=node.location)
 
     def translate_break(self, site: Break, stack: list[Frame]) -> Break:
         source_map = functions.source_map(self._fn)

@@ -16,12 +16,13 @@ from inspector.errors import InspectorError
 from inspector.model import Journal, Profile
 from inspector.observe import hub
 from inspector.observe.values import error_text
+from inspector.profiling.trials import Trials
 from inspector.pytensor import backends, functions, history, node_times
 from inspector.pytensor.functions import Function
 from inspector.pytensor.native import timing
 from inspector.pytensor.native_stages import backend_of
 from inspector.rerun import random_state
-from inspector.rerun.profile.trials import Call, Trials
+from inspector.rerun.timing import Call, Timer
 
 _NOT_AS_WRITTEN = (
     "It was built outside a recording, so a gradient's time may be on the line that asked for "
@@ -48,7 +49,7 @@ def of_function(
         name,
         subject.compiled,
         subject.eager,
-        repeats=True,
+        Timer(),
         lines=lines,
         uses_torch=subject.backend == "torch",
         finish=subject.finish,

@@ -1,19 +1,28 @@
 """Copies of a call's arguments."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from inspector.compat.torch import private
 from inspector.compat.torch.private import pytree
+from inspector.observe.limits import MIB
 from inspector.ops import writes
+
+#: Of a larger storage, such as a data set's, a batch takes along only the part that it spans.
+_LARGE_BYTES = 16 * MIB
 
 
 class Copier:
     """Copies arguments so that strides, shared memory and `requires_grad` stay as they are."""
 
-    def __init__(self, *, tensors_only: bool = False) -> None:
-        self._tensors_only = tensors_only
+    def __init__(
+        self, *, tensors_only: bool = False, on_copy: Callable[[int], None] = lambda size: None
+    ) -> None:
+        """`on_copy` is told the bytes of each copy before it is made."""
+        self._tensors_only, self._on_copy = tensors_only, on_copy
         self.made: list[torch.Tensor] = []
         self.refused: list[str] = []
         self._memo: dict[int, Any] = {}
@@ -40,14 +49,12 @@ class Copier:
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_quantized
         storage = writes.storage_of(tensor)
-        if plain and storage and not (tensor.is_conj() or tensor.is_neg() or tensor.is_nested):
-            if storage not in self._storages:
-                self._storages[storage] = tensor.untyped_storage().clone()
-            made = tensor.new_empty(0).set_(
-                self._storages[storage], tensor.storage_offset(), tensor.shape, tensor.stride()
-            )
-        else:
-            made = tensor.detach().clone()
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            if plain and storage and not (tensor.is_conj() or tensor.is_neg() or tensor.is_nested):
+                made = self._strided(tensor, storage)
+            else:
+                self._on_copy(tensor.numel() * tensor.element_size())
+                made = tensor.detach().clone()
         if isinstance(tensor, torch.nn.Parameter):
             made = torch.nn.Parameter(made, tensor.requires_grad)
         elif tensor.requires_grad:
@@ -57,3 +64,25 @@ class Copier:
         for name, value in vars(tensor).items():  # Such as the marks of `mark_dynamic`.
             vars(made).setdefault(name, value)
         return made
+
+    def _strided(self, tensor: torch.Tensor, storage: int) -> torch.Tensor:
+        size = tensor.untyped_storage().nbytes()
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        span = tensor.numel() and 1 + sum((count - 1) * step for count, step in steps)
+        if size > max(_LARGE_BYTES, 4 * span * tensor.element_size()):
+            self._on_copy(span * tensor.element_size())
+            part = tensor.detach().as_strided([span], [1]).clone()
+            return self._placed(tensor, part.untyped_storage(), 0)
+        if storage not in self._storages:
+            self._on_copy(size)
+            self._storages[storage] = tensor.untyped_storage().clone()
+        base, offset = private.base_of(tensor), tensor.storage_offset()
+        if base is None or base.requires_grad or tensor.requires_grad or base.dtype != tensor.dtype:
+            return self._placed(tensor, self._storages[storage], offset)
+        # Under dynamic sizes, dynamo guards on what a tensor is a view of.
+        whole = self._placed(base, self._storages[storage], base.storage_offset())
+        return whole.as_strided(tensor.shape, tensor.stride(), offset)
+
+    @staticmethod
+    def _placed(like: torch.Tensor, storage: Any, offset: Any) -> torch.Tensor:
+        return like.new_empty(0).set_(storage, offset, like.shape, like.stride())

@@ -24,27 +24,32 @@ class Refused(InspectorError):
 
 
 class _Stdout:
-    """Drops what one thread writes."""
+    """Holds back what one thread writes."""
 
-    def __init__(self, real: Any) -> None:
-        self._real, self._thread = real, threading.get_ident()
+    def __init__(self, real: Any, held: list[str]) -> None:
+        self._real, self._held, self._thread = real, held, threading.get_ident()
 
     def write(self, text: str) -> int:
-        return len(text) if threading.get_ident() == self._thread else int(self._real.write(text))
+        if threading.get_ident() != self._thread:
+            return int(self._real.write(text))
+        self._held.append(text)
+        return len(text)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
 
 
 @contextmanager
-def silenced(files: Iterable[Any]) -> Iterator[None]:
-    """Drops this thread's prints and log records, and what is written to these open files."""
+def silenced(files: Iterable[Any], held: list[str]) -> Iterator[None]:
+    """Puts this thread's prints and log records into `held`, and drops writes to these files."""
     thread, handle = threading.get_ident(), logging.Logger.callHandlers
 
     def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
         # Torch's own records are how a compile is observed.
         if threading.get_ident() != thread or logger.name.partition(".")[0] == "torch":
             handle(logger, record)
+        else:
+            held.append(f"{record.getMessage()}\n")
 
     for function in (call_handlers, _Stdout.write, _Stdout.__getattr__):
         private.skip_with_callees(function)
@@ -53,7 +58,7 @@ def silenced(files: Iterable[Any]) -> Iterator[None]:
             if file not in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
                 with suppress(OSError, ValueError):
                     stack.enter_context(_into_nothing(file))
-        stack.enter_context(redirect_stdout(_Stdout(sys.stdout)))
+        stack.enter_context(redirect_stdout(_Stdout(sys.stdout, held)))
         stack.enter_context(patch.object(logging.Logger, "callHandlers", call_handlers))
         yield
 

@@ -1,19 +1,57 @@
-"""Compiles a user's function afresh, so that its own cache and size history stay as they are."""
+"""The one way to compile apart from the user's caches, which stay as they are."""
 
 import copy
-import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from types import CodeType, FunctionType, MethodType
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 
-from inspector.compat.torch import caches, callables, entries, private
-from inspector.observe.functions import copy_function
+from inspector.compat.torch import caches, callables, private
 from inspector.observe.patches import overlaid
-from inspector.observe.sources import in_package
+from inspector.tracing import specialize
+
+
+class Caches:
+    """Dynamo's entries, and its history of the sizes that varied, apart from any others."""
+
+    def __init__(self, *, with_sizes_seen: bool = False) -> None:
+        """`with_sizes_seen` starts from the present history, as the user's next compile would."""
+        self._entries = caches.Entries()
+        self._sizes = copy.deepcopy(private.size_history.get()) if with_sizes_seen else None
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Inside, on every thread, these stand in the place of the caches that were in use."""
+        holder, name = private.size_history.locate()
+        with (
+            self._entries.in_use(),
+            overlaid(vars(holder), {name: self._sizes}),
+            caches.with_quiet_clean_up(),
+        ):
+            try:
+                yield
+            finally:
+                self._sizes = getattr(holder, name)
+
+    def close(self) -> None:
+        self._entries.clear()
+
+
+@contextmanager
+def apart(*, with_sizes_seen: bool = False) -> Iterator[None]:
+    """What the block compiles is dropped at its end."""
+    with closing(Caches(with_sizes_seen=with_sizes_seen)) as own, own.in_use():
+        yield
+
+
+@contextmanager
+def cold_caches() -> Iterator[None]:
+    """The block runs as if nothing had been compiled, in this process or an earlier one."""
+    with apart(), caches.without_graphs_from_disk(), specialize.caches_set_aside():
+        yield
 
 
 @contextmanager
@@ -28,25 +66,6 @@ def cached_only() -> Iterator[None]:
 
 
 @dataclass
-class SizeHistory:
-    """Which sizes dynamo has seen vary, kept apart from those that it saw in the user's calls.
-
-    All that is compiled under one is thrown away later.
-    """
-
-    state: object = None
-
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        holder, name = private.size_history.locate()
-        with overlaid(vars(holder), {name: self.state}), caches.with_quiet_clean_up():
-            try:
-                yield
-            finally:
-                self.state = getattr(holder, name)
-
-
-@dataclass
 class Target:
     """A callable without its `torch.compile`, and the options that it was compiled with."""
 
@@ -56,8 +75,6 @@ class Target:
     #: The user's backend, with its mode and options.
     backend: Callable[..., Any] | None = None
     fullgraph: bool = False
-    #: The functions it calls that were compiled as frames of their own.
-    callees: set[str] = field(default_factory=set)
 
     @classmethod
     def of(cls, compiled: Any) -> "Target":
@@ -71,33 +88,13 @@ class Target:
 
     @contextmanager
     def compiled(self, backend: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-        """A compiled stand-in. Dynamo keeps its cache on the code, so the code is copied."""
+        """The callable under another backend."""
         fn = self.fn
-        if isinstance(fn, torch.nn.Module):
-            entry = _clone(_calling(fn))
-            own = [entry, fn.forward]
-        else:
-            entry = _clone(fn if isinstance(fn, FunctionType | MethodType) else _calling(fn))
-            own = [entry]
-        names = [getattr(inspect.unwrap(each), "__name__", "") for each in own]
-        names += [each.__code__.co_name for each in own if hasattr(each, "__code__")]
-
-        def on_compiled(code: CodeType, _: CodeType) -> None:
-            if code.co_name not in names and not entries.is_resume(code):
-                self.callees.add(code.co_name)
-
-        # Isolated, so that callees keep their room for recompiles.
-        options = {"backend": backend, "dynamic": self.dynamic, "fullgraph": self.fullgraph}
-        history = SizeHistory(copy.deepcopy(private.size_history.get()))
-        with history.in_use(), private.on_compiled(on_compiled), _cloned_forward(fn):
-            yield torch.compile(entry, **options, **private.isolation())
-
-
-@contextmanager
-def compiled_apart(fn: Any) -> Iterator[Callable[..., Any]]:
-    """`torch.compile(fn)`, under its own name, but with a cache and a size history of its own."""
-    with SizeHistory().in_use(), _cloned_forward(fn):
-        yield torch.compile(_clone(fn), **private.isolation())
+        entry = fn if isinstance(fn, FunctionType | MethodType) else _calling(fn)
+        with apart(with_sizes_seen=True), _uncompiled(fn):
+            yield torch.compile(
+                entry, backend=backend, dynamic=self.dynamic, fullgraph=self.fullgraph
+            )
 
 
 def _calling(fn: Any) -> Callable[..., Any]:
@@ -107,26 +104,14 @@ def _calling(fn: Any) -> Callable[..., Any]:
     return checked_call
 
 
-def _clone(fn: Any) -> Any:
-    if isinstance(fn, MethodType):
-        return MethodType(_clone(fn.__func__), fn.__self__)
-    if not isinstance(fn, FunctionType):
-        return fn
-    if callables.is_compiled(fn):
-        return _clone(callables.original(fn))
-    # A decorator's wrapper keeps the function that it wraps, and so its cache, in its closure.
-    inner = getattr(fn, "__wrapped__", None)
-    return copy_function(fn, enclosed=lambda value: _clone(value) if value is inner else value)
-
-
 @contextmanager
-def _cloned_forward(module: Any) -> Iterator[None]:
+def _uncompiled(module: Any) -> Iterator[None]:
+    """Undoes `module.compile()` and a compiled `forward`, which have the user's backend."""
     if not isinstance(module, torch.nn.Module):
         yield
         return
     stand_ins: dict[str, Any] = dict(callables.UNCOMPILED)
-    code = getattr(inspect.unwrap(module.forward), "__code__", None)
-    if code is not None and not in_package(code.co_filename, "torch"):
-        stand_ins["forward"] = _clone(module.forward)
+    if callables.is_compiled(module.forward):
+        stand_ins["forward"] = callables.original(module.forward)
     with overlaid(vars(module), stand_ins):
         yield

@@ -4,6 +4,7 @@ import io
 import socket
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -29,7 +30,7 @@ _RESOURCES += (type(threading.RLock()), threading.Condition)  # type: ignore[ass
 _SERVICES = ("IPython", "ipykernel", "ipywidgets", "traitlets", "logging", "asyncio", "inspector")
 _SERVICES += ("matplotlib", "torch._dynamo", "torch._inductor", "torch._ops", "torch.distributed")  # type: ignore[assignment]
 
-Step = tuple[str, object]
+Step = tuple[str, Any]
 
 
 def walk(roots: Mapping[str, object], longest: int | None = None) -> Iterator[Step]:
@@ -56,6 +57,9 @@ def attributes(value: object) -> dict[str, Any] | None:
     try:
         own: dict[str, Any] = object.__getattribute__(value, "__dict__")
     except AttributeError:
+        return None
+    # A data set may hold millions of objects, and a compiled call is given its batches instead.
+    if _is(value, (torch.utils.data.Dataset, torch.utils.data.DataLoader)):
         return None
     if is_own(kind) or _is(value, torch.nn.Module):
         return own
@@ -128,6 +132,10 @@ def _variables(function: FunctionType) -> Iterator[Step]:
         yield from closure_of(function).items()
         yield from ((prefix + n, scope[n]) for n in names_in(function.__code__) if n in scope)
         yield f"{function.__name__}.__defaults__", function.__defaults__
+    else:
+        # A scheduler replaces its optimizer's `step` with a function that holds it weakly.
+        held = (each() for each in closure_of(function).values() if type(each) is weakref.ref)
+        yield from (("self", each) for each in held if _is(each, torch.optim.Optimizer))
 
 
 def _items(path: str, value: Any, longest: int | None) -> Iterator[Step]:

@@ -1,27 +1,28 @@
 """Runs one call again and again from the same start, and leaves everything as it found it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from inspector.compat.torch import distributed, private
-from inspector.compat.torch.private import TorchDispatchMode, pytree, schema_of
+from inspector.compat.torch.private import pytree
 from inspector.errors import InspectorError
 from inspector.observe import hub
 from inspector.observe.limits import MIB
 from inspector.observe.values import error_text
 from inspector.ops import writes
 from inspector.ops.writes import tensors_in
-from inspector.rerun import effects, random_state
+from inspector.rerun import effects, random_state, side_effects
 from inspector.rerun.copies import Copier
 from inspector.rerun.jitter import Jitter
+from inspector.rerun.operations import Watcher
+from inspector.rerun.runs import Run
 from inspector.rerun.snapshot import Snapshot
-from inspector.rerun.tolerance import precision_of
 from inspector.tracing.arguments import Arguments, ModuleState, Signature, modules_of
 from inspector.tracing.keys import module_tensors
 
@@ -29,50 +30,24 @@ from inspector.tracing.keys import module_tensors
 _LARGE_ARRAY_BYTES = 64 * MIB
 
 
-@dataclass
-class Undeclared:
-    """An operator did something to an argument that its schema does not allow."""
-
-    op: Any
-    argument: str
-    #: `writes`, or `returns an alias of`.
-    deed: str
-
-
-@dataclass
-class Run:
-    #: Each result, and each tensor's state after the call, by its description.
-    values: dict[str, Any] = field(default_factory=dict)
-    #: The descriptions of the results, among `values`.
-    results: list[str] = field(default_factory=list)
-    #: The gradient of each input and parameter, by its description, or what backward raised.
-    gradients: dict[str, Any] = field(default_factory=dict)
-    backward_error: Exception | None = None
-    undeclared: list[Undeclared] = field(default_factory=list)
-    #: The `fingerprint` of each tensor that an eager operation took or gave, if asked for.
-    seen: set[object] = field(default_factory=set)
-    #: Whether the call drew from one of torch's generators.
-    is_random: bool = False
-    #: The floating-point types that eager operations gave.
-    precisions: set[str] = field(default_factory=set)
-
-
-def fingerprint(tensor: torch.Tensor) -> object:
-    """Equal for tensors that hold the same bits. None where they cannot be read."""
-    with suppress(RuntimeError, TypeError), private.no_torch_function():
-        dense = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
-        dense.view(tensor.shape).copy_(tensor.detach())
-        return tensor.dtype, tuple(tensor.shape), hash(dense.view(torch.uint8).numpy().tobytes())
-    return None
-
-
 class Sandbox:
     """The first run must be `eager`: it finds what gets written outside the arguments."""
 
     def __init__(
-        self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, tensors_only: bool = False
+        self,
+        fn: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        *,
+        tensors_only: bool = False,
+        side_effects: bool = False,
     ) -> None:
-        """With `tensors_only`, other arguments are not copied, but put back after each run."""
+        """With `tensors_only`, other arguments are not copied, but put back after each run.
+
+        With `side_effects`, a run's values include all Python state that it changes.
+        """
+        self._fn, self._with_side_effects = fn, side_effects
+        self._printed: list[str] = []
         self._signature, self._tensors_only = Signature(fn), tensors_only
         self._arguments = Arguments(self._signature, args, kwargs)
         modules = modules_of(fn, self._arguments)
@@ -106,7 +81,9 @@ class Sandbox:
     def changes_python_state(self) -> bool:
         return self._python.was_changed
 
-    def eager(self, fn: Callable[..., Any], *, fingerprints: bool = False) -> Run:
+    def eager(
+        self, fn: Callable[..., Any], *, fingerprints: bool = False, gradients: bool = True
+    ) -> Run:
         run = Run()
 
         @contextmanager
@@ -117,18 +94,18 @@ class Sandbox:
                 effects.iterators_kept(self._python.iterators),
                 _read_only(self._python.large_arrays),
                 torch.compiler.set_stance("force_eager"),
-                _Watcher(self, own, run, fingerprints),
+                Watcher(self, own, run, fingerprints),
             ):
                 yield
 
         try:
             with distributed.Communication(self.groups):
-                self._run(fn, run, watching)
+                self._run(fn, run, watching, gradients)
         except ValueError as error:
             if not self._python.large_arrays or "read-only" not in str(error):
                 raise
             self._python.keep_large_arrays()
-            return self.eager(fn, fingerprints=fingerprints)
+            return self.eager(fn, fingerprints=fingerprints, gradients=gradients)
         self._explored = True
         return run
 
@@ -204,8 +181,15 @@ class Sandbox:
         self.uncopied = copier.refused
         with self._undone():
             own = (inner for each in copier.made for inner in distributed.inner_tensors(each))
+            roots = {"self": self._fn, **given}
+            before = side_effects.state_of(roots) if self._with_side_effects else {}
+            self._names |= {
+                id(t): path for path, t in reversed(before.items()) if torch.is_tensor(t)
+            }
+            began = perf_counter()
             with watching(set(map(writes.storage_of, own))):
                 result = fn(*args, **kwargs)
+            run.seconds, run.printed = perf_counter() - began, "".join(self._printed)
             results = Arguments(Signature(None), (), {"result": result})
             after = Arguments(self._signature, args, kwargs).leaves
             for name, value in results.leaves.items():
@@ -217,13 +201,23 @@ class Sandbox:
             for index, (tensor, _) in enumerate(self._outside.values()):
                 name = self._names.get(id(tensor), f"written tensor {index + 1}")
                 run.values[f"`{name}` after the call"] = tensor
-            for name, tensor in self._modules.rebound().items():
-                if not (self._sharding.parameters and isinstance(tensor, torch.nn.Parameter)):
-                    run.values[f"`{name}` after the call"] = tensor
+            if self._with_side_effects:
+                changes = side_effects.changes(before, side_effects.state_of(roots))
+                run.before = {side_effects.after(path): value for path, value in before.items()}
+                run.has_mutations = bool(changes or self._outside)
+                results_too = {name: run.values[name] for name in run.results} | changes
+                run.sharing = side_effects.sharing(results_too, before)
+                run.values |= changes
+            else:
+                for name, tensor in self._modules.rebound().items():
+                    if not (self._sharding.parameters and isinstance(tensor, torch.nn.Parameter)):
+                        run.values[f"`{name}` after the call"] = tensor
             run.values = {name: _frozen(value) for name, value in run.values.items()}
             if gradients:
+                began = perf_counter()
                 with backward or nullcontext():
                     self._differentiate(run, tensors_in([*results.leaves.values()]), given)
+                run.seconds += perf_counter() - began
         return run
 
     def _differentiate(self, run: Run, results: list[torch.Tensor], given: dict[str, Any]) -> None:
@@ -246,6 +240,7 @@ class Sandbox:
         else:
             for (name, leaf), each in zip(inputs.items(), gradients, strict=True):
                 gradient = torch.zeros_like(leaf) if each is None else each
+                run.unreached.update([f"the gradient of `{name}`"] if each is None else [])
                 run.gradients[f"the gradient of `{name}`"] = distributed.local_part(gradient)
 
     def note_operands(self, operands: Any, own: set[int | None]) -> None:
@@ -266,11 +261,12 @@ class Sandbox:
     @contextmanager
     def _undone(self, is_repeat: bool = False) -> Iterator[None]:
         # Guards check which function `open` is, so it is replaced only where it has to be.
+        self._printed.clear()
         may_write = self.files or not self._explored
         with (
             self._sharding.restored(partial(self._put_back, is_repeat)),
             random_state.restored(),
-            effects.silenced(self._python.files),
+            effects.silenced(self._python.files, self._printed),
             effects.files_unwritten(self.files) if may_write else nullcontext(),
         ):
             yield
@@ -329,69 +325,3 @@ def _read_only(arrays: list[Any]) -> Iterator[None]:
             array.setflags(write=False)
             stack.callback(array.setflags, write=True)
         yield
-
-
-class _Watcher(TorchDispatchMode):  # type: ignore[misc]
-    """Sees each operation of the eager run before it writes."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self, sandbox: Sandbox, own: set[int | None], run: Run, fingerprints: bool):
-        super().__init__()
-        self.sandbox, self.own, self.run, self.fingerprints = sandbox, own, run, fingerprints
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if schema_of(op) is None:
-            return op(*args, **kwargs)
-        arguments = writes.bind(op, args, kwargs)
-        operands = tensors_in(arguments)
-        if any(map(distributed.is_wrapper_subclass, types)):
-            self.sandbox.note_operands(arguments, self.own)
-            return NotImplemented  # The subclass then runs its operations on plain tensors.
-        if any(isinstance(each, private.fake_tensor.get()) for each in operands):
-            return op(*args, **kwargs)  # A DTensor is working out the shape of a result.
-        is_collective = "c10d" in op.namespace
-        written = writes.written_names(op, arguments)
-        # The schemas of torch's collectives do not say what they write.
-        written = list(arguments) if op.namespace == "c10d" else written
-        # A tensor made from Python data enters through `lift_fresh`, and is the call's own.
-        if op is torch.ops.aten.lift_fresh.default:
-            self.own.update(map(writes.storage_of, operands))
-        self.sandbox.note_operands(arguments, self.own)
-        targets = tensors_in([arguments.get(name) for name in written])
-        for tensor in targets:
-            self._wrote(tensor, tensor.detach().clone)
-        read_only = [
-            (name, tensor, tensor.detach().clone())
-            for name, value in arguments.items()
-            if op.namespace not in ("aten", "prims", "prim", "fsdp") and not is_collective
-            if name not in written
-            for tensor in tensors_in(value)
-        ]
-        if torch.Tag.nondeterministic_seeded in op.tags and arguments.get("dropout_p") != 0:
-            self.run.is_random = True
-        self._see(operands)
-        result = op(*args, **kwargs)
-        self._see([*operands, *tensors_in(result)])
-        self.run.precisions.update(precision_of(each.dtype) for each in tensors_in(result))
-        made = {writes.storage_of(each) for each in tensors_in(result)} - {None}
-        self.own |= made - {writes.storage_of(each) for each in operands}
-        declared = set(map(writes.storage_of, targets))
-        may_alias = any(each.alias_info is not None for each in schema_of(op).returns)
-        for name, tensor, before in read_only:
-            storage = writes.storage_of(tensor)
-            if fingerprint(tensor) != fingerprint(before) and storage not in declared:
-                self.run.undeclared.append(Undeclared(op, name, "writes"))
-                self._wrote(tensor, before.detach)
-            elif storage in made and not may_alias:
-                self.run.undeclared.append(Undeclared(op, name, "returns an alias of"))
-        return result
-
-    def _wrote(self, tensor: torch.Tensor, before: Callable[[], torch.Tensor]) -> None:
-        if writes.storage_of(tensor) not in self.own:
-            self.sandbox.note_write(tensor, before)
-
-    def _see(self, tensors: list[torch.Tensor]) -> None:
-        if self.fingerprints:
-            self.run.seen.update(map(fingerprint, tensors))

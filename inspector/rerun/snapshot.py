@@ -31,8 +31,10 @@ class Snapshot:
 
     def __init__(self, roots: Mapping[str, object], most_bytes: float = np.inf) -> None:
         self._undo: list[Undo] = []
+        self._objects: list[Any] = []
         self._needed: dict[int, Undo] = {}
         self._seen: set[int] = set()
+        self._scopes: dict[int, dict[str, Any]] = {}
         self._most_bytes = most_bytes
         #: The names that the code uses. It cannot assign other globals.
         self._names: set[str] = set()
@@ -43,9 +45,22 @@ class Snapshot:
         self.modules: list[torch.nn.Module] = []
         for path, value in reachable.walk(roots):
             if not issubclass(type(value), reachable.SCALARS) and id(value) not in self._seen:
+                self._objects.append(value)
                 self._keep(value)
                 if _can_advance(value):
                     self.iterators[path] = value
+        self._keep_globals()
+
+    def again(self) -> "Snapshot":
+        """The same objects as they are now, even those that the roots no longer lead to."""
+        now = Snapshot({}, self._most_bytes)
+        for value in self._objects:
+            now._keep(value)
+        now._keep_globals()
+        return now
+
+    def of_type(self, kind: type) -> list[Any]:
+        return [each for each in self._objects if issubclass(type(each), kind)]
 
     @property
     def was_changed(self) -> bool:
@@ -67,7 +82,7 @@ class Snapshot:
         kind = type(value)
         self._container(value)
         if issubclass(kind, torch.Tensor):
-            self._tensor(value)
+            pass  # Writes into tensors are seen as they happen, which is cheaper than copying all.
         elif issubclass(kind, np.ndarray):
             if value.flags.writeable and not issubclass(kind, np.memmap):
                 (self.large_arrays.append if value.nbytes > self._most_bytes else self._array)(
@@ -92,8 +107,9 @@ class Snapshot:
             self._instance(value)
         self._seen.add(id(value))
 
-    def _tensor(self, tensor: Any) -> None:
-        """Writes into tensors can be seen as they happen, which is cheaper than copying all."""
+    def _stand_in(self, value: Any) -> Any:
+        """What is put back in the place of a value."""
+        return value
 
     def _array(self, array: Any) -> None:
         self._state(array.tobytes, partial(np.copyto, array), array.copy(), np.ndarray.tobytes)
@@ -118,18 +134,20 @@ class Snapshot:
         is_mutable = issubclass(type(held), dict | list | set | deque | bytearray)
         if is_mutable and id(held) not in self._seen:
             self._seen.add(id(held))
-            self._undo.append(partial(_refill, held, _contents(held)))
+            self._undo.append(partial(_refill, held, list(map(self._stand_in, _contents(held)))))
 
     def _globals(self, scope: dict[str, Any]) -> None:
-        if id(scope) not in self._seen:
-            self._seen.add(id(scope))
-            self._undo.append(partial(self._rebind, scope, dict(scope)))
+        self._scopes[id(scope)] = scope
+        self._seen.add(id(scope))
 
-    def _assignable(self, scope: Mapping[str, Any]) -> set[str]:
-        return self._names & scope.keys()
+    def _keep_globals(self) -> None:
+        """Holds only what the code names, so that the program's other values can be freed."""
+        for scope in self._scopes.values():
+            before = {name: self._stand_in(scope[name]) for name in self._names & scope.keys()}
+            self._undo.append(partial(self._rebind, scope, before))
 
     def _rebind(self, scope: dict[str, Any], before: dict[str, Any]) -> bool:
-        names = self._assignable(scope) | self._assignable(before)
+        names = (self._names & scope.keys()) | before.keys()
         changed = [n for n in names if scope.get(n, _ABSENT) is not before.get(n, _ABSENT)]
         for name in changed:
             if name in before:
@@ -158,7 +176,7 @@ class Snapshot:
     def _cell(self, cell: CellType) -> None:
         with suppress(ValueError):
             read, write = partial(_identity_in, cell, "cell_contents"), partial(_fill, cell)
-            self._state(read, write, cell.cell_contents, id)
+            self._state(read, write, self._stand_in(cell.cell_contents), id)
 
     def _file(self, file: Any) -> None:
         if file.closed:

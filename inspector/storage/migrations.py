@@ -16,12 +16,12 @@ _SWITCHES = {"on": True, "off": False}
 
 
 def typed_cause(cause: Cause, saved: dict[str, Any]) -> Cause:
+    if "others" not in saved:
+        cause = replace(cause, others=tuple(map(_path_named, cause.also)))
     if "path" in saved:
         return cause
     detail = str(saved.get("detail", ""))
-    path = path_of(
-        re.sub(r"^\(?argument (\d{1,9})\)?", lambda m: f"args[{int(m[1]) - 1}]", cause.name)
-    )
+    path = _path_named(cause.name)
     if cause.kind in _SETTINGS or detail in _ROOTS:
         path = Path(_ROOTS.get(detail, Root.SETTING), cause.name)
     elif cause.kind == CauseKind.VALUE and not detail and path.root == Root.ARGUMENT:
@@ -34,6 +34,10 @@ def typed_cause(cause: Cause, saved: dict[str, Any]) -> Cause:
     old, new = (words.get(text, from_repr(text)) for text in (cause.before, cause.after))
     part, use = _ASPECTS.get(cause.aspect, part), _member(Use, detail)
     return replace(cause, path=replace(path, role=role), old=old, new=new, part=part, use=use)
+
+
+def _path_named(name: str) -> Path:
+    return path_of(re.sub(r"^\(?argument (\d{1,9})\)?", lambda m: f"args[{int(m[1]) - 1}]", name))
 
 
 def _member(kind: Any, word: str) -> Any:

@@ -6,7 +6,8 @@ from typing import Any
 
 from inspector.analysis.findings import findings
 from inspector.analysis.profiles import profiles
-from inspector.model import Cause, Journal, Outcome
+from inspector.analysis.remedies.base import as_json
+from inspector.model import Advice, Cause, Finding, Journal, Outcome
 
 
 def summary(journal: Journal) -> dict[str, Any]:
@@ -23,7 +24,7 @@ def summary(journal: Journal) -> dict[str, Any]:
             "breaks": len(journal.breaks),
             "compile_seconds": sum(each.seconds for each in journal.compilations),
         },
-        "findings": [asdict(each) | {"is_untried": each.is_untried} for each in findings(journal)],
+        "findings": [_finding(each) for each in findings(journal)],
         "calls": [
             {
                 "function": run.call.function,
@@ -56,7 +57,15 @@ def summary(journal: Journal) -> dict[str, Any]:
     }
 
 
+def _finding(finding: Finding) -> dict[str, Any]:
+    rejected = [asdict(each) | {"remedy": _remedy(each.remedy)} for each in finding.rejected]
+    own = {"remedy": _remedy(finding.remedy), "rejected": rejected}
+    return asdict(finding) | own | {"is_untried": finding.is_untried}
+
+
+def _remedy(advice: Advice | None) -> dict[str, Any] | None:
+    return None if advice is None else advice.fields | {"kind": advice.kind}
+
+
 def _cause(cause: Cause) -> dict[str, Any]:
-    typed = ("path", "old", "new", "part", "use")
-    words = {name: value for name, value in asdict(cause).items() if name not in typed}
-    return {**words, "detail": cause.detail, "text": str(cause)}
+    return {**as_json(cause), "detail": cause.detail, "text": str(cause)}

@@ -24,6 +24,8 @@ def findings_list(findings: Sequence[Finding], journal: Journal) -> list[Element
         rows.append(prose(f"… and {len(left) - _MOST:,} more in `findings`", "p.dim"))
     if len(rows) > _OPEN + 1:
         rows = [*rows[:_OPEN], fold(f"{len(left) - _OPEN:,} more findings", *rows[_OPEN:])]
+    if repair:
+        rows += [prose(each, "p.unmended") for each in repairs.skipped(repair)]
     if repair and repair.patch and repair.proof:
         return [*mended, _proof(repair, repair.patch, repair.proof), *rows]
     return [*rows, *([prose(f"No patch. {repair.note}", "p.unmended")] if repair else [])]
@@ -55,12 +57,12 @@ def _row(finding: Finding, journal: Journal, first_calls: dict[str, int]) -> Ele
     if not finding.rejected:
         return row
     reasons = (prose(f"{each.edit} {each.objection}", "p") for each in finding.rejected)
-    title = f"{wording.counted(len(finding.rejected), 'edit')} tried and not kept"
+    title = f"{wording.counted(len(finding.rejected), 'suggestion')}, not in the patch"
     return el(".tried", row, fold(title, *reasons))
 
 
 def _proof(repair: Repair, patch: str, proof: Proof) -> Element:
-    action = el("button.action", "Put the mended code in a new cell", type="button")
+    action = el("button.action", "Put the fix in a new cell", type="button")
     figures = [(name, old, el("b", new)) for name, old, new in repairs.figures(proof)]
     return el(
         ".proof",
@@ -78,7 +80,7 @@ def _proof(repair: Repair, patch: str, proof: Proof) -> Element:
                 el("p.dim", f"{repairs.compared(proof)} {repair.note}"),
             ),
         ),
-        fold("The mended cell", el("pre.pre", repair.cell)) if repair.cell else None,
+        fold("The cell that applies it", el("pre.pre", repair.cell)) if repair.cell else None,
     )
 
 

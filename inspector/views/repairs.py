@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from inspector.analysis.findings.proofs import with_proof
+from inspector.analysis.remedies.base import listed
 from inspector.analysis.units import counted, duration, precise
 from inspector.model import Attempt, Finding, Proof, Repair
 
@@ -10,31 +11,53 @@ UNTRIED = "untried"
 
 
 def verdict(proof: Proof) -> str:
-    """Such as `9 graphs became 1, same results`."""
+    """Such as `Saves 12 s: 9 graphs became 1, same results`."""
     pairs = {"graph": proof.graphs, "break": proof.breaks}
     changed = [
         f"{counted(old, noun)} became {new}" for noun, (old, new) in pairs.items() if old != new
     ]
-    slower = ", but a call is slower" * proof.is_slower
-    return f"{', '.join(changed)}, same results{slower}"
+    counts = ", ".join([*changed, "same results"])
+    if proof.seconds_saved is None:
+        return counts + (", but a call is slower" if proof.is_slower else "")
+    saving = (
+        "No change in time beyond the noise"
+        if proof.is_tie
+        else f"Saves {duration(proof.seconds_saved)}"
+    )
+    return f"{saving}: {counts}"
 
 
 def figures(proof: Proof) -> list[tuple[str, str, str]]:
     """Each as its name, before and after."""
     old, new = (precise(each) if each else "not measured" for each in proof.call_seconds)
-    return [
-        ("graphs", str(proof.graphs[0]), str(proof.graphs[1])),
-        ("graph breaks", str(proof.breaks[0]), str(proof.breaks[1])),
+    rows = [
         ("compiling", duration(proof.compile_seconds[0]), duration(proof.compile_seconds[1])),
         ("a steady call", old, new + " (slower)" * proof.is_slower),
+        ("graphs", str(proof.graphs[0]), str(proof.graphs[1])),
+        ("graph breaks", str(proof.breaks[0]), str(proof.breaks[1])),
     ]
+    if proof.seconds_saved is None:
+        return rows
+    before = proof.compile_seconds[0] + proof.calls * (proof.call_seconds[0] or 0.0)
+    total = f"compiling and {counted(proof.calls, 'call')}"
+    return [(total, duration(before), duration(before - proof.seconds_saved)), *rows]
 
 
 def compared(proof: Proof) -> str:
-    return (
-        f"Results, mutations and gradients agree in {counted(proof.calls_compared, 'call')}, "
-        "and so does what is printed."
-    )
+    """What the proof rests on, and where the patch stops paying."""
+    what = listed(proof.compared or ["results", "mutations", "gradients"]).capitalize()
+    text = f"{what} agree in {counted(proof.calls_compared, 'call')}"
+    if proof.inputs_compared:
+        text += f", and in eager mode on {counted(proof.inputs_compared, 'other input')}"
+    if proof.break_even is None:
+        return f"{text}."
+    if proof.is_slower:
+        return f"{text}. A call is slower, so it wins only below {proof.break_even:,} calls."
+    return f"{text}. It compiles for longer, and wins from {proof.break_even:,} calls on."
+
+
+def skipped(repair: Repair) -> list[str]:
+    return [f"`{name}` was left as it is: {reason}." for name, reason in repair.skipped]
 
 
 def proof_lines(patch: str, proof: Proof) -> Iterator[str]:
@@ -49,7 +72,7 @@ def advice(finding: Finding) -> str:
 
 
 def rejection(attempt: Attempt) -> str:
-    return f"Not kept: {attempt.edit} {attempt.objection}"
+    return f"Suggestion, not in the patch: {attempt.edit} {attempt.objection}"
 
 
 def report(repair: Repair, findings: Sequence[Finding]) -> str:
@@ -60,8 +83,9 @@ def report(repair: Repair, findings: Sequence[Finding]) -> str:
         lines += ["", repair.note] * bool(repair.note)
     else:
         lines = [f"Nothing to patch. {repair.note}"]
-    if rejected := [rejection(each) for each in repair.attempts if each.objection]:
-        lines += ["", *rejected]
+    rejected = [rejection(each) for each in repair.attempts if each.objection]
+    if untried := [*skipped(repair), *dict.fromkeys(rejected)]:
+        lines += ["", *untried]
     left = [each for each in (with_proof(f, repair) for f in findings) if not each.proof]
     if left:
         lines += ["", "Findings that remain"]

@@ -52,10 +52,14 @@ def _repair(repair: Repair | None) -> list[str]:
     if repair is None:
         return []
     if not (repair.patch and repair.proof):
-        return [f"No patch. {repair.note}"]
-    lines = [*repairs.proof_lines(repair.patch, repair.proof), repair.note]
+        return [f"No patch. {repair.note}", *(f"  {each}" for each in repairs.skipped(repair))]
+    lines = [
+        *repairs.proof_lines(repair.patch, repair.proof),
+        repair.note,
+        *repairs.skipped(repair),
+    ]
     return [
-        f"Proven fix: {repairs.verdict(repair.proof)}",
+        f"Proven fix. {repairs.verdict(repair.proof)}",
         *(f"  {each}" for each in lines if each),
     ]
 

@@ -1,6 +1,7 @@
 """Whatever a finding states is so."""
 
 import contextlib
+import inspect
 import itertools
 import random
 import re
@@ -10,7 +11,6 @@ import pytest
 import torch
 
 import inspector
-from inspector.compat.torch import private
 
 X = torch.ones(4)
 
@@ -100,7 +100,10 @@ def test_near_limit_counts_no_failed_compile():
     assert rec.compilations[-1].id == "0/5" and not near_limit(rec)
 
 
-@pytest.mark.skipif(not private.isolation(), reason="this torch has no isolated regions")
+@pytest.mark.skipif(
+    "isolate_recompiles" not in inspect.signature(torch.compile).parameters,
+    reason="this torch has no isolated regions",
+)
 def test_near_limit_counts_the_entries_that_torch_counts_against_the_limit_in_force():
     def fn(x):
         return x + 1

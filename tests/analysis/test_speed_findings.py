@@ -21,6 +21,7 @@ from inspector.model import (
     Timing,
 )
 from inspector.model.profiles import GraphSamples
+from inspector.rerun.timing import summed_up
 
 pytestmark = pytest.mark.portable
 
@@ -39,7 +40,9 @@ def measured(ours, theirs, *, kernel=None, graphs=1, symbols=None, calls=0, **ou
     profile.kernels = [Timing("cpp_fused_0", LINE, kernel)]
     profile.lines = [Timing(str(LINE), LINE, kernel)]
     profile.outside = [Outside(Overhead(kind), seconds) for kind, seconds in outside.items()]
-    compare(profile, [(theirs, ours)] * 7, Eager(1.0, {LINE: 1.0}, {}, [], None))
+    compare(
+        profile, ours, theirs / ours, (theirs / ours,) * 2, Eager(1.0, {LINE: 1.0}, {}, [], None)
+    )
     journal.profiles.append(profile)
     return journal
 
@@ -124,7 +127,8 @@ def test_noise_is_a_tie_and_a_real_difference_is_not():
     def ties(ratio):
         profile = Profile("f", 1.0)
         pairs = [(ratio * noise.lognormvariate(0, 0.2), 1.0) for _ in range(21)]
-        compare(profile, pairs, Eager(0.0, {}, {}, [], None))
+        times = summed_up(pairs)
+        compare(profile, times.second, times.ratio, times.spread, Eager(0.0, {}, {}, [], None))
         return profile.is_tie
 
     assert sum(ties(1.0) for _ in range(200)) >= 185

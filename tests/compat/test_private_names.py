@@ -4,6 +4,7 @@ import ast
 import importlib
 import pkgutil
 import re
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,7 +24,7 @@ import inspector.compat
 from inspector.compat.torch import caches, configs, hits
 from inspector.observe import hub
 from inspector.observe.upstream import MissingUpstream, Private
-from inspector.rerun.fix.watcher import Watcher
+from inspector.rerun.capture import Capture
 
 for module in pkgutil.walk_packages(inspector.compat.__path__, "inspector.compat."):
     importlib.import_module(module.name)
@@ -239,11 +240,11 @@ def fresh():
     return rec
 
 
-def watch_for_a_proof():
-    watcher = Watcher()
-    with configs.restored(), inspector.record(), watcher.watching():
+def capture_for_a_proof():
+    with configs.restored(), inspector.record(), Capture().watching():
         torch.compile(lambda x: x + 1, backend="eager")(X.clone().requires_grad_())
-    return watcher.fault
+    with tempfile.TemporaryDirectory() as folder, caches.with_cold_binaries(folder):
+        pass
 
 
 def record_profile():
@@ -297,7 +298,7 @@ RECORDINGS += [
     record_export,
 ]
 TOOLS = [trace, jit, check, predict, functional_op, compare_in_pytensor, profile]
-TOOLS += [fresh, budget, watch_for_a_proof, bisect]
+TOOLS += [fresh, budget, capture_for_a_proof, bisect]
 
 
 @pytest.fixture(scope="module")

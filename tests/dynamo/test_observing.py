@@ -12,6 +12,7 @@ from unittest import mock
 
 import pytest
 import torch
+from inspector.fixing.watcher import Watcher
 from torch._dynamo import config
 
 import inspector
@@ -19,7 +20,6 @@ from inspector.compat.torch import hits, private
 from inspector.dynamo import calls, limits, plans
 from inspector.observe import hub
 from inspector.observe.upstream import Private
-from inspector.rerun.fix.watcher import Watcher
 from inspector.settings import settings
 
 X = torch.ones(4)

@@ -1,4 +1,5 @@
 import linecache
+from contextlib import nullcontext
 from textwrap import dedent
 
 import pytest
@@ -6,7 +7,8 @@ from IPython.utils.capture import capture_output
 
 import inspector
 from inspector.compat.torch import configs
-from inspector.rerun.fix import steady
+from inspector.fixing import gains
+from inspector.fixing.live_cell import live_cell
 
 START = "import logging, math\nimport torch\nfrom torch import nn\ntorch.manual_seed(0)"
 
@@ -26,17 +28,30 @@ class Notebook:
         self.recording = inspector.last()
         return self.recording._journal.repair
 
+    def patched(self):
+        """The cell that was fixed, with the patch applied."""
+        return self.edited.texts[self.edited.main].decode().partition("\n")[2]
+
 
 @pytest.fixture
 def notebook(shell, monkeypatch):
-    monkeypatch.setattr(steady, "_SECONDS", 0.001)
+    """Whether an edit pays is a matter of time, which `test_time.py` controls."""
+    notebook = Notebook(shell)
+
+    def keeping(original, edited, *rest):
+        notebook.edited = edited
+        return live_cell(original, edited, *rest)
+
+    monkeypatch.setattr(gains, "loss", lambda proof, is_cut_short: "")
+    monkeypatch.setattr("inspector.rerun.replay._SECONDS", 0)
+    monkeypatch.setattr("inspector.rerun.timing._PAIRS", range(1, 2))
+    monkeypatch.setattr("inspector.fixing.notebook.live_cell", keeping)
     monkeypatch.setattr(inspector.Recording, "_ipython_display_", lambda self: None)
-    monkeypatch.setattr("inspector.magics._progress", lambda: lambda text: None)
+    monkeypatch.setattr("inspector.magics._progress", lambda: nullcontext(lambda text: None))
     # IPython 7 knows a cell by its name alone, and so would take other tests' cells for its own.
     for cache in (linecache.cache, getattr(linecache, "_ipython_cache", {})):
         for name in [each for each in cache if each.startswith("<ipython-input-")]:
             del cache[name]
     with configs.restored():
-        notebook = Notebook(shell)
         notebook.run(START)
         yield notebook

@@ -1,18 +1,15 @@
-"""`inspector fix`, with real child processes and real `git apply`."""
+"""`inspector fix`, with real processes and real `git apply`."""
 
 import os
-import signal
 import subprocess
 import sys
-import time
 
-import psutil
 import pytest
 
-from inspector.fixing import processes
-from inspector.rerun.fix import patch
-from inspector.rerun.fix.edits.base import Project
-from inspector.rerun.fix.edits.options import CompileDynamic, Configure
+from inspector.fixing import patch
+from inspector.fixing.edits.options import CompileDynamic, Configure
+from inspector.fixing.sites import compile_sites
+from inspector.fixing.source import Project
 
 MODEL = """\
 # -*- coding: latin-1 -*-
@@ -37,6 +34,13 @@ for step in range(10**9):
 """
 
 
+#: The command, with every edit taken to pay, so that no test depends on the machine's speed.
+UNTIMED = (
+    "import sys, inspector.cli, inspector.fixing.gains as gains; gains.loss = lambda *_: '';"
+    "sys.exit(inspector.cli.main())"
+)
+
+
 def contents(folder):
     return {p: p.read_bytes() for p in folder.rglob("*") if p.is_file() and ".git" not in p.parts}
 
@@ -49,11 +53,13 @@ def test_a_patch_across_modules_applies_in_a_folder_of_a_repository(tmp_path, ne
     (home / "pkg" / "my_model.py").write_bytes(MODEL.replace("\n", "\r\n").encode("latin-1"))
     (home / "train.py").write_text(TRAIN)
     before = contents(tmp_path)
-    words = [sys.executable, "-m", "inspector", "fix", "--calls", "6", "train.py", "--calls"]
+    words = [sys.executable, "-c", UNTIMED, "fix", "--calls", "6", "train.py", "--calls"]
     done = subprocess.run(words, cwd=home, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0 and "several times" in done.stderr.splitlines()[0], done.stderr
-    assert "became 1, 1 break became 0, same results" in done.stdout.splitlines()[0]
-    assert "agree in 6 calls" in done.stdout and "not measured" not in done.stdout
+    assert done.returncode == 0 and " left: Use `torch.where`" in done.stderr, done.stderr
+    printed = done.stdout.split("\n\n")[0].splitlines()
+    assert [line.split()[0] for line in printed] == ["--calls"] * 6
+    assert "became 1, 1 break became 0, same results" in done.stdout
+    assert "compiling and 6 calls" in done.stdout and "not measured" not in done.stdout
     after = contents(tmp_path)
     assert after.pop(home / "train.patch") and after == before
     subprocess.run([git, "apply", "train.patch"], cwd=home, check=True)
@@ -61,43 +67,80 @@ def test_a_patch_across_modules_applies_in_a_folder_of_a_repository(tmp_path, ne
     assert mended.count(b"\n") == mended.count(b"\r\n") and mended.endswith(b"x + 1")
     text = mended.decode("latin-1")
     assert "import torch\r\n" in text and "\t# Größe\r\n\tx = torch.where(" in text
-    assert "dynamic=True" in text
+    assert "mark_dynamic" in (home / "train.py").read_text()
 
 
-COUNTER = """\
-import csv, time, torch
-state = {"step": 0}
-scale = torch.compile(lambda x: x * state["step"], backend="eager")
-table = csv.writer(open("losses.csv", "a"))
-open("clock.txt", "w").write(str(time.time_ns()))
-for _ in range(3):
-    state["step"] += 1
-    loss = scale(torch.ones(2)).sum().item()
-    row = [state["step"], loss]
-    table.writerow(ROW)
+JOB = """\
+import atexit, os, threading, time, torch
+
+state = {"weights": torch.ones(4)}
+model = torch.nn.BatchNorm1d(4)
+update = torch.compile(lambda batch: model(batch).mean(), backend="aot_eager", dynamic=False)
+atexit.register(lambda: print("at exit", model.num_batches_tracked.item()))
+
+def train():
+    time.sleep(0.2)
+    for size in range(2, 9):
+        state["weights"] -= update(torch.rand(size, 4)).detach()
+        print("after", time.time(), file=open("metrics.log", "a"), flush=True)
+
+os.chdir("out")
+threading.Thread(target=train).start()
 """
 
 
-@pytest.mark.portable
-@pytest.mark.parametrize("row", ["row", '[state["step"], loss]'])
-def test_a_fix_leaves_the_programs_table_as_it_was(tmp_path, command, row):
-    (tmp_path / "run.py").write_text(COUNTER.replace("ROW", row))
-    said = command("fix", "run.py").stdout
-    if row == "row":
-        assert "line 1 of `losses.csv` went from `1,2.0` to `tensor(1),2.0`" in said
-    else:
-        assert "3 graphs became 1" in said and 'writerow([state["step"].item(), loss])' in said
+def untimed(folder, *words):
+    command = [sys.executable, "-c", UNTIMED, "fix", *words]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
+
+
+@pytest.mark.slow
+def test_the_program_runs_once_with_its_threads_files_and_exit_handlers(tmp_path):
+    (tmp_path / "run.py").write_text(JOB)
+    (tmp_path / "out").mkdir()
+    done = untimed(tmp_path, "run.py")
+    assert done.returncode == 0 and done.stdout.endswith("at exit 7\n"), done.stderr
+    assert len((tmp_path / "out" / "metrics.log").read_text().splitlines()) == 7
+    assert "dynamic=True" in (tmp_path / "run.patch").read_text()
+
+
+COUNTER = """\
+import torch
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.steps = 0
+
+    def forward(self, x):
+        self.steps += 1
+        return x * self.steps
+
+net = torch.compile(Net(), backend="eager")
+try:
+    while True:
+        net(torch.ones(2))
+finally:
+    print("cleaned up")
+"""
+
+
+@pytest.mark.slow
+def test_a_file_that_did_not_run_can_observe_a_counter_too(tmp_path):
+    (tmp_path / "run.py").write_text(COUNTER)
+    (tmp_path / "report.py").write_text("from run import net\nprint(net.steps)")
+    done = untimed(tmp_path, "--calls", "3", "run.py")
+    assert done.stdout.startswith("cleaned up\n") and "Traceback" not in done.stderr
+    assert "The code at report.py line 2 could see" in done.stdout
 
 
 @pytest.mark.portable
-def test_a_module_that_runs_to_the_end_has_its_steady_call_timed(tmp_path, command):
-    (tmp_path / "run.py").write_text(
-        "import atexit, torch\natexit.register(lambda: 1 / 0)\n"
-        "model = torch.compile(torch.nn.Sequential(torch.nn.ReLU()), backend='eager')\n"
-        "print(model(torch.ones(2)), model(torch.ones(3)))"
-    )
-    said = command("fix", "run.py").stdout
-    assert "2 graphs became 1" in said and "not measured" not in said
+def test_a_failing_program_keeps_its_own_traceback(tmp_path, command):
+    (tmp_path / "run.py").write_text("def f():\n    1 / 0\nf()")
+    plain = subprocess.run([sys.executable, tmp_path / "run.py"], capture_output=True, text=True)
+    done = command("fix", "run.py")
+    assert done.returncode == 2
+    assert done.stderr == f"{plain.stderr}inspector: run.py failed, so no fix was looked for\n"
 
 
 @pytest.mark.portable
@@ -105,24 +148,14 @@ def test_a_module_that_runs_to_the_end_has_its_steady_call_timed(tmp_path, comma
     ("source", "status", "said"),
     [
         ("print(1)", 0, "Nothing to patch. No function made by `torch.compile` was called."),
-        ("x = 1\n1 / 0", 2, "fails with ZeroDivisionError: division by zero, at run.py line 2"),
-        ("raise OSError('it said:\\nno room')", 2, "fails with OSError: it said: no room, at"),
-        ("def (", 2, "fails with SyntaxError"),
         ("raise SystemExit(3)", 2, "exits with 3"),
-        ("import os; os._exit(9)", 2, "ends early, with status 9"),
-        ("input()", 2, "fails with EOFError"),
-        ("import time; time.sleep(999)", 2, "hangs, and was ended"),
-        (
-            "import os, torch\ntorch.compile(torch.sin, backend='eager')(torch.ones(1))\n"
-            "print(os.getpid())",
-            2,
-            "differs between two runs with the same seeds and no edit",
-        ),
+        ("raise SystemExit(0)", 0, "Nothing to patch."),
+        ("import time; time.sleep(999)", 2, "made no compiled call for 1 s"),
     ],
 )
 def test_a_program_that_gives_no_patch_says_why(tmp_path, command, source, status, said):
     (tmp_path / "run.py").write_text(source)
-    limit = ["--timeout", 5] * ("sleep" in source)
+    limit = ["--timeout", 1] * ("sleep" in source)
     done = command("fix", "--patch", "out.diff", *limit, "run.py")
     assert done.returncode == status and said in done.stdout + done.stderr
     assert os.listdir(tmp_path) == ["run.py"] and "Traceback" not in done.stderr
@@ -146,37 +179,6 @@ def test_bad_arguments_are_refused_before_any_run(tmp_path, command, arguments, 
         (tmp_path / name).write_text("open('ran', 'w')")
     done = command("fix", *arguments)
     assert done.returncode == 2 and said in done.stderr and not (tmp_path / "ran").exists()
-
-
-@pytest.mark.portable
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupt_leaves_no_process_and_no_file(tmp_path, number):
-    scratch = tmp_path / "scratch"
-    scratch.mkdir()
-    (tmp_path / "run.py").write_text(
-        "import subprocess, time\nsubprocess.Popen(['sleep', '999'])\ntime.sleep(999)"
-    )
-    words = [sys.executable, "-m", "inspector", "fix", "run.py"]
-    parent = subprocess.Popen(
-        words,
-        cwd=tmp_path,
-        env=os.environ | {"TMPDIR": str(scratch)},
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
-    )
-    while len(family := psutil.Process(parent.pid).children(recursive=True)) < 2:
-        assert parent.poll() is None
-        time.sleep(0.05)
-    parent.send_signal(number)
-    assert parent.wait(60) == 128 + number
-    _, alive = psutil.wait_procs(family, timeout=2)
-    assert all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
-    assert sorted(os.listdir(tmp_path)) == ["run.py", "scratch"] and not os.listdir(scratch)
-
-
-@pytest.mark.portable
-def test_a_child_that_is_busy_and_gets_nowhere_is_ended():
-    status, why = processes.supervise([sys.executable, "-c", "while True: pass"], lambda: 0, 0.5)
-    assert status is None and why
 
 
 @pytest.mark.portable
@@ -204,5 +206,6 @@ def test_git_takes_any_name_and_a_byte_order_mark(tmp_path, need, name):
     ],
 )
 def test_an_option_keeps_the_layout_of_its_call(before, after):
-    edited = CompileDynamic("f", ()).apply(Project({"a.py": before.encode()}, "a.py"))
+    project = Project({"a.py": before.encode()}, "a.py")
+    edited = CompileDynamic("f", tuple(compile_sites(project, {0: ("a.py", 1)}))).apply(project)
     assert [each.texts["a.py"].decode() for each in edited] == [after] * bool(after)

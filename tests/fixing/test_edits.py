@@ -19,11 +19,11 @@ def numbers(text):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("title", "edit", "source"), PROGRAMS, ids=[each[0] for each in PROGRAMS])
-def test_the_mended_cell_has_one_graph_and_prints_the_same(notebook, title, edit, source):
+def test_the_patched_cell_has_one_graph_and_prints_the_same(notebook, title, edit, source):
     repair = notebook.fix(f"torch.manual_seed(0)\n{source}")
-    assert edit in repair.cell, str(notebook.recording)
+    assert repair.patch and edit in notebook.patched(), str(notebook.recording)
     assert all(each.proof and each.patch for each in notebook.recording.findings if each.subjects)
-    printed = notebook.run(repair.cell)
+    printed = notebook.run(f"%%inspect --fresh\n{notebook.patched()}")
     after = inspector.last()
     assert len(after.compilations) == 1 and all(each.internal for each in after.breaks)
     assert (repair.proof.graphs[1], repair.proof.breaks[1]) == (1, 0)

@@ -14,8 +14,8 @@ from pytensor.graph.op import Op
 import inspector
 from inspector.analysis.profiles.backends import with_wins
 from inspector.model.profiles import Backend
+from inspector.profiling import measuring
 from inspector.pytensor import backends, functions
-from inspector.rerun.profile import measuring
 
 MATRIX = np.random.default_rng(0).normal(size=(300, 300))
 

@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 import inspector
+from inspector.profiling import measuring
 from inspector.rerun import sandbox
-from inspector.rerun.profile import measuring
 
 X = torch.ones(3)
 HISTORY, STEPS, COUNTS = [], 0, np.zeros(2)
@@ -126,7 +126,7 @@ import copy, sys, torch, inspector
 from torch import distributed, nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
-from inspector.rerun.profile import measuring
+from inspector.profiling import measuring
 
 measuring._SECONDS = 0.05
 rank, size = map(int, sys.argv[1:])

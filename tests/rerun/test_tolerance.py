@@ -12,7 +12,6 @@ from torch import nn
 
 import inspector
 from inspector.rerun import comparison
-from inspector.rerun.fix import digests
 from inspector.rerun.tolerance import PRECISIONS
 
 
@@ -35,20 +34,14 @@ def tiny(rng, size):
     return rng.uniform(1, 5, size) * 10.0 ** rng.integers(-30, -6), np.ones(size, bool)
 
 
-def by_comparison(expected, actual):
+def differs(expected, actual):
     return comparison.compare(expected, actual, expected.dtype.name) is not None
 
 
-def by_digest(expected, actual):
-    pair = (digests.of_array(each, each.dtype.name, each.shape) for each in (expected, actual))
-    return bool(digests.difference(*pair))
-
-
 @pytest.mark.portable
-@pytest.mark.parametrize("differs", [by_comparison, by_digest])
 @pytest.mark.parametrize("make", [masked, added_mask, wide, tiny])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_rounding_passes_and_one_wrong_element_does_not(differs, make, dtype):
+def test_rounding_passes_and_one_wrong_element_does_not(make, dtype):
     for seed in range(40):
         rng = np.random.default_rng(seed)
         values, live = make(rng, size := int(rng.choice([1, 3, 60, 900, 5000])))
@@ -56,9 +49,7 @@ def test_rounding_passes_and_one_wrong_element_does_not(differs, make, dtype):
         rounded = expected * (1 + rng.uniform(-4, 4, size) * np.finfo(dtype).eps).astype(dtype)
         assert not differs(expected, rounded)
         place = rng.choice(np.flatnonzero(live))
-        # A large array's digest holds sums, in which only a change of ordinary size shows.
-        is_summed = differs is by_digest and size > 1024 and make is wide
-        for wrong in (np.nan, np.inf, *([9] if is_summed else [-expected[place], 0])):
+        for wrong in (np.nan, np.inf, -expected[place], 0):
             assert differs(
                 expected, np.where(np.arange(size) == place, wrong, rounded).astype(dtype)
             )

@@ -256,6 +256,8 @@ def test_a_proven_fix_shows_its_diff_and_its_button_adds_a_cell_that_works(lab):
         "@torch.compile(backend='eager')\ndef clip(x):\n    if x.sum() > 1:  # <b>long</b>\n"
         "        x = x / 2\n    return x + 1"
     )
+    # Whether the edit pays depends on the machine's speed, which no test may.
+    lab.run("import inspector.fixing.gains as gains; gains.loss = lambda *_: ''")
     cell = lab.run("%%inspect --fix\nclip(torch.ones(3)); clip(torch.zeros(3));")
     proof = cell.locator(".ci-dashboard .ci-proof")
     expect(proof).to_contain_text("3 graphs became 1, 1 break became 0, same results")
@@ -264,7 +266,7 @@ def test_a_proven_fix_shows_its_diff_and_its_button_adds_a_cell_that_works(lab):
     expect(cell).not_to_contain_text("Looking for fixes")
     cells = lab.page.locator(".jp-Notebook .jp-Cell")
     count = cells.count()
-    proof.get_by_role("button", name="Put the mended code in a new cell").click()
+    proof.get_by_role("button", name="Put the fix in a new cell").click()
     expect(cells.nth(count)).to_contain_text("torch.where(x.sum() > 1, x / 2, x)")
     # Were the old cell still the active one, this would start the whole search again.
     expect(cells.nth(count)).to_have_class(re.compile("jp-mod-active"), timeout=10_000)
@@ -272,7 +274,9 @@ def test_a_proven_fix_shows_its_diff_and_its_button_adds_a_cell_that_works(lab):
     # One untrusted cell would leave the whole notebook unsigned when it is saved.
     assert lab.page.evaluate("jupyterapp.shell.currentWidget.content.activeCell.model.trusted")
     lab.page.keyboard.press("Control+Enter")
-    totals = lab.finish(cells.nth(count)).locator(".ci-dashboard .ci-totals")
+    lab.finish(cells.nth(count))
+    again = lab.run("%%inspect\nclip(torch.ones(3)); clip(torch.zeros(3));")
+    totals = again.locator(".ci-dashboard .ci-totals")
     expect(totals).to_contain_text(re.compile("1 hit.*1 compile"))
 
 

@@ -80,4 +80,5 @@ def _finding(journal: Journal, site: Break, caused: Group | None) -> Finding:
         shown.id if shown else "",
         subjects=(site.subject,),
         accepts=fix == str(remedy) and not remedy.asks_for_change,
+        remedy=remedy.data,
     )

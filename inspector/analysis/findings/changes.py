@@ -1,7 +1,6 @@
 """The histories of some causes, in words."""
 
 from collections import defaultdict
-from dataclasses import replace
 
 from inspector.analysis.remedies.base import listed
 from inspector.analysis.units import counted
@@ -55,7 +54,7 @@ def _series(journal: Journal, function: str, history: list[Cause]) -> str:
         values += [after] * (after != values[-1])
     shown = values if len(values) <= 4 else [*values[:3], "…", values[-1]]
     every = _changes_on_every_call(journal, function, first)
-    subject = first if all(each.also == first.also for each in history) else replace(first, also=())
+    subject = first if all(each.also == first.also for each in history) else first.along_with(())
     how = "changes on every call" if every else "changed again and again"
     return f"{subject.subject()} {how} ({' → '.join(shown)})"
 

@@ -1,6 +1,7 @@
 """Findings about the recompile limit."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from inspector.analysis.findings.changes import FRESH, changes_text
 from inspector.analysis.findings.recompiles import remedy_of
@@ -69,7 +70,8 @@ def _reached(journal: Journal, limit: Limit, groups: list[Group]) -> Finding:
     if any(map(journal.is_earlier, own)) or (journal.began and not own):
         message += f" Graphs from an earlier run count towards the limit. {FRESH}"
     subjects = _subjects(function, groups)
-    return Finding("recompile_limit", message, fix, seconds, location, shown, subjects=subjects)
+    finding = remedies[0].finding("recompile_limit", message, seconds, location, shown)
+    return replace(finding, fix=fix, subjects=subjects, accepts=False)
 
 
 def _subjects(function: str, groups: list[Group]) -> tuple[str, ...]:
@@ -110,6 +112,6 @@ def _near_limit(journal: Journal, groups: list[Group]) -> Iterator[Finding]:
                 f"{_NAMES.get(each.limit_kind, 'the recompile limit')} is {each.limit}. "
                 "Past it, calls that miss run eagerly."
             )
-            fix = str(others.StayUnderLimit(each.function, each.limit_kind))
-            about = _subjects(each.function, groups)
-            yield Finding("near_limit", message, fix, 0.0, each.location, each.id, subjects=about)
+            remedy = others.StayUnderLimit(each.function, each.limit_kind)
+            finding = remedy.finding("near_limit", message, 0.0, each.location, each.id)
+            yield replace(finding, subjects=_subjects(each.function, groups))

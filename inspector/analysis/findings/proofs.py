@@ -10,9 +10,13 @@ def with_proof(finding: Finding, repair: Repair) -> Finding:
     attempts = [each for each in repair.attempts if own.intersection(each.subjects)]
     rejected = tuple(each for each in attempts if each.objection)
     if own and own <= set(repair.mended):
-        kept = [each.edit for each in attempts if not each.objection]
-        fix = " ".join(kept) or "The same patch removes this too."
-        return replace(finding, fix=fix, patch=repair.patch, proof=repair.proof, rejected=rejected)
+        kept = [each for each in attempts if not each.objection]
+        # An edit of another finding, which removes this one too, is then its advice.
+        kept = kept or [each for each in repair.attempts if not each.objection]
+        fix = " ".join(each.edit for each in kept)
+        remedy = next((each.remedy for each in kept if each.remedy), finding.remedy)
+        proven = replace(finding, fix=fix, remedy=remedy, rejected=rejected)
+        return replace(proven, patch=repair.patch, proof=repair.proof)
     if any(each.was_advised for each in rejected):
         return replace(finding, fix="No fix could be proven.", rejected=rejected, accepts=True)
     return replace(finding, rejected=rejected)

@@ -133,8 +133,8 @@ def _finding(function: str, groups: list[_Group]) -> Finding:
     _, causes, shown = told[0]
     guards = (each for each in shown.guards if causes and each.name == causes[0].name)
     location = next((each.location for each in guards if each.location), shown.location)
-    message, fix = " ".join([*sentences, _RISK]), str(_remedy(causes))
-    return Finding("rank_divergence", message, fix, shown.seconds, location, shown.id)
+    message = " ".join([*sentences, _RISK])
+    return _remedy(causes).finding("rank_divergence", message, shown.seconds, location, shown.id)
 
 
 def _describe(function: str, usual: _Group, odd: _Group) -> tuple[str, list[Cause], Compilation]:

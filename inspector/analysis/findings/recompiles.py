@@ -73,15 +73,17 @@ def _finding(journal: Journal, alike: list[Group]) -> Finding:
         )
     seconds, shown, leading = sum(g.seconds for g in alike), first.compilations[0], _leading(first)
     message = " ".join(sentences) + earlier_run(journal, [c for g in alike for c in g.compilations])
+    remedy, fix = _advice(alike)
     return Finding(
         _kind(leading),
         message,
-        _advice(alike),
+        fix,
         seconds,
         leading[0].location,
         shown.id,
         subjects=tuple(group.subject for group in alike),
         accepts=not any(remedy_of(group).asks_for_change for group in alike),
+        remedy=remedy.data,
     )
 
 
@@ -98,26 +100,28 @@ def _times(journal: Journal, compilations: set[Compilation]) -> int:
     return calls
 
 
-def _advice(alike: list[Group]) -> str:
+def _advice(alike: list[Group]) -> tuple[Remedy, str]:
+    """The leading remedy, and the words for all of them."""
     remedies = [remedy_of(group) for group in alike]
     remedy, *rest = [each for each in remedies if not isinstance(each, NoKnownFix)] or remedies[:1]
     if any(type(each) is not type(remedy) for each in rest):
         # One reason that the compile is needed is enough, unless another names a value.
         rest = [each for each in rest if each.names_target or not (each.accepts and remedy.accepts)]
-        return " ".join(dict.fromkeys(map(str, [remedy, *rest])))
+        return remedy, " ".join(dict.fromkeys(map(str, [remedy, *rest])))
     if hasattr(remedy, "sizes"):
         every = [cause for group in alike for cause in group.history]
-        return str(remedy_for(Change(every, alike[0].compilations[0])))
+        remedy = remedy_for(Change(every, alike[0].compilations[0]))
+        return remedy, str(remedy)
     covered = (
         group for group, each in zip(alike, remedies, strict=True) if type(each) is type(remedy)
     )
-    names = [name for group in covered for c in _leading(group) for name in (c.name, *c.also)]
+    names = [path.code for group in covered for c in _leading(group) for path in c.paths]
     others = list(dict.fromkeys(names))[1:]
     if not (remedy.names_target and others):
-        return str(remedy)
+        return remedy, str(remedy)
     shown = [f"`{name}`" for name in others[:_MOST_NAMES]]
     more = [f"{len(others) - _MOST_NAMES} more"] * (len(others) > _MOST_NAMES)
-    return f"{remedy} The same goes for {listed(shown + more)}."
+    return remedy, f"{remedy} The same goes for {listed(shown + more)}."
 
 
 def _leading_first(group: Group) -> list[Cause]:
@@ -139,8 +143,7 @@ def _shared_caches(journal: Journal) -> Iterator[Finding]:
             f"{listed([f'`{name}`' for name in names])} share one cache, because they start in the "
             f"same code. Their graphs count together towards the recompile limit of {last.limit}."
         )
-        fix = str(AcceptSharedCache(None))
-        yield Finding("shared_cache", message, fix, 0.0, None, last.id, accepts=True)
+        yield AcceptSharedCache(None).finding("shared_cache", message, compilation=last.id)
 
 
 def _kind(history: list[Cause]) -> str:

@@ -2,9 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from statistics import median
 
 from inspector.analysis.profiles.summary import NO_LINE, slowest, thinned
 from inspector.model import Location, Outside, Overhead, Profile, Timing
@@ -21,13 +20,11 @@ class Eager:
     saved_bytes: int | None
 
 
-def compare(profile: Profile, pairs: Sequence[tuple[float, float]], eager: Eager) -> None:
-    """`pairs` holds the seconds of an eager call and of a compiled one, taken side by side."""
-    ratios = sorted(theirs / ours for theirs, ours in pairs)
-    seconds, speedup = median(ours for _, ours in pairs), median(ratios)
-    # These two ranks enclose the true median 19 times in 20, whatever the noise is like.
-    outer = max(math.floor((len(ratios) - 1.96 * math.sqrt(len(ratios))) / 2) - 1, 0)
-    profile.speedup, profile.spread = speedup, (ratios[outer], ratios[-1 - outer])
+def compare(
+    profile: Profile, seconds: float, speedup: float, spread: tuple[float, float], eager: Eager
+) -> None:
+    """`seconds` are those of a compiled call, timed side by side with eager ones."""
+    profile.speedup, profile.spread = speedup, spread
     _rescale(profile, seconds)
     profile.eager_seconds = seconds * speedup
     if speedup > 1 and not profile.is_tie:

@@ -1,12 +1,14 @@
 """What a remedy is, and how one is chosen."""
 
+import math
+import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, ClassVar, Self, dataclass_transform
 
-from inspector.model import Caller, Cause, Compilation, Finding, Location, Path, Root
-from inspector.model.values import show
+from inspector.model import Advice, Caller, Cause, Compilation, Finding, Location, Path, Root
+from inspector.model.values import Described, show
 from inspector.observe.sources import library_of
 
 #: Tensors, as code, each with some of its dimensions.
@@ -30,8 +32,8 @@ class Change:
         """Every tensor whose sizes changed, with all of those dimensions."""
         found: dict[str, set[int]] = defaultdict(set)
         for cause in self.history:
-            for name in (cause.path.code, *cause.also):
-                found[name].update(cause.dims)
+            for path in cause.paths:
+                found[path.code].update(cause.dims)
             for tied in cause.tied:
                 found[tied.path.code].add(tied.index)
         return tuple((name, tuple(sorted(dims))) for name, dims in found.items())
@@ -112,11 +114,35 @@ class Remedy:
     ) -> Finding:
         """A finding that has this remedy as its whole fix."""
         accepts = not self.asks_for_change
-        return Finding(kind, message, str(self), seconds, location, compilation, accepts=accepts)
+        found = Finding(kind, message, str(self), seconds, location, compilation, accepts=accepts)
+        return replace(found, remedy=self.data)
+
+    @property
+    def data(self) -> Advice:
+        return advice_of(self, [each.name for each in fields(self)])
 
     def __str__(self) -> str:
         words = {f.name: _WORDS.get(f.name, str)(getattr(self, f.name)) for f in fields(self)}
         return self.wording.format(self=self, **words)
+
+
+def advice_of(record: object, names: Iterable[str]) -> Advice:
+    """A remedy or an edit as data. Its kind is the name of its class, as `mark_dynamic`."""
+    kind = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(record).__name__).lower()
+    return Advice(kind, {name: as_json(getattr(record, name)) for name in names})
+
+
+def as_json(value: Any) -> Any:
+    """A path becomes Python code, and a value that JSON lacks becomes its text."""
+    if isinstance(value, Path):
+        return value.code
+    if isinstance(value, Described) or (isinstance(value, float) and not math.isfinite(value)):
+        return show(value)
+    if is_dataclass(value):
+        return {each.name: as_json(getattr(value, each.name)) for each in fields(value)}
+    if isinstance(value, tuple | list):
+        return list(map(as_json, value))
+    return value if isinstance(value, int | float | None) else str(value)
 
 
 def dims_text(dims: tuple[int, ...]) -> str:

@@ -6,7 +6,7 @@ setter frees what the slot held, and torch can only clear it, so the slot is wri
 
 import ctypes
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from types import CodeType
 from typing import Any
@@ -20,6 +20,7 @@ _compile_lock = Private("torch._dynamo.convert_frame", "compile_lock")
 _reset_code = Private("torch._C._dynamo.eval_frame", "reset_code")
 _clean_ups = Private("torch._dynamo.utils", "CleanupManager.instance.values")
 _compiles_by_frame = Private("torch._dynamo.convert_frame", "FRAME_COMPILE_COUNTER")
+_fresh_cache = Private("torch._inductor.utils", "fresh_cache")
 _patch_autograd = Private("torch._functorch.config", "patch")
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
@@ -29,22 +30,48 @@ _WORD = ctypes.sizeof(ctypes.c_void_p)
 entries_set_aside: dict[int, list[entries.Entry]] = {}
 
 
-@contextmanager
-def set_aside() -> Iterator[None]:
-    """Inside, nothing has been compiled. What is compiled inside is dropped at the end."""
-    holder, name = _given_codes.locate()
-    warm, cold = getattr(holder, name), type(getattr(holder, name))()
-    with _taken_off(entries.compiled_codes(), cold) as was_reset:
-        try:
-            setattr(holder, name, cold)
-            yield
-        finally:
-            with _compile_lock.get():
-                for code in entries.compiled_codes():
-                    _reset_code(code)
-                setattr(holder, name, warm)
-                if was_reset():
-                    warm.clear()
+class Entries:
+    """All that dynamo knows of any code, as a set that can take the place of the one in use."""
+
+    def __init__(self) -> None:
+        self._given = type(_given_codes.get())()
+        self._held: list[tuple[CodeType, int | None]] = []
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        holder, name = _given_codes.locate()
+        others, lock = getattr(holder, name), _compile_lock.get()
+        with _taken_off(entries.compiled_codes(), self._given) as was_reset:
+            try:
+                with lock:
+                    setattr(holder, name, self._given)
+                    _put_on(self._held)
+                yield
+            finally:
+                with lock:
+                    self._held = _take_off(entries.compiled_codes())
+                    setattr(holder, name, others)
+                    if was_reset():
+                        others.clear()
+
+    def clear(self) -> None:
+        with self.in_use():
+            for code in entries.compiled_codes():
+                _reset_code(code)
+
+
+def _take_off(codes: list[CodeType]) -> list[tuple[CodeType, int | None]]:
+    held = [(code, slot.value) for code in codes if (slot := _slot(code))]
+    for code, _ in held:
+        _store(code, None)
+    return held
+
+
+def _put_on(held: list[tuple[CodeType, int | None]]) -> None:
+    reset = _reset_code.get()
+    for code, state in held:
+        reset(code)
+        _store(code, state)
 
 
 @contextmanager
@@ -69,21 +96,18 @@ def _may_break(held: list[entries.Entry]) -> bool:
 @contextmanager
 def _taken_off(codes: list[CodeType], given: Any) -> Iterator[Callable[[], bool]]:
     """Gives a test of whether dynamo was reset, which shows in that it empties `given`."""
-    lock, reset = _compile_lock.get(), _reset_code.get()
+    lock = _compile_lock.get()
     given.add(witness := _blank_code())
     with lock:
-        held = [(code, slot.value) for code in codes if (slot := _slot(code))]
-        for code, _ in held:
-            _store(code, None)
+        held = _take_off(codes)
     try:
         yield lambda: witness not in given
     finally:
         with lock:
-            for code, state in held:
-                reset(code)
-                _store(code, state)
-                if witness not in given:
-                    reset(code)
+            _put_on(held)
+            if witness not in given:
+                for code, _ in held:
+                    _reset_code(code)
 
 
 @contextmanager
@@ -117,6 +141,11 @@ def without_graphs_from_disk() -> Iterator[None]:
         _patch_autograd(enable_autograd_cache=False, enable_remote_autograd_cache=False),
     ):
         yield
+
+
+def with_cold_binaries(folder: str) -> AbstractContextManager[None]:
+    """Inside, inductor builds each kernel anew, below `folder`."""
+    return _fresh_cache(dir=folder, delete=False)  # type: ignore[no-any-return]
 
 
 def _blank_code() -> CodeType:

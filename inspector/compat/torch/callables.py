@@ -1,9 +1,11 @@
 """What `torch.compile` makes of a function, a method or a module, and what is inside it."""
 
+import copy
 import functools
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import takewhile
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
@@ -165,6 +167,36 @@ def options_of(compiled: object) -> tuple[Any, bool, int]:
     context = closure_of(wrapper)["self"]
     region = getattr(wrapper, "_isolate_recompiles_id", -1)
     return backend_of(context.callback) or None, context.fullgraph, region
+
+
+def compiled_again(compiled: object, *, dynamic: bool | None) -> FunctionType:
+    """A new wrapper of the same callee, with the same other options."""
+    backend, fullgraph, _ = options_of(compiled)
+    context = closure_of(wrapper_of(compiled))["self"]
+    backend = copy.copy(backend)
+    backend.dynamic = dynamic
+    options = {"backend": backend, "nopython": fullgraph, "dynamic": dynamic}
+    layer = context.callback
+    while layer is not None:
+        if guard_filter := getattr(getattr(layer, "hooks", None), "guard_filter_fn", None):
+            options["guard_filter_fn"] = guard_filter
+        if limit := getattr(layer, "_recompile_limit", None):
+            options["recompile_limit"] = limit
+        layer = getattr(layer, "_torchdynamo_orig_backend", None)
+    made = torch._dynamo.optimize(**options)(closure_of(wrapper_of(compiled))["fn"])
+    return wrapper_of(made)  # type: ignore[return-value]
+
+
+def take_options(compiled: object, new: FunctionType) -> None:
+    """Has a wrapper compile as `new` does from now on, under every name that it has."""
+    old = wrapper_of(compiled)
+    assert old is not None
+    for ours, theirs in zip(old.__closure__ or (), new.__closure__ or (), strict=True):
+        with suppress(ValueError):
+            ours.cell_contents = theirs.cell_contents
+    # A compiled module builds its wrapper anew from this when it is copied.
+    if "dynamo_ctx" in getattr(compiled, "__dict__", ()):
+        vars(compiled)["dynamo_ctx"] = closure_of(new)["self"]
 
 
 def backend_name(backend: object, settings: bool = False) -> str:

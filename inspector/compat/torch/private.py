@@ -1,6 +1,5 @@
 """Torch's private functions and classes, and the private attributes of its public objects."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -55,7 +54,10 @@ patch_dynamo = Private("torch._dynamo.config", "patch")
 patch_inductor = Private("torch._inductor.config", "patch")
 #: Which sizes dynamo has seen vary. It is keyed by file and line, so a copy of code shares it.
 size_history = Private("torch._dynamo.pgo", "_CODE_STATE")
-on_compiled = Private("torch._dynamo.convert_frame", "register_bytecode_hook")
+#: `torch.compile` calls this, with its backend as a keyword.
+make_compiler = Private("torch._dynamo", "optimize")
+#: Each backward pass calls this first. It never raises, so a stand-in shows in no traceback.
+before_backward = Private("torch.autograd", "_tensor_or_tensors_to_tuple")
 reorder_on_hit = Private("torch._C._dynamo.eval_frame", "_set_lru_cache")
 disk_cache_folder = Private("torch._inductor.codecache", "FxGraphCache._get_tmp_dir")
 bisector_switch = Private("torch._inductor.compiler_bisector", "CompilerBisector.disable_subsystem")
@@ -128,12 +130,6 @@ def pass_over(stand_in: Any, original: Any) -> None:
     skip_code(stand_in.__code__)
 
 
-def isolation() -> dict[str, Any]:
-    """The option of `torch.compile` that keeps a compile's entries apart, where torch has it."""
-    known = "isolate_recompiles" in inspect.signature(torch.compile).parameters
-    return {"isolate_recompiles": True} if known else {}
-
-
 def without_cpp_functionalization() -> Any:
     return _exclude_keys(torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize))
 
@@ -195,6 +191,11 @@ def is_view(tensor: Any) -> bool:
 def registries(module: Any) -> list[dict[str, Any]]:
     """The dicts that hold a module's parameters, buffers and submodules, in that order."""
     return [vars(module).get(name, {}) for name in REGISTRIES]
+
+
+def base_of(tensor: Any) -> Any:
+    """What a view is a view of, and None for any other tensor."""
+    return tensor._base
 
 
 def has_forward_hooks(module: Any) -> bool:

@@ -14,7 +14,7 @@ from inspector.pytensor.graphs import Graph
 from inspector.pytensor.jax import signatures
 
 
-def stage_runners(fn: Function, notes: list[str]) -> list[StageRunner]:
+def stage_runners(fn: Function) -> list[StageRunner]:
     function = functions.source_function(fn)
     static = fn.maker.linker.scalar_shape_inputs
     device = getattr(fn.vm.jit_fn, "device", None)

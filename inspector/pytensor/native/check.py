@@ -13,7 +13,7 @@ from inspector.pytensor.graphs import Graph
 from inspector.pytensor.native_stages import backend_of
 
 
-def stage_runners(fn: Function, notes: list[str]) -> list[StageRunner]:
+def stage_runners(fn: Function) -> list[StageRunner]:
     graph = Graph.of(fn.maker.fgraph)
 
     def run(part: Graph, inputs: list[Any]) -> list[Any]:

@@ -100,8 +100,8 @@ def findings(fn: Function, compilation: str) -> list[Finding]:
             "call leaves Numba to run its `perform` in Python (object mode), and the function "
             "cannot be cached on disk."
         )
-        fix = str(ImplementInNumba(node.location))
-        found.append(Finding("object_mode", message, fix, 0.0, node.location, compilation))
+        remedy = ImplementInNumba(node.location)
+        found.append(remedy.finding("object_mode", message, 0.0, node.location, compilation))
     return found
 
 

@@ -14,6 +14,7 @@ from inspector.compat.pytensor import numba_source
 from inspector.pytensor.functions import Function
 from inspector.pytensor.generated import Listing
 from inspector.pytensor.native_stages import backend_of
+from inspector.rerun.timing import Timer, as_trial
 
 _ROUNDS = 15
 _ROUND_SECONDS = 0.02
@@ -35,7 +36,9 @@ def by_node(
         one_round = partial(_in_thunks, fn, call)
     else:
         return None
-    rounds = [(turn(call), *one_round()) for _ in range(_ROUNDS)]
+    timer, trial = Timer(), as_trial(call)
+    calls, _ = timer.batch_size(trial)
+    rounds = [(timer.batch(trial, calls), *one_round()) for _ in range(_ROUNDS)]
     whole, *nodes = map(median, zip(*rounds, strict=True))
     return nodes, whole
 
@@ -44,16 +47,6 @@ def _repeats() -> Iterator[int]:
     end, count = time.perf_counter() + _ROUND_SECONDS, 0
     while not count or time.perf_counter() < end:
         yield (count := count + 1)
-
-
-def turn(call: Callable[[], object]) -> float:
-    """The seconds of one call, from as many as fit into a short time."""
-    began, calls, batch = time.perf_counter(), 0, 1
-    while (took := time.perf_counter() - began) < _ROUND_SECONDS / 2 or not calls:
-        for _ in range(batch):
-            call()
-        calls, batch = calls + batch, calls + batch
-    return took / calls
 
 
 def _in_thunks(fn: Function, call: Callable[[], object]) -> list[float]:

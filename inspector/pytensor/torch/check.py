@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from inspector.compat.torch import entries
 from inspector.errors import InspectorError
 from inspector.pytensor import failures, functions, generated, reference
 from inspector.pytensor.check import Culprit, StageRunner
@@ -17,11 +16,12 @@ from inspector.pytensor.torch import stepping, stock
 from inspector.pytensor.torch.code import sizes_from_data, with_own_code
 from inspector.pytensor.torch.linker import Options, Program
 from inspector.pytensor.torch.tensors import to_array
+from inspector.rerun.isolation import apart
 from inspector.tracing import backends
 
 
-def stage_runners(fn: Function, notes: list[str]) -> list[StageRunner]:
-    copies = _Copies(fn, notes)
+def stage_runners(fn: Function) -> list[StageRunner]:
+    copies = _Copies(fn)
     backend = copies.options.backend
     name = backend if backend in ("eager", "aot_eager", "inductor") else "backend"
     runners = [StageRunner("funcified", partial(copies.run, None), copies.blame_conversion)]
@@ -34,8 +34,8 @@ def stage_runners(fn: Function, notes: list[str]) -> list[StageRunner]:
 class _Copies:
     """Runs copies of a function's code, on our linker or on the stock one."""
 
-    def __init__(self, fn: Function, notes: list[str]) -> None:
-        self.fn, self.notes = fn, notes
+    def __init__(self, fn: Function) -> None:
+        self.fn = fn
         self._graphs = 0
         self.graph = Graph.of(fn.maker.fgraph)
         self.ours: Program | None = fn.vm.jit_fn if functions.is_ours(fn) else None
@@ -67,18 +67,11 @@ class _Copies:
     def run(self, backend: Any, inputs: list[Any]) -> Any:
         backend = backend and self._counting(backend)
         gpus = [self.options.device] if self.options.device.type == "cuda" else []
-        with torch.random.fork_rng(devices=gpus):
+        with torch.random.fork_rng(devices=gpus), apart():
             if self.ours:
                 return self._program(self.ours, backend)(inputs)
             function = with_own_code(functions.source_function(self.fn))
-            try:
-                return stock.run(self.fn, function, inputs, backend)
-            finally:
-                if backend is not None and _was_split(function):
-                    self.notes.append(
-                        "The graph has breaks, after which the stock linker's functors are "
-                        "compiled on their own. They may have gained cache entries."
-                    )
+            return stock.run(self.fn, function, inputs, backend)
 
     def _eager(self, inputs: Sequence[Any]) -> tuple[Any, list[Any], dict[int, str]]:
         """Uncompiled code, the tensors to call it with, and its nodes that fall back."""
@@ -101,7 +94,7 @@ class _Copies:
         function, tensors, _ = self._eager(inputs)
         exposing = _exposing(function)
         runner = None if self.ours else self.fn.vm.jit_fn
-        with torch.random.fork_rng(devices=[]), stock.functors_in_place(runner):
+        with torch.random.fork_rng(devices=[]), apart(), stock.functors_in_place(runner):
             expected = exposing(*tensors)
             try:
                 with sizes_from_data():
@@ -136,8 +129,3 @@ def _exposing(function: Any) -> Any:
     namespace = dict(function.__globals__)
     exec(compile(source, listing.file, "exec"), namespace)
     return with_own_code(namespace[function.__name__])
-
-
-def _was_split(function: Any) -> bool:
-    """Dynamo leaves the functions that resume after a break among the code's globals."""
-    return any(name.startswith(entries.RESUME) for name in function.__globals__)

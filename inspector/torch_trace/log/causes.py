@@ -11,7 +11,7 @@ from dataclasses import replace
 from inspector.causes.misses import Miss, nearest
 from inspector.causes.tensors import shape_change
 from inspector.causes.values import Facts, compare
-from inspector.model import Cause, CauseKind, Path, Use
+from inspector.model import Cause, CauseKind, Use
 from inspector.model.values import from_repr
 from inspector.torch_trace import fixed_sizes
 from inspector.torch_trace.assembler import Compile
@@ -82,7 +82,7 @@ def _covers(cause: Cause, told: Cause) -> bool:
     """Whether torch's reason says no more than a cause that we found."""
     if told.kind in _SETTINGS:
         return cause.kind in _SETTINGS
-    paths = (cause.path, *map(Path.of, cause.also))
+    paths = cause.paths
     if told.kind != CauseKind.OTHER:
         return any(map(told.path.is_within, paths))
     condition = user_name(told.guard)

@@ -1,0 +1,109 @@
+"""Whether one replay does better than another: in graphs and breaks, and then in time."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from inspector.analysis.findings import findings
+from inspector.analysis.units import counted, duration
+from inspector.model import Journal, Outcome, Proof
+from inspector.rerun.replay import Replay
+from inspector.rerun.timing import Paired
+
+#: Two cold compiles of the same code differ by up to this share, and this many seconds.
+_COMPILE_NOISE, _NOISE_SECONDS = 0.1, 0.1
+#: A call counts as slower or faster from this share on.
+_CALL_NOISE = 0.03
+
+
+@dataclass(frozen=True)
+class Counts:
+    graphs: int
+    breaks: int
+    #: The calls that ran no graph, and the functions that a break left uncompiled.
+    eager_calls: int
+    uncompiled: int
+    #: As in `Finding.subjects`.
+    subjects: frozenset[str]
+
+    @classmethod
+    def of(cls, journal: Journal) -> "Counts":
+        breaks = [each for each in journal.breaks if not each.internal]
+        eager = (run.count for run in journal.calls.runs if run.call.outcome == Outcome.EAGER)
+        return cls(
+            sum(not each.error for each in journal.compilations),
+            len(breaks),
+            sum(eager),
+            sum(bool(each.skipped) for each in breaks),
+            frozenset(subject for each in findings(journal) for subject in each.subjects),
+        )
+
+    def no_gain_over(self, old: "Counts") -> str:
+        """Why these are no better. Empty if they are."""
+        if self.eager_calls > old.eager_calls or self.uncompiled > old.uncompiled:
+            return "With it, less of the program is compiled."
+        # Code that ran eagerly had no graphs, and needs some.
+        compiles_more = self.uncompiled < old.uncompiled
+        has_fewer = self.graphs < old.graphs or self.breaks < old.breaks
+        if has_fewer and self.breaks <= old.breaks and (self.graphs <= old.graphs or compiles_more):
+            return ""
+        left = f"{counted(self.graphs, 'graph')} and {counted(self.breaks, 'break')}"
+        return f"It gains nothing: it leaves {left}, against {old.graphs} and {old.breaks}."
+
+
+def by_function(journal: Journal) -> dict[str, tuple[int, int]]:
+    """The graphs that the calls of each function ran, and the breaks that they met."""
+    graphs: dict[str, set[object]] = {}
+    for run in journal.calls.runs:
+        ran = (each for each in run.call.compilations if not each.error)
+        graphs.setdefault(run.call.function, set()).update(ran)
+    breaks = Counter(each.function for each in journal.breaks if not each.internal)
+    return {function: (len(own), breaks[function]) for function, own in graphs.items()}
+
+
+def weighed(old: Replay, new: Replay, call: Paired | None) -> Proof:
+    """`call` is the average call under each."""
+    seconds = (call.first, call.second) if call else (0.0, 0.0)
+    low, high = call.spread if call else (1.0, 1.0)
+    calls = sum(each.count for each in old.calls)
+    before, after = (
+        max(each.cold_seconds - len(each.cold) * steady, 0.0)
+        for each, steady in zip((old, new), seconds, strict=True)
+    )
+    is_slower, is_faster = high < 1 - _CALL_NOISE, low > 1 + _CALL_NOISE
+    on_compiling, on_a_call = before - after, seconds[0] - seconds[1]
+    noise = _NOISE_SECONDS + _COMPILE_NOISE * before
+    is_trade = (is_slower and on_compiling > 0) or (is_faster and on_compiling < -noise)
+    saved = on_compiling + calls * on_a_call
+    noise += calls * seconds[1] * max((high - low) / 2, _CALL_NOISE)
+    counts = Counts.of(old.journal), Counts.of(new.journal)
+    return Proof(
+        (counts[0].graphs, counts[1].graphs),
+        (counts[0].breaks, counts[1].breaks),
+        (before, after),
+        (seconds[0] or None, seconds[1] or None),
+        len(new.calls),
+        is_slower,
+        calls,
+        saved,
+        is_tie=abs(saved) <= noise,
+        break_even=math.ceil(-on_compiling / on_a_call) if is_trade else None,
+    )
+
+
+def loss(proof: Proof, is_cut_short: bool) -> str:
+    """Why an edit does not pay. Empty if it does. A run that was cut short has more calls."""
+    saved, even = proof.seconds_saved or 0.0, proof.break_even
+    if is_cut_short and proof.is_slower:
+        until = f", so it wins only in a job of fewer than {even:,} calls" if even else ""
+        return f"It makes each call slower{until}."
+    if saved >= 0 or proof.is_tie:
+        return ""
+    calls = counted(proof.calls, "call")
+    reason = f"It does not pay: compiling and {calls} take {duration(-saved)} longer."
+    if even is None:
+        return reason
+    wins = (
+        f"in a job of fewer than {even:,} calls" if proof.is_slower else f"from {even:,} calls on"
+    )
+    return f"{reason} It wins {wins}."

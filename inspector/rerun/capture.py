@@ -1,0 +1,317 @@
+"""Keeps the compiled calls of a real run, so that they can be made again after it."""
+
+import inspect
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import islice
+from time import perf_counter
+from types import CodeType, FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from inspector.compat.torch import callables, frames, private
+from inspector.compat.torch.private import pytree
+from inspector.dynamo import calls
+from inspector.errors import InspectorError
+from inspector.observe import hub, sources
+from inspector.observe.limits import MIB
+from inspector.observe.patches import Patches
+from inspector.observe.values import error_text
+from inspector.ops import writes
+from inspector.rerun.copies import Copier
+from inspector.rerun.past import PastState
+
+#: The cap on what all captured calls hold together. Hits are kept up to half of it.
+MOST_BYTES = 1024 * MIB
+#: Of each function, the first calls are kept whatever they cost, and then so many hits.
+_FIRST_CALLS, _MOST_HITS = 3, 12
+#: The replays of a hit cost about so many calls, and all that may take this share of the run.
+_REPLAYS, _SHARE_OF_RUN = 25, 0.1
+
+#: A file, and the line and the byte of it at which a call ends.
+Position = tuple[str, int, int]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The state around a call that every graph is guarded on."""
+
+    has_grad: bool
+    is_inference: bool
+    autocast: tuple[tuple[str, torch.dtype], ...]
+    default_dtype: torch.dtype
+
+    @classmethod
+    def now(cls) -> "Settings":
+        devices = filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu"))
+        autocast = tuple((each, torch.get_autocast_dtype(each)) for each in devices)
+        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        return cls(*modes, autocast, torch.get_default_dtype())
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(self.is_inference))
+            stack.enter_context(torch.set_grad_enabled(self.has_grad))
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(self.default_dtype)
+            for device, dtype in self.autocast:
+                stack.enter_context(torch.autocast(device, dtype))
+            yield
+
+
+@dataclass(eq=False)
+class CapturedCall:
+    #: What the program called, and what that calls in turn.
+    compiled: Callable[..., Any]
+    callee: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    settings: Settings
+    state: PastState
+    #: None where a library makes the call, since the arguments are then not the user's.
+    position: Position | None
+    function: str = ""
+    #: The calls that it stands for, itself included.
+    count: int = 1
+    has_backward: bool = False
+    has_raised: bool = False
+    #: The gradients, by their descriptions, that the program's own call did not ask for.
+    added_gradients: set[str] = field(default_factory=set)
+    #: For each tensor argument, by its copy's `id`: the functions that the same object went to.
+    receivers: dict[int, set[str]] = field(default_factory=dict)
+
+    @property
+    def target(self) -> Any:
+        """The module or the function that was compiled."""
+        module = callables.module_behind(self.callee)
+        return inspect.unwrap(self.callee, stop=_is_no_shim) if module is None else module
+
+    @property
+    def backend(self) -> Any:
+        """Each use of `torch.compile` makes one such object."""
+        return callables.options_of(self.compiled)[0]
+
+    @property
+    def positional(self) -> tuple[str, ...]:
+        """The name of each argument that was given by position."""
+        target, names = self.target, []
+        with suppress(TypeError, ValueError):
+            signature = inspect.signature(getattr(target, "forward", target))
+            parameters = signature.parameters.values()
+            names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        count = len(self.args)
+        return (*names[:count], *(f"arg{n + 1}" for n in range(len(names), count)))
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(zip(self.positional, self.args, strict=True)) | self.kwargs
+
+
+def _is_no_shim(function: Any) -> bool:
+    return not (inspect.isfunction(function) and callables.is_torchs_shim(function.__code__))
+
+
+@dataclass
+class _Begun:
+    key: object
+    began: float
+    captured: CapturedCall | None = None
+    problem: str = ""
+
+
+class Capture:
+    """Keeps each call that compiles, and a sample of the hits with their counts."""
+
+    def __init__(self, on_call: Callable[[int], None] = lambda number: None) -> None:
+        """`on_call` is told, as each call begins, how many came before it."""
+        self.calls: list[CapturedCall] = []
+        #: By function, why its calls cannot be replayed.
+        self.refused: dict[str, str] = {}
+        #: By the `id` of a backend: itself, and the line that called `torch.compile`.
+        self.compiled_at: dict[int, tuple[Any, str, int]] = {}
+        self.count = self.bytes = 0
+        self._on_call = on_call
+        self._open: dict[int, _Begun] = {}
+        self._by_key: dict[object, CapturedCall] = {}
+        self._latest: dict[str, CapturedCall] = {}
+        self._seen: Counter[str] = Counter()
+        self._hits: Counter[str] = Counter()
+        self._past_limit: set[str] = set()
+        self._awaiting_backward: list[CapturedCall] = []
+        self._receivers, self._gradients = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._storages: set[int | None] = set()
+        self._began, self._cost = perf_counter(), 0.0
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """For use inside a recording."""
+        with Patches() as patches, calls.watched_by(self):
+            patches.replace(private.make_compiler, self._noting_place)
+            patches.replace(private.before_backward, self._noting_backward)
+            yield
+
+    def _noting_place(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def optimize(*args: Any, **kwargs: Any) -> Any:
+            frame = _caller(sys._getframe(1))
+            if frame and (backend := kwargs.get("backend")):
+                self.compiled_at[id(backend)] = backend, frame.f_code.co_filename, frame.f_lineno
+            return original(*args, **kwargs)
+
+        private.skip_with_callees(optimize)
+        return optimize
+
+    def _noting_backward(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def before_backward(*args: Any, **kwargs: Any) -> Any:
+            # The compiler runs backward passes too, to trace them.
+            while self._awaiting_backward and not any(each.compiling for each in hub.journals):
+                self._awaiting_backward.pop().has_backward = True
+            return original(*args, **kwargs)
+
+        private.skip_code(before_backward.__code__)
+        return before_backward
+
+    def began(self, wrapper: FrameType) -> None:
+        if callables.tracing_operator(sources.frames(wrapper.f_back)):
+            return
+        self._on_call(self.count)
+        self.count += 1
+        callee, args, kwargs = frames.call_of(wrapper)
+        name = callables.display_name(callee)
+        self._seen[name] += 1
+        begun = _Begun((id(callee), _position(wrapper), _outline(args, kwargs)), perf_counter())
+        self._open[threading.get_ident()] = begun
+        number = self._seen[name]
+        is_power_of_four = number.bit_count() == 1 and number.bit_length() % 2
+        is_wanted = (begun.key not in self._by_key or is_power_of_four) and self._affords(name)
+        if number <= _FIRST_CALLS or is_wanted:
+            self._capture(begun, wrapper)
+
+    def _affords(self, name: str) -> bool:
+        has_time = self._cost * _REPLAYS < 2 + _SHARE_OF_RUN * (perf_counter() - self._began)
+        return has_time and self._hits[name] < _MOST_HITS and self.bytes < MOST_BYTES / 2
+
+    def ended(self, wrapper: FrameType, call: hub.OpenCall, error: str) -> None:
+        if (begun := self._open.pop(threading.get_ident(), None)) is None:
+            return
+        function = call.function
+        is_first_miss = call.causes and not call.compilations and function not in self._past_limit
+        is_needed = call.compilations or is_first_miss or function not in self._latest
+        self._past_limit.update([function] if is_first_miss else [])
+        if is_needed and not (begun.captured or begun.problem or function in self.refused):
+            # Nothing foretold this compile. The state after the call is as new as that before.
+            self._capture(begun, wrapper)
+        if captured := begun.captured:
+            captured.function, captured.has_raised = function, bool(error)
+            self.calls.append(captured)
+            self._by_key[begun.key] = self._latest[function] = captured
+            if not is_needed:
+                self._hits[callables.display_name(captured.callee)] += 1
+                self._cost += perf_counter() - begun.began
+        elif is_needed:
+            self.refused.setdefault(function, begun.problem)
+        else:
+            (self._by_key.get(begun.key) or self._latest[function]).count += 1
+
+    def _capture(self, begun: _Begun, wrapper: FrameType) -> None:
+        before = self.bytes
+        try:
+            with private.no_dispatch_modes():
+                begun.captured = self._copy_call(wrapper)
+        except Exception as error:
+            self.bytes = before
+            is_ours = isinstance(error, InspectorError)
+            reason = f"a call cannot be copied: {error_text(error, lines=1)}"
+            begun.problem = str(error) if is_ours else reason
+        else:
+            if begun.captured.settings.has_grad:
+                self._awaiting_backward.append(begun.captured)
+
+    def _copy_call(self, wrapper: FrameType) -> CapturedCall:
+        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if is_distributed and torch.distributed.get_world_size() > 1:
+            raise InspectorError("it runs on several ranks, which a replay may leave waiting")
+        callee, args, kwargs = frames.call_of(wrapper)
+        copier, receivers = Copier(tensors_only=True, on_copy=self._take), {}
+
+        def copy(tensor: Any, gradient_of: Any = None) -> Any:
+            if gradient_of is None:
+                return tensor if isinstance(tensor, torch.nn.Parameter) else copier(tensor)
+            # One gradient for each weight serves all calls.
+            if gradient_of not in self._gradients:
+                self._gradients[gradient_of] = copier(tensor)
+            return self._gradients[gradient_of]
+
+        def copy_argument(tensor: Any) -> Any:
+            receivers[id(made := copy(tensor))] = self._receivers.setdefault(tensor, set())
+            self._receivers[tensor].add(callables.display_name(callee))
+            return made
+
+        args, kwargs = pytree.tree_map_only(torch.Tensor, copy_argument, (args, kwargs))
+        target = callables.module_behind(callee)
+        state = PastState(
+            {"self": callee if target is None else target, "args": args, **kwargs}, copy
+        )
+        if iterator := state.iterator_in_reach():
+            raise InspectorError(f"it may take from the iterator `{iterator}`, which cannot rewind")
+        self._take_replaced(state, copier, callables.display_name(callee))
+        compiled, position = frames.compiled_callable(wrapper), _position(wrapper)
+        return CapturedCall(
+            compiled, callee, args, kwargs, Settings.now(), state, position, receivers=receivers
+        )
+
+    def _take_replaced(self, state: PastState, copier: Copier, name: str) -> None:
+        """Counts the tensors that were new since the first call, which the program may let go."""
+        self._storages.update(map(writes.storage_of, copier.made))
+        for tensor in state.of_type(torch.Tensor):
+            if (storage := writes.storage_of(tensor)) not in self._storages:
+                self._storages.add(storage)
+                if self._seen[name] > 1 and not isinstance(tensor, torch.nn.Parameter):
+                    self._take(tensor.numel() * tensor.element_size())
+        large = set(map(id, state.large_arrays))
+        self._take(sum(a.nbytes for a in state.of_type(np.ndarray) if id(a) not in large))
+
+    def _take(self, size: int) -> None:
+        self.bytes += size
+        if self.bytes > MOST_BYTES:
+            raise InspectorError(
+                f"its calls would take more than {MOST_BYTES // MIB:,} MiB to keep"
+            )
+
+
+def _outline(args: Any, kwargs: Any) -> object:
+    """Equal for calls that are likely to run the same graph and take as long."""
+    leaves = islice(pytree.tree_iter((args, kwargs)), 32)
+    with private.no_torch_function():
+        tensors = (t for t in leaves if issubclass(type(t), torch.Tensor) and not t.is_nested)
+        return torch.is_grad_enabled(), *((each.shape, each.dtype) for each in tensors)
+
+
+def _position(wrapper: FrameType) -> Position | None:
+    frame = _caller(wrapper)
+    if frame is None or not sources.is_editable(frame.f_code.co_filename):
+        return None
+    return _position_in(frame.f_code, frame.f_code.co_filename, frame.f_lasti)
+
+
+@lru_cache(maxsize=256)
+def _position_in(code: CodeType, file: str, offset: int) -> Position:
+    _, line, _, column = next(islice(code.co_positions(), offset // 2, None))
+    return file, line or 0, column or 0
+
+
+def _caller(inner: FrameType) -> FrameType | None:
+    """A library's nested function is a decorator's wrapper, which only hands the arguments on."""
+    for frame in sources.frames(inner):
+        file, name = frame.f_code.co_filename, frame.f_code.co_qualname
+        if sources.is_users(file) and (sources.is_editable(file) or "<locals>" not in name):
+            return frame
+    return None

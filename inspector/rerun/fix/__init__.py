@@ -1,1 +1,0 @@
-"""`fix`: edits of the user's source, each kept only if running it proves it."""

@@ -1,0 +1,85 @@
+"""Watches the operations of an eager run, to learn what a rerun has to undo."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from inspector.compat.torch import distributed, private
+from inspector.compat.torch.private import TorchDispatchMode, schema_of
+from inspector.ops import writes
+from inspector.ops.writes import tensors_in
+from inspector.rerun.runs import Run, Undeclared, fingerprint
+from inspector.rerun.tolerance import precision_of
+
+
+class Undoer(Protocol):
+    def note_operands(self, operands: Any, own: set[int | None]) -> None: ...
+
+    def note_write(self, tensor: torch.Tensor, before: Callable[[], torch.Tensor]) -> None: ...
+
+
+class Watcher(TorchDispatchMode):  # type: ignore[misc]
+    """Sees each operation of the eager run before it writes."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, sandbox: Undoer, own: set[int | None], run: Run, fingerprints: bool):
+        super().__init__()
+        self.sandbox, self.own, self.run, self.fingerprints = sandbox, own, run, fingerprints
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if schema_of(op) is None:
+            return op(*args, **kwargs)
+        arguments = writes.bind(op, args, kwargs)
+        operands = tensors_in(arguments)
+        if any(map(distributed.is_wrapper_subclass, types)):
+            self.sandbox.note_operands(arguments, self.own)
+            return NotImplemented  # The subclass then runs its operations on plain tensors.
+        if any(isinstance(each, private.fake_tensor.get()) for each in operands):
+            return op(*args, **kwargs)  # A DTensor is working out the shape of a result.
+        is_collective = "c10d" in op.namespace
+        written = writes.written_names(op, arguments)
+        # The schemas of torch's collectives do not say what they write.
+        written = list(arguments) if op.namespace == "c10d" else written
+        # A tensor made from Python data enters through `lift_fresh`, and is the call's own.
+        if op is torch.ops.aten.lift_fresh.default:
+            self.own.update(map(writes.storage_of, operands))
+        self.sandbox.note_operands(arguments, self.own)
+        targets = tensors_in([arguments.get(name) for name in written])
+        for tensor in targets:
+            self._wrote(tensor, tensor.detach().clone)
+        read_only = [
+            (name, tensor, tensor.detach().clone())
+            for name, value in arguments.items()
+            if op.namespace not in ("aten", "prims", "prim", "fsdp") and not is_collective
+            if name not in written
+            for tensor in tensors_in(value)
+        ]
+        if torch.Tag.nondeterministic_seeded in op.tags and arguments.get("dropout_p") != 0:
+            self.run.is_random = True
+        self._see(operands)
+        result = op(*args, **kwargs)
+        self._see([*operands, *tensors_in(result)])
+        self.run.precisions.update(precision_of(each.dtype) for each in tensors_in(result))
+        made = {writes.storage_of(each) for each in tensors_in(result)} - {None}
+        self.own |= made - {writes.storage_of(each) for each in operands}
+        declared = set(map(writes.storage_of, targets))
+        may_alias = any(each.alias_info is not None for each in schema_of(op).returns)
+        for name, tensor, before in read_only:
+            storage = writes.storage_of(tensor)
+            if fingerprint(tensor) != fingerprint(before) and storage not in declared:
+                self.run.undeclared.append(Undeclared(op, name, "writes"))
+                self._wrote(tensor, before.detach)
+            elif storage in made and not may_alias:
+                self.run.undeclared.append(Undeclared(op, name, "returns an alias of"))
+        return result
+
+    def _wrote(self, tensor: torch.Tensor, before: Callable[[], torch.Tensor]) -> None:
+        if writes.storage_of(tensor) not in self.own:
+            self.sandbox.note_write(tensor, before)
+
+    def _see(self, tensors: list[torch.Tensor]) -> None:
+        if self.fingerprints:
+            self.run.seen.update(map(fingerprint, tensors))

@@ -1,1 +1,0 @@
-"""`profile`: a compiled call and an eager one, measured side by side."""

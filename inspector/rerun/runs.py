@@ -1,0 +1,63 @@
+"""What one run of a call gave."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+
+from inspector.compat.torch import private
+
+
+@dataclass
+class Undeclared:
+    """An operator did something to an argument that its schema does not allow."""
+
+    op: Any
+    argument: str
+    #: `writes`, or `returns an alias of`.
+    deed: str
+
+
+@dataclass
+class Run:
+    #: Each result, and each tensor's state after the call, by its description.
+    values: dict[str, Any] = field(default_factory=dict)
+    #: The descriptions of the results, among `values`.
+    results: list[str] = field(default_factory=list)
+    #: The gradient of each input and parameter, by its description, or what backward raised.
+    gradients: dict[str, Any] = field(default_factory=dict)
+    backward_error: Exception | None = None
+    undeclared: list[Undeclared] = field(default_factory=list)
+    #: The `fingerprint` of each tensor that an eager operation took or gave, if asked for.
+    seen: set[object] = field(default_factory=set)
+    #: Whether the call drew from one of torch's generators.
+    is_random: bool = False
+    #: The floating-point types that eager operations gave.
+    precisions: set[str] = field(default_factory=set)
+    #: The call and its backward pass.
+    seconds: float = 0.0
+    #: The descriptions of the gradients that were None. `gradients` has zeros for them.
+    unreached: set[str] = field(default_factory=set)
+    #: What it printed and logged.
+    printed: str = ""
+    #: With `side_effects`: the state before the call, whether the call changed any of it, and for
+    #: each tensor in `values` the one from outside whose memory it shares.
+    before: dict[str, Any] = field(default_factory=dict)
+    has_mutations: bool = False
+    sharing: dict[str, str] = field(default_factory=dict)
+
+    ABSENT: ClassVar[object] = object()
+
+    def value(self, name: str) -> Any:
+        """One of `values`, or else what was there before the call and is unchanged."""
+        return self.values.get(name, self.before.get(name, Run.ABSENT))
+
+
+def fingerprint(tensor: torch.Tensor) -> object:
+    """Equal for tensors that hold the same bits. None where they cannot be read."""
+    with suppress(RuntimeError, TypeError), private.no_torch_function():
+        dense = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+        dense.view(tensor.shape).copy_(tensor.detach())
+        return tensor.dtype, tuple(tensor.shape), hash(dense.view(torch.uint8).numpy().tobytes())
+    return None
