@@ -12,7 +12,6 @@ from types import FrameType
 from typing import Any
 from unittest.mock import patch
 
-from inspector.analysis.units import duration
 from inspector.compat.torch import private
 from inspector.observe import sources
 
@@ -30,7 +29,8 @@ class Progress:
         self.check()
         each = (perf_counter() - self._began) / self.trials if self.trials else self._guess
         self.trials += 1
-        left = duration(max(round(each * (more + 1)), 1))
+        seconds = max(each * (more + 1), 1)
+        left = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
         self._say(f"Edit {self.trials} of {self.trials + more}, about {left} left: {edit}")
 
     def check(self) -> None:

@@ -197,7 +197,7 @@ class Search:
                 known = Step(Version(self._program, project), (*base.edits, candidate.attempt()))
                 known.inputs_compared = base.inputs_compared
                 known.is_unprobed = base.is_unprobed or candidate.edit.may_change_results
-                self._trials.screen(known)
+                candidate.edit.vet(self._trials.screen(known))
             except Unswappable as error:
                 known = Unproven(f"It cannot be tried on the running program: {error}.")
             except Unproven as unproven:

@@ -108,10 +108,11 @@ class Trials(ExitStack):
             if name in real and (now := replayed.get(name, (0, 0))) != real[name]
         }
 
-    def screen(self, step: Step) -> None:
+    def screen(self, step: Step) -> Journal:
         """Raises `Unproven` if the version changes what a call does."""
         step.quick = _agreeing(self._replay(step.version, is_quick=True))
         step.real = step.quick if self._is_plain else None
+        return step.quick.journal
 
     def measure(self, step: Step) -> None:
         if step.real is None:

@@ -192,11 +192,36 @@ HARMFUL = {
         def bump(x):
             y = x * 2
             print(y)
-            return y.add_(1)
+            same = y
+            return same.add_(1)
         bump(torch.ones(1))
         """,
         "reorderable",
         "it prints 'tensor([3.])",
+    ),
+    "printing that is put off past a write that no call made": (
+        """
+        @torch.compile(backend="eager")
+        def bump(x):
+            y = x * 2
+            print(y)
+            return y.add_(1) if x.dim() > 1 else y + 1
+        bump(torch.ones(1))
+        """,
+        "reorderable",
+        "A later line writes into `y`",
+    ),
+    "a mark on a size that the code branches on": (
+        """
+        @torch.compile(backend="eager")
+        def total(x):
+            y = x.sin()
+            return sum(y.unbind()) if len(x) > 100 else y.sum()
+        for size in (3, 4):
+            total(torch.ones(size))
+        """,
+        "_dynamo.mark_dynamic",
+        "<= 100",
     ),
     "a counter that other code reads": (
         COUNTER + "def metadata(net):\n    return {'steps': net.steps}",
@@ -245,7 +270,11 @@ HARMFUL = {
 
 
 @pytest.mark.parametrize(("source", "edit", "why"), HARMFUL.values(), ids=HARMFUL)
-def test_an_edit_that_may_do_harm_stays_a_suggestion_with_its_reason(notebook, source, edit, why):
+def test_an_edit_that_may_do_harm_stays_a_suggestion_with_its_reason(
+    notebook, monkeypatch, source, edit, why
+):
+    # As for a script, where marks come before `dynamic=True`.
+    monkeypatch.setattr("inspector.fixing.edits.arguments.MarkDynamic.reaches_live_objects", True)
     repair = notebook.fix(source)
     rejected = [each for finding in notebook.recording.findings for each in finding.rejected]
     refused = [each for each in rejected if edit in each.edit and why in each.objection]

@@ -1,15 +1,16 @@
 """Edits of what a compiled callable is given, at each place that calls it."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import field, replace
 from typing import Any, Self
 
 import libcst as cst
-from libcst import matchers as m
 
 from inspector.analysis.remedies import objects, scalars, sizes, tensors
 from inspector.analysis.remedies.base import Change, Remedy, dims_text, listed
 from inspector.fixing.changes import Conversion, Statement, dtype_argument
+from inspector.fixing.edits import purity
 from inspector.fixing.edits.edit import Edit, Problem, Unproven
 from inspector.fixing.edits.numbers import dtypes_for, is_arithmetic
 from inspector.fixing.sites import CallSite
@@ -21,7 +22,7 @@ from inspector.fixing.source import (
     inside,
     statements,
 )
-from inspector.model import CauseKind, Path, Role, Root
+from inspector.model import CauseKind, Journal, Path, Role, Root
 
 _ARGUMENTS = (Root.ARGUMENT, Root.UNNAMED)
 #: What each remedy puts around an argument, which is `_0`. `{0}` is the remedy.
@@ -127,16 +128,9 @@ def _argument_names(paths: list[Path]) -> tuple[str, ...]:
 
 def _may_write(project: Project, function: str, name: str) -> bool:
     """On any of its lines, also those that no call has run."""
-    own = m.Name(name) | m.Subscript(m.Name(name))
-    writes = (
-        m.AugAssign(target=own)
-        | m.AssignTarget(m.Subscript(m.Name(name)))
-        | m.Call(m.Attribute(own, m.Name(m.MatchRegex(r"[a-z]\w*_"))))
-        | m.Arg(own, keyword=m.Name("out"))
-    )
     title = function.rpartition(".")[2]
     return any(
-        m.findall(each, writes)
+        purity.writes_into(each, name)
         for _, source in project.sources(title)
         for each in source.find(cst.FunctionDef)
         if each.name.value == title
@@ -215,6 +209,15 @@ class MarkDynamic(_Mark, carries_out=[sizes.MarkDynamic]):
     @classmethod
     def proposed(cls, problem: Problem) -> Iterator[Self]:
         yield cls.of(sizes.MarkDynamic.function, problem)
+
+    def vet(self, replayed: Journal) -> None:
+        guards = (guard for each in replayed.compilations for guard in each.guards)
+        for guard in (each for each in guards if ".size()[" in each.raw):
+            if re.search(r"[<>%]|!=", re.sub(r"^[012] <= ", "", guard.raw)):
+                raise Unproven(
+                    f"The graph holds only while `{guard.text}`. For other sizes, the mark may "
+                    "raise where torch would have recompiled."
+                )
 
 
 class MaybeMarkDynamic(_Mark, another_way=[sizes.MarkDynamic, sizes.AllowDynamic]):

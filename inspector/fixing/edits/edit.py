@@ -72,6 +72,9 @@ class Edit:
         """Each way to make the edit, the best first. It may raise `Unproven`."""
         raise NotImplementedError
 
+    def vet(self, replayed: Journal) -> None:
+        """Raises `Unproven` if the replay with this edit shows that other inputs may fail."""
+
     @property
     def data(self) -> Advice:
         own: Any = self

@@ -13,6 +13,7 @@ from inspector.analysis.remedies import breaks, scalars, sizes
 from inspector.analysis.remedies.base import Remedy, listed
 from inspector.fixing.changes import Dynamic, Statement
 from inspector.fixing.edits.edit import Edit, Problem, Unproven
+from inspector.fixing.edits.printing import require_no_later_write
 from inspector.fixing.sites import CompileSite
 from inspector.fixing.source import (
     Project,
@@ -23,7 +24,7 @@ from inspector.fixing.source import (
     substituted,
     variables,
 )
-from inspector.model import CauseKind, Role, Use
+from inspector.model import CauseKind, Location, Role, Use
 
 _CONFIG = "torch._dynamo.config"
 
@@ -78,10 +79,19 @@ class SetOption(
 
 
 class DeferPrint(Configure, another_way=[Remedy]):
+    at: tuple[Location, ...] = field(repr=False)
+
     @classmethod
     def proposed(cls, problem: Problem) -> Iterator[Self]:
         if problem.site and problem.site.logger == "print":
-            yield cls((f"{_CONFIG}.reorderable_logging_functions.add(print)",))
+            prints = (each.origin for each in problem.journal.breaks if each.logger == "print")
+            setting = f"{_CONFIG}.reorderable_logging_functions.add(print)"
+            yield cls((setting,), tuple(filter(None, prints)))
+
+    def apply(self, project: Project) -> Iterator[Project]:
+        for at in self.at:
+            require_no_later_write(project, at)
+        return super().apply(project)
 
 
 class IgnoreLogging(Configure, carries_out=[breaks.IgnoreLogging]):

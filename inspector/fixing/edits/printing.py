@@ -8,7 +8,8 @@ from libcst import matchers as m
 
 from inspector.analysis.remedies import breaks
 from inspector.fixing.changes import Statement
-from inspector.fixing.edits.edit import LineEdit
+from inspector.fixing.edits import purity
+from inspector.fixing.edits.edit import LineEdit, Unproven
 from inspector.fixing.source import (
     Project,
     Source,
@@ -19,6 +20,7 @@ from inspector.fixing.source import (
     substituted,
     variables,
 )
+from inspector.model import Location
 
 _DEFER = "torch._dynamo.config.reorderable_logging_functions.add({})"
 _PRINTERS = {"print", "pprint", "debug", "info", "warning", "warn", "error", "log", "write"}
@@ -32,6 +34,20 @@ def printing_call(source: Source, line: int) -> cst.Call | None:
     return next((c for c in calls if isinstance(c, cst.Call) and callee_name(c) in _PRINTERS), None)
 
 
+def require_no_later_write(project: Project, at: Location) -> None:
+    """A print that is put off shows a tensor as it is at the end, on lines that no call ran too."""
+    source = project.source(at.file)
+    call = source and printing_call(source, at.line)
+    function = source and call and source.enclosing(call, cst.FunctionDef)
+    if source and call and function:
+        for name in variables(call):
+            for write in purity.writes_into(function, name.value):
+                if source.places[write].start.line > at.line:
+                    raise Unproven(
+                        f"A later line writes into `{name.value}`, before it is printed."
+                    )
+
+
 class DeferPrinting(LineEdit, carries_out=[breaks.LogOutside], another_way=[breaks.BreakRemedy]):
     """Dynamo can put off any function whose arguments are tensors and constants."""
 
@@ -43,6 +59,7 @@ class DeferPrinting(LineEdit, carries_out=[breaks.LogOutside], another_way=[brea
         function = source and call and source.enclosing(call, cst.FunctionDef)
         if not (source and call and function):
             return
+        require_no_later_write(project, self.at)
         name = source.unused(f"report_{function.name.value.strip('_')}")
         parameters: dict[str, str] = {}
         given = _computed(call, _locals(source, call))

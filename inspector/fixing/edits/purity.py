@@ -1,6 +1,7 @@
 """What an expression's syntax says about running it where it did not run before."""
 
 import libcst as cst
+from libcst import matchers as m
 
 from inspector.fixing.source import callee_name, code, inside
 
@@ -46,6 +47,18 @@ def is_total(node: cst.CSTNode) -> bool:
         if isinstance(each.operator, _DIVISIONS) and not is_safe:
             return False
     return all(callee_name(each) in _TOTAL | _REDUCING for each in inside(node, cst.Call))
+
+
+def writes_into(scope: cst.CSTNode, name: str) -> list[cst.CSTNode]:
+    """The places that write into a variable's tensor, or into a part of it."""
+    own = m.Name(name) | m.Subscript(m.Name(name))
+    writes = (
+        m.AugAssign(target=own)
+        | m.AssignTarget(m.Subscript(m.Name(name)))
+        | m.Call(m.Attribute(own, m.Name(m.MatchRegex(r"[a-z]\w*_"))))
+        | m.Arg(own, keyword=m.Name("out"))
+    )
+    return list(m.findall(scope, writes))
 
 
 def casts(node: cst.CSTNode) -> set[str]:
