@@ -17,6 +17,7 @@ from tqdm import tqdm
 
 from inspector import program
 from inspector.analysis.findings import findings
+from inspector.compat.python import running_frame
 from inspector.errors import InspectorError
 from inspector.model import Journal, Repair
 from inspector.observe import sources
@@ -203,7 +204,7 @@ def _wait_for_threads() -> None:
     for thread in threading.enumerate():
         while not thread.daemon and thread is not threading.current_thread():
             thread.join(0.05)
-            stack = sources.frames(sys._current_frames().get(thread.ident or 0))
+            stack = sources.frames(running_frame(thread))
             if not any(sources.is_editable(each.f_code.co_filename) for each in stack):
                 break
 

@@ -127,7 +127,8 @@ class Trials(ExitStack):
         if is_doubtful and gains.loss(proof, False):
             for replay, step in ((old.real, old), (new.real, new)):
                 again = self._replay(step.version, is_quick=False)
-                replay.cold = min(replay.cold, again.cold, key=lambda cold: sum(cold.values()))
+                if not again.mismatches and again.cold_seconds < replay.cold_seconds:
+                    replay.cold = again.cold
                 again.close()
             proof = gains.weighed(old.real, new.real, call)
         return proof

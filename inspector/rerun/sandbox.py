@@ -58,6 +58,7 @@ class Sandbox:
             raise effects.Refused(self._sharding.obstacle)
         parameters = [each for module in reached for each in module.parameters(recurse=False)]
         self._python = Snapshot(roots | {"hooks": private.hooks_on(parameters)}, _LARGE_ARRAY_BYTES)
+        self._hooks = [(each, private.tensor_hooks(each)) for each in parameters]
         self._modules = ModuleState()
         for name, module in modules.items():
             self._modules.watch(name, module)
@@ -277,6 +278,8 @@ class Sandbox:
         for optimizer, before in self._optimizers.items():
             optimizer.state.clear()
             optimizer.state.update({key: dict(held) for key, held in before.items()})
+        for parameter, hooks in self._hooks:
+            private.keep_tensor_hooks(parameter, hooks)
         for generator, state in self._generators.values():
             generator.set_state(state)
         for leaf, gradient in self._leaves.values():

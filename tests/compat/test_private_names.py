@@ -241,10 +241,10 @@ def fresh():
 
 
 def capture_for_a_proof():
-    with configs.restored(), inspector.record(), Capture().watching():
+    with configs.restored(), inspector.record(), (capture := Capture()).watching():
         torch.compile(lambda x: x + 1, backend="eager")(X.clone().requires_grad_())
     with tempfile.TemporaryDirectory() as folder, caches.with_cold_binaries(folder):
-        pass
+        return capture.refused
 
 
 def record_profile():

@@ -12,7 +12,6 @@ from unittest import mock
 
 import pytest
 import torch
-from inspector.fixing.watcher import Watcher
 from torch._dynamo import config
 
 import inspector
@@ -20,6 +19,7 @@ from inspector.compat.torch import hits, private
 from inspector.dynamo import calls, limits, plans
 from inspector.observe import hub
 from inspector.observe.upstream import Private
+from inspector.rerun.capture import Capture
 from inspector.settings import settings
 
 X = torch.ones(4)
@@ -240,7 +240,7 @@ def test_a_hook_on_another_instance_is_noticed_after_many_repeats():
 
 
 def watching():
-    return Watcher().watching()
+    return Capture().watching()
 
 
 @contextlib.contextmanager

@@ -213,3 +213,15 @@ def test_ranks_train_on_as_if_nothing_had_been_tried(tmp_path):
         for each in ranks:
             each.kill()
     assert [each.returncode for each in ranks] == [0, 0], "".join(errors)
+
+
+def test_a_hook_that_the_call_puts_on_a_weight_is_taken_off():
+    layer = torch.nn.Linear(2, 1)
+
+    def hooked(x):
+        layer.weight.register_hook(lambda gradient: gradient * 2)
+        return layer(x)
+
+    inspector.check(torch.compile(hooked, backend="eager"), torch.ones(2))
+    layer(torch.ones(2)).backward()
+    assert layer.weight.grad.tolist() == [[1, 1]]

@@ -55,6 +55,8 @@ def invent(rng, hint, pool, depth=0):
         return invent(rng, kind, pool, depth + 1)
 
     count = rng.randrange(3) if depth < 6 else 0
+    if hint is typing.Any:
+        return rng.choice([None, 1.5, "x", [1, ["y"]], {"line": 3}])
     if hint is str:
         return rng.choice(WORDS)
     if hint is bool:

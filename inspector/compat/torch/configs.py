@@ -25,6 +25,11 @@ def restored() -> Iterator[None]:
                 setattr(module, name, old)
 
 
+def has_flag(name: str) -> bool:
+    """Whether this version of dynamo has a setting."""
+    return name in _TABLES[0].get()
+
+
 def _read() -> dict[tuple[Any, str], Any]:
     found = {}
     # Some settings warn that they are deprecated whenever they are read.

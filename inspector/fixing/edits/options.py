@@ -7,10 +7,10 @@ from operator import attrgetter
 from typing import Self
 
 import libcst as cst
-import torch
 
 from inspector.analysis.remedies import breaks, scalars, sizes
 from inspector.analysis.remedies.base import Remedy, listed
+from inspector.compat.torch import configs
 from inspector.fixing.changes import Dynamic, Statement
 from inspector.fixing.edits.edit import Edit, Problem, Unproven
 from inspector.fixing.edits.printing import require_no_later_write
@@ -38,7 +38,7 @@ class Configure(Edit):
     @classmethod
     def flags(cls, **values: bool) -> Iterator[Self]:
         """Nothing if this torch lacks one of dynamo's flags."""
-        if all(hasattr(torch._dynamo.config, name) for name in values):
+        if all(map(configs.has_flag, values)):
             yield cls(tuple(f"{_CONFIG}.{name} = {value}" for name, value in values.items()))
 
     @property
