@@ -12,7 +12,7 @@ from inspector.display import Displayable
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from inspector.api import check, peek, profile, recompile, would_recompile
+    from inspector.api import check, peek, profile, would_recompile
     from inspector.errors import InspectorError
     from inspector.explorer import explore
     from inspector.model.calls import Call
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 # By the module that defines them.
 _PUBLIC = {
-    "api": ("check", "peek", "profile", "recompile", "would_recompile"),
+    "api": ("check", "peek", "profile", "would_recompile"),
     "errors": ("InspectorError",),
     "explorer": ("explore",),
     "model.calls": ("Call",),

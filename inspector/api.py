@@ -6,9 +6,7 @@ from typing import Any
 
 from inspector.adapters.base import adapter_for
 from inspector.display import Displayable
-from inspector.errors import InspectorError
 from inspector.model import Cause, Check, Journal
-from inspector.observe.values import describe
 from inspector.recording import Recording, observed
 
 
@@ -43,22 +41,6 @@ def profile(
 
     with adapter_for(fn).trials(args, dict(kwargs or {}), backward, backends) as trials:
         return Recording(measure(trials, partial(observed, profile=True), backward))
-
-
-def recompile(compiled: Any, /, *, dynamic: bool | None) -> None:
-    """Changes the `dynamic` option of a compiled function or module in place.
-
-    Every variable that holds it sees the change, and a module keeps its weights.
-    """
-    from inspector.compat.torch import callables
-
-    if not callables.is_compiled(compiled):
-        raise InspectorError(
-            f"recompile takes what torch.compile made, but got {describe(compiled)}."
-        )
-    if dynamic is not None and not isinstance(dynamic, bool):
-        raise InspectorError(f"dynamic must be True, False or None, not {describe(dynamic)}.")
-    callables.take_options(compiled, callables.compiled_again(compiled, dynamic=dynamic))
 
 
 def viewable(thing: Any) -> object:

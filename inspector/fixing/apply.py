@@ -1,4 +1,4 @@
-"""Gives live functions and classes new code, in place, for `%%inspect --apply`."""
+"""Gives live functions, classes and compiled callables new code or options, for `%%inspect --apply`."""
 
 import ast
 import inspect
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
+from inspector.compat.torch import callables
 from inspector.errors import InspectorError
 from inspector.fixing import live_code
 
@@ -14,17 +15,40 @@ from inspector.fixing import live_code
 def redefine(file: str, namespace: dict[str, Any]) -> set[int]:
     """Puts a cell's definitions into the functions and classes that have their names already.
 
-    Gives the lines of those definitions, which must then not run. It changes all or nothing.
+    `f = torch.compile(f, dynamic=...)` changes that option of an `f` that is compiled already.
+    Gives the lines of those statements, which must then not run. It changes all or nothing.
     """
     text = "".join(linecache.getlines(file))
     codes, lines, swaps = live_code.codes_in(text, file), set(), []
+    wrappers = []
     for node in ast.parse(text).body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name in namespace:
             lines.add(node.lineno)
             swaps += _swaps(node, namespace, codes)
+        elif recompiled := _recompiled(node, namespace):
+            lines.add(node.lineno)
+            wrappers.append(recompiled)
+    for compiled, wrapper in wrappers:
+        callables.take_options(compiled, wrapper)
     for function, code in swaps:
         function.__code__ = code
     return lines
+
+
+def _recompiled(node: ast.stmt, namespace: dict[str, Any]) -> tuple[Any, FunctionType] | None:
+    match node:
+        case ast.Assign([target], ast.Call(callee, [given], options)) if ast.unparse(
+            callee
+        ) == "torch.compile" and ast.unparse(target) == ast.unparse(given):
+            if not callables.is_compiled(compiled := eval(ast.unparse(given), namespace)):
+                return None
+            if [each.arg for each in options] != ["dynamic"]:
+                raise InspectorError(
+                    f"`{ast.unparse(given)}` is compiled, and takes only `dynamic=`"
+                )
+            dynamic = eval(ast.unparse(options[0].value), namespace)
+            return compiled, callables.compiled_again(compiled, dynamic=dynamic)
+    return None
 
 
 def _swaps(

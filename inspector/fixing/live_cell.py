@@ -31,9 +31,7 @@ def live_cell(
     lines = [each for each in dict.fromkeys(statements) if not each.startswith(("def ", "@"))]
     lines += dict.fromkeys(_conversions(edited, _paths(namespace, original), calls))
     lines.append("torch.compiler.reset()  # The old graphs would hide the gain.")
-    modules = ["inspector"] if any(each.startswith("inspector.") for each in lines) else []
-    imports = [f"import {name}" for name in (*modules, "torch") if name not in namespace]
-    parts = ["\n".join(imports), *definitions, "\n".join(lines)]
+    parts = ["" if "torch" in namespace else "import torch", *definitions, "\n".join(lines)]
     parts += (_reminder(file, old, new) for file, (old, new) in texts.items())
     return "%%inspect --apply\n" + "\n\n\n".join(filter(None, parts)) + "\n"
 
@@ -98,7 +96,7 @@ def _conversions(
             named = {callables.wrapper_of(v): path for path, v in reversed(paths.items())}
             for wrapper, path in named.items():
                 if wrapper and id(callables.options_of(wrapper)[0]) in change.backends:
-                    yield f"inspector.recompile({path}, dynamic=True)"
+                    yield f"{path} = torch.compile({path}, dynamic=True)"
         elif isinstance(change, changes.TensorRate):
             for path in (p for p, each in paths.items() if any(each is o for o in optimizers)):
                 yield _to_tensor(f'{path}.param_groups[0]["lr"]', change.dtype)

@@ -54,7 +54,10 @@ class Encoder:
         for hint, hook in hooks.items():
             converter.register_unstructure_hook_func(partial(_equal, hint), hook)
         cause = self.fields(Cause)
-        converter.register_unstructure_hook(Cause, lambda c: cause(c) | {"detail": c.detail})
+        # Without `others`, a reader takes it for an older file, and works them out from `also`.
+        converter.register_unstructure_hook(
+            Cause, lambda c: {"others": []} | cause(c) | {"detail": c.detail}
+        )
 
     def fields(self, kind: Any, without: Iterable[str] = ()) -> Callable[[Any], dict[str, Any]]:
         """What writes a record's own fields, even if other records refer to it by an index."""

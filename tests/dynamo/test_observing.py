@@ -276,7 +276,7 @@ def test_a_block_around_repeated_hits_is_heeded(block, logged):
             for _ in range(3):
                 compiled(X)
     assert [call.function for call in rec.calls[5:]] == logged
-    assert all(len(each.transcript.calls) == 3 for each in watchers)
+    assert all(each.count == 3 for each in watchers)
 
 
 @pytest.mark.parametrize(

@@ -150,6 +150,7 @@ def test_an_edit_of_a_loop_is_shown_in_the_cell_and_not_run(notebook):
     ("cell", "why"),
     [
         ("def clip(x, y):\n    return x", "other parameters"),
+        ("def clip(x):\n    return x\nclip = torch.compile(clip, mode=None)", "only `dynamic=`"),
         ("def clip(x):\n    return x\nclass Net:\n    def new(self): ...", "no `Net.new` yet"),
     ],
 )
@@ -158,11 +159,6 @@ def test_apply_changes_nothing_if_it_cannot_change_all(notebook, cell, why):
     with pytest.raises(UsageError, match=why):
         notebook.run(f"%%inspect --apply\n{cell}")
     assert notebook.names["clip"](torch.zeros(1)).item() == 1
-
-
-def test_recompile_takes_only_what_is_compiled():
-    with pytest.raises(inspector.InspectorError, match="but got sin"):
-        inspector.recompile(torch.sin, dynamic=True)
 
 
 def test_an_edit_in_an_earlier_cell_is_proven_saved_and_not_applied(notebook, tmp_path):
