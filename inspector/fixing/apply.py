@@ -1,4 +1,4 @@
-"""Gives live functions, classes and compiled callables new code or options, for `%%inspect --apply`."""
+"""`%%inspect --apply`: gives live functions, classes and wrappers new code or options."""
 
 import ast
 import inspect
