@@ -17,13 +17,14 @@ if TYPE_CHECKING:
     from inspector.explorer import explore
     from inspector.model.calls import Call
     from inspector.model.causes import Cause
+    from inspector.model.checks import Check
     from inspector.model.comparison import Comparison
     from inspector.model.compilation import Compilation
     from inspector.model.fixes import Proof
     from inspector.model.graph import Node, Stage
     from inspector.model.profiles import Profile, Timing
     from inspector.model.records import Break, Dispatch, Finding, Mutation
-    from inspector.model.results import Check, OpSchema
+    from inspector.model.results import OpSchema
     from inspector.model.source import Location
     from inspector.ops.functional_op import register_functional_op
     from inspector.ops.schemas import schema
@@ -39,13 +40,14 @@ _PUBLIC = {
     "explorer": ("explore",),
     "model.calls": ("Call",),
     "model.causes": ("Cause",),
+    "model.checks": ("Check",),
     "model.comparison": ("Comparison",),
     "model.compilation": ("Compilation",),
     "model.fixes": ("Proof",),
     "model.graph": ("Node", "Stage"),
     "model.profiles": ("Profile", "Timing"),
     "model.records": ("Break", "Dispatch", "Finding", "Mutation"),
-    "model.results": ("Check", "OpSchema"),
+    "model.results": ("OpSchema",),
     "model.source": ("Location",),
     "ops.functional_op": ("register_functional_op",),
     "ops.schemas": ("schema",),

@@ -1,100 +1,87 @@
 """`check` for torch: eager against dynamo, AOTAutograd and inductor in turn."""
 
-import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import replace
-from functools import cache, partial
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
 
-from inspector.checking import bisection
+from inspector.checking.blame import Blame
+from inspector.checking.reference import Reference, require_memory
 from inspector.checking.stages import Checker, NotCompared
-from inspector.compat.torch import private
+from inspector.checking.subject import Build, Subject
 from inspector.compat.torch.private import pytree, schema_of
-from inspector.model import Check, Compilation, Node, NodeKind, Stage
+from inspector.errors import InspectorError
+from inspector.model import Check, Compilation, Node, NodeKind, Verdict
 from inspector.observe import hub
-from inspector.observe.upstream import MissingUpstream
 from inspector.observe.values import error_text
 from inspector.ops import schemas, writes
-from inspector.rerun.departures import Comparer
-from inspector.rerun.isolation import Target, cached_only
-from inspector.rerun.jitter import Jitter
-from inspector.rerun.runs import Run, Undeclared, fingerprint
-from inspector.rerun.sandbox import Sandbox, explored
-from inspector.rerun.tolerance import RERUNS
-from inspector.torch_trace.parsers.toolchain import missing_tool
-from inspector.tracing import backends
-from inspector.tracing.arguments import function_name, require_callable
-from inspector.tracing.jit_records import TRACED, observing
-from inspector.tracing.specialize import Specialized
+from inspector.rerun.accuracy import Compared
+from inspector.rerun.runs import Undeclared
+from inspector.rerun.sandbox import Sandbox
+from inspector.tracing.arguments import require_callable
 
-#: The number of a graph in order of compilation, and the name of one of its nodes.
-_Place = tuple[int, str]
+_CALLS_IN_A_ROW = 3
 
 
-def check(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Check:
-    """Compares results, written tensors and gradients with eager's, stage by stage."""
+def check(
+    fn: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    *,
+    gradients: bool = True,
+    quote: bool = True,
+) -> Check:
+    """Compares all that a caller can observe with eager's, stage by stage.
+
+    Without `quote`, the message holds no value of a tensor.
+    """
     require_callable(fn, "check")
-    # Inductor then draws the same random numbers as eager. Such graphs stay out of the disk cache.
-    with hub.muted(), private.patch_inductor(fallback_random=True, fx_graph_cache=False):
-        return _TorchChecker(fn, args, kwargs).check()
+    with hub.muted(), ExitStack() as builds:
+        return _TorchChecker(Subject(fn), args, kwargs, builds, gradients, quote).check()
 
 
 class _TorchChecker(Checker):
     departs = "first departs from eager at the {stage} stage"
+    reference_name = "eager"
 
-    def __init__(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        subject: Subject,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        builds: ExitStack,
+        gradients: bool,
+        quote: bool,
+    ) -> None:
         super().__init__()
-        self.fn = fn
-        self.jitted = fn if isinstance(fn, Specialized) else None
-        self.is_op = schemas.is_op(fn)
-        if self.jitted is not None:
-            options = self.jitted._options
-            self.target = Target(self.jitted._fn, None, options.backend_name, options.backend)
-        else:
-            self.target = Target.of(fn)
-        self.first = "dynamo" if self.jitted is None else TRACED
-        own = self.target.backend_name
-        self.backends = backends.by_stage(own, self.target.backend or own, self.first)
-        #: The graphs that the latest stage compiled.
-        self.graphs: list[Compilation] = []
-        self.name = function_name(self.target.fn)
+        self.subject, self._quote, self._open = subject, quote, builds
+        self.is_op = schemas.is_op(subject.fn)
         self.args, self.kwargs = args, kwargs
         if self.is_op:
-            op = schemas.overloads(fn)[0]
-            self.name = str(op).removesuffix(".default")
-            self.args, self.kwargs = _named(op, args, kwargs, len(schemas.overloads(fn)) == 1)
-        self.sandbox, self.reference = explored(
-            self.target.fn, self.args, self.kwargs, f"{self.name} cannot be checked"
-        )
-        self._jittered = cache(self._jitter)
-        self.comparer = Comparer(self.reference, self._jittered)
-        # One rank alone cannot make these runs later, when it finds that it needs them.
-        for seed in range(RERUNS) if self.sandbox.groups else ():
-            self._jittered(seed)
-
-    def _jitter(self, seed: int) -> Run:
-        with suppress(Exception):  # An assertion of the user's may not hold any more.
-            return self.sandbox.jittered(self.target.fn, seed)
-        return Run()
-
-    def _departs(self, run: Run, gradients: bool = True) -> str | None:
-        how = self.comparer.first_departure(run, gradients)
-        is_anywhere = self.sandbox.largest_over_ranks(bool(how))
-        return how or ("it differs on another rank" if is_anywhere else None)
+            op, *others = schemas.overloads(subject.fn)
+            subject.name = str(op).removesuffix(".default")
+            self.args, self.kwargs = _named(op, args, kwargs, not others)
+        self.name = subject.name
+        self.single = Reference(subject, self.args, self.kwargs, gradients=gradients, quote=quote)
+        #: The one in use: of a single call, and then of several in a row.
+        self.reference = self.single
+        #: By stage, its build and the graphs of that.
+        self._builds: dict[str, tuple[Build, list[Compilation]]] = {}
+        #: The latest comparison, and that of a single call at the last stage. None if it raised.
+        self._found: Compared | None = None
+        self._last = Compared()
 
     def check(self) -> Check:
-        reference = self.reference
-        if self.is_op and (breaches := reference.undeclared or self._undeclared_on_other_data()):
+        eager = self.single.eager
+        if self.is_op and (breaches := eager.undeclared or self._undeclared_on_other_data()):
             op = breaches[0].op
             node = Node(op.__name__, NodeKind.OP, str(op), schema=str(schema_of(op)), mark="failed")
-            return Check(False, "schema", node, _told(breaches[0]))
+            return Check(Verdict.WRONG, "schema", node, _told(breaches[0]))
         result = super().check()
-        result.notes += dict.fromkeys(map(_told, reference.undeclared))
-        if reference.backward_error:
-            failure = error_text(reference.backward_error, lines=1)
+        result.notes += dict.fromkeys([*self.single.notes, *map(_told, eager.undeclared)])
+        if eager.backward_error:
+            failure = error_text(eager.backward_error, lines=1)
             result.notes.append(f"Gradients were not compared. In eager mode: {failure}")
         return result
 
@@ -109,209 +96,104 @@ class _TorchChecker(Checker):
 
         args, kwargs = pytree.tree_map_only(torch.Tensor, other, (self.args, self.kwargs))
         with suppress(Exception):  # The op may well refuse such data.
-            return Sandbox(self.target.fn, args, kwargs).eager(self.target.fn).undeclared
+            return (
+                Sandbox(self.subject.target.fn, args, kwargs)
+                .eager(self.subject.target.fn)
+                .undeclared
+            )
         return []
 
     def stages(self) -> Iterator[str]:
-        for stage in self.backends:
+        for stage in self.subject.backends:
             yield stage
-            if not self.graphs:
+            if not self._builds[stage][1]:
                 self.notes.append("Its graph runs as traced, so no later stage applies.")
-                return
+                break
+        # With CUDA graphs, each call overwrites the result of the one before, by design.
+        if not (self.is_op or self.subject.options.get("triton.cudagraphs")):
+            with suppress(InspectorError):  # Its arguments are good for one call alone.
+                self.reference = Reference(
+                    self.subject,
+                    self.args,
+                    self.kwargs,
+                    calls=_CALLS_IN_A_ROW,
+                    gradients=False,
+                    quote=self._quote,
+                )
+            yield from list(self._builds) if self.reference is not self.single else ()
 
     def departure(self, stage: str) -> str | None:
-        graphs = self.graphs = []
+        subject, self._found = self.subject, None
+        if stage not in self._builds:
+            new: list[Compilation] = []
+            build = Build(subject, subject.observed(subject.backends[stage], new))
+            self._builds[stage] = self._open.enter_context(build), new
+        build, graphs = self._builds[stage]
         try:
-            run = self._run(self._observed(self.backends[stage], graphs))
+            found = self.reference.compare_build(build)
+        except NotCompared:
+            raise
         except Exception as error:
+            require_memory(error)
             how = f"it raises {error_text(error, lines=4)}"
-            if self.is_op and stage == self.first:
+            if self.is_op and stage == subject.first:
                 raise NotCompared(f"it keeps to its schema, but under dynamo {how}") from error
             return how
         if failures := [each.error for each in graphs if each.error]:
             if len(failures) == len(graphs):
                 return f"it raises {failures[0]}"
             self.notes.append(f"At {stage}, a graph failed and ran eagerly: {failures[0]}")
-        if not graphs and self.jitted is None:
+        if not graphs and subject.jitted is None:
             raise NotCompared("dynamo built no graph for it, so it all ran eagerly")
         self.compared.append(stage)
-        return self._departs(run)
+        self._found = found
+        self._last = found if self.reference is self.single else self._last
+        return found.how
+
+    def blame(self, stage: str, result: Check) -> None:
+        blame = Blame(self.reference, stage, self._builds[stage][1], result)
+        if self._found is None:
+            blame.for_error()
+        else:
+            result.results = self._found.accuracies
+            blame.for_departure(self._found.aspect)
 
     def agreement(self) -> Check:
-        reference = self.reference
-        if skipped := ", ".join(self.comparer.skipped):
-            if all(name in self.comparer.skipped for name in reference.results):
-                self.compared.clear()
+        single, found, last = self.single, self._last, [*self._builds][-1]
+        if skipped := ", ".join(single.comparer.skipped):
+            if all(name in single.comparer.skipped for name in single.eager.results):
                 raise NotCompared(f"the values in {skipped} cannot be read")
             self.notes.append(f"The values in {skipped} cannot be read, and were not compared.")
-        if how := self._stale_entry(reference):
+        if how := self._stale_entry():
             message = (
                 f"A fresh compile of `{self.name}` matches eager, but the entry that it has cached "
                 f"does not: {how}. Something changed that is not guarded, such as a hook that was "
                 "added later."
             )
-            return Check(False, self.first, None, message)
-        *earlier, last = self.compared
-        stages = f"stages {', '.join(earlier)} and {last}" if earlier else f"stage {last}"
-        return Check(True, message=f"`{self.name}` matches eager at the {stages}.")
+            result = Check(Verdict.WRONG, self.subject.first, None, message)
+            Blame(single, self.subject.first, self._builds[last][1], result).for_stale_entry()
+            return result
+        *earlier, final = dict.fromkeys(self.compared)
+        stages = f"stages {', '.join(earlier)} and {final}" if earlier else f"stage {final}"
+        result = self.passed(found, f"matches eager at the {stages}")
+        if found.improvement:
+            Blame(single, last, self._builds[last][1], result).for_improvement()
+        return result
 
-    def _stale_entry(self, reference: Run) -> str | None:
-        if self.target.backend is None:
-            return None
-        fn = self.jitted._cached_only if self.jitted else self.fn
+    def _stale_entry(self) -> str:
+        if self.subject.target.backend is None:
+            return ""
         try:
-            with cached_only():
-                # Backward would compile the entry's backward graph.
-                run = self.sandbox.compiled(fn, gradients=False)
+            how = self.single.compare_cached().how
         except Exception as error:
+            require_memory(error)
             return f"it raises {error_text(error, lines=1).rstrip('.')}"
-        how = self._departs(run, gradients=False)
-        if how and reference.is_random and self.target.backend_name not in ("eager", "aot_eager"):
+        if how and not self.single.draws_as_cached:
             self.notes.append(
                 "The entry that it has cached was not compared: it draws other random numbers."
             )
-            return None
+            return ""
         return how
-
-    @contextmanager
-    def _compiled(self, backend: backends.Backend) -> Iterator[Callable[..., Any]]:
-        if self.jitted is None:
-            with self.target.compiled(backend) as compiled:
-                yield compiled
-        else:
-            yield Specialized(self.jitted._fn, replace(self.jitted._options, backend=backend))
-
-    def _run(self, backend: backends.Backend) -> Run:
-        with self._compiled(backend) as compiled:
-            return self.sandbox.compiled(compiled)
-
-    def _observed(self, backend: backends.Backend, graphs: list[Compilation]) -> backends.Backend:
-        def observed(module: torch.fx.GraphModule, inputs: Any) -> Any:
-            compilation = Compilation(str(len(graphs)), self.name)
-            try:
-                with observing(compilation, module, self.first):
-                    return backend(module, inputs)
-            except Exception as error:
-                # Dynamo starts over by raising, and this graph then never runs.
-                compilation.dropped = "Restart" in type(error).__name__
-                compilation.error = error_text(error, lines=4)
-                raise
-            finally:
-                graphs.extend([] if compilation.dropped else [compilation])
-
-        return observed
-
-    def blame(self, stage: str, result: Check) -> None:
-        graphs = self.graphs
-        place = self._undeclared_op() if stage != self.first else None
-        is_inductors = stage == "inductor" and place is None
-        if place is None and stage in self.compared:
-            with suppress(Exception):  # The stage is known, whether or not the node can be.
-                place = self._first_wrong_node(stage)
-        if place is not None and place[0] < len(graphs):
-            result.graph, result.node = self._mark(graphs[place[0]], stage, place[1])
-        elif graphs:
-            stages = graphs[-1].stages
-            result.graph = stages.get(stage) or stages.get(self.first)
-        if result.node is not None:
-            where = f", from {result.node.location}" if result.node.location else ""
-            result.message += f" The first wrong node is `{result.node.op}`{where}."
-        if is_inductors and not missing_tool(result.message):
-            self._bisect(result)
-        if stage == self.first and self._is_unrepeatable():
-            self.notes.append("Eager itself gives another result each time it is called.")
-
-    def _bisect(self, result: Check) -> None:
-        def is_right() -> bool:
-            with suppress(Exception):
-                run = self._run(self.backends["inductor"])
-                return not self._departs(run)
-            return False
-
-        try:
-            result.culprit = bisection.culprit(is_right)
-        except MissingUpstream as error:
-            self.notes.append(f"Inductor's passes were not bisected: {error}.")
-        if result.culprit:
-            result.message += f" It goes wrong with {result.culprit}, and is right without."
-
-    def _is_unrepeatable(self) -> bool:
-        with suppress(Exception):
-            again = self.sandbox.eager(self.target.fn)
-            return bool(self._departs(again))
-        return True
-
-    def _undeclared_op(self) -> _Place | None:
-        """The first operator that did more in eager mode than its schema declares."""
-        names = {str(each.op) for each in self.reference.undeclared}
-        names |= {name.rpartition(".")[0] for name in names}
-        for number, compilation in enumerate(self.graphs):
-            for node in compilation.stages[self.first].nodes:
-                if node.op in names:
-                    return number, node.name
-        return None
-
-    def _first_wrong_node(self, stage: str) -> _Place | None:
-        """Compiles again with every intermediate value as an output."""
-        plain = self._intermediates(self.backends[self.first])
-        if stage == self.first:
-            seen = self.sandbox.eager(self.target.fn, fingerprints=True).seen
-            return next((place for place, value in plain if fingerprint(value) not in seen), None)
-        compiled = self._intermediates(self.backends[stage])
-
-        @cache
-        def jittered(seed: int) -> list[tuple[_Place, torch.Tensor]]:
-            return self._intermediates(partial(_jittering, seed))
-
-        def reruns(index: int) -> Iterator[Any]:
-            return (v for seed in range(RERUNS) for _, v in jittered(seed)[index : index + 1])
-
-        for seed in range(RERUNS) if self.sandbox.groups else ():
-            jittered(seed)
-        for index, ((place, wanted), (other, got)) in enumerate(zip(plain, compiled, strict=False)):
-            if place != other:
-                break
-            if self.comparer.departure(wanted, got, partial(reruns, index)):
-                return place
-        return None
-
-    def _intermediates(self, backend: backends.Backend) -> list[tuple[_Place, torch.Tensor]]:
-        values: list[tuple[_Place, torch.Tensor]] = []
-        built: list[Any] = []
-
-        def spying(module: torch.fx.GraphModule, inputs: Any) -> Any:
-            number, names = len(built), _expose(module)
-            compiled = backend(module, inputs)
-            built.append(compiled)
-
-            def run(*inputs: Any) -> Any:
-                outputs = compiled(*inputs)
-                count = len(outputs) - len(names)
-                exposed = zip(names, outputs[count:], strict=True)
-                values.extend(((number, name), v) for name, v in exposed if v is not None)
-                return outputs[:count]
-
-            return run
-
-        self._run(spying)
-        return values
-
-    def _mark(self, compilation: Compilation, stage: str, name: str) -> tuple[Stage, Node]:
-        """The last counterpart of a node in `stage`; the node itself if it has none there."""
-        related = compilation.related(self.first, name).get(stage, [])
-        ops = [node for node in related if node.kind == NodeKind.OP]
-        graph = copy.deepcopy(compilation.stages[stage if ops else self.first])
-        node = graph.node(ops[-1].name if ops else name)
-        node.mark, node.note = "failed", "The first value that departs from eager's."
-        return graph, node
-
-
-def _jittering(seed: int, module: torch.fx.GraphModule, _: Any) -> Callable[..., Any]:
-    def run(*inputs: Any) -> Any:
-        with Jitter(seed):
-            return module(*inputs)
-
-    return run
 
 
 def _named(
@@ -333,22 +215,3 @@ def _told(breach: Undeclared) -> str:
         f"`{breach.op}` {breach.deed} its argument `{breach.argument}`, which its schema does not "
         f"declare, so compiled code may lose or reorder writes. {fix}."
     )
-
-
-def _snapshot(value: Any) -> torch.Tensor | None:
-    return value.detach().clone() if isinstance(value, torch.Tensor) else None
-
-
-def _expose(module: torch.fx.GraphModule) -> list[str]:
-    """Adds a copy of each node's value to the outputs, and returns the names of those nodes."""
-    graph = module.graph
-    snapshots = {}
-    for node in list(graph.nodes):
-        if node.op.startswith("call_") and "empty" not in node.name:
-            written = [write.target for write in writes.writes(node)]
-            with graph.inserting_after(node):
-                snapshots[node.name] = graph.call_function(_snapshot, ((*written, node)[0],))
-    output = graph.output_node()
-    output.args = ((*output.args[0], *snapshots.values()),)
-    module.recompile()
-    return list(snapshots)

@@ -9,7 +9,7 @@ from typing import Any
 
 from inspector.compat.torch import callables
 from inspector.errors import InspectorError
-from inspector.fixing import live_code
+from inspector.rerun import live_code
 
 
 def redefine(file: str, namespace: dict[str, Any]) -> set[int]:

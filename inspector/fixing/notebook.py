@@ -14,14 +14,14 @@ import libcst as cst
 import torch
 
 from inspector.compat.torch import callables
-from inspector.fixing import live_code, patch, sites
+from inspector.fixing import patch, sites
 from inspector.fixing.live_cell import live_cell
 from inspector.fixing.search import Search
 from inspector.fixing.source import Project, Source, code
-from inspector.fixing.version import swapped
 from inspector.model import Journal, Repair
 from inspector.observe import cells
 from inspector.recording import observed
+from inspector.rerun import live_code
 from inspector.rerun.capture import Capture
 
 #: The file that `%%time` gives its code, which keeps no source.
@@ -37,7 +37,7 @@ class Fixer:
     @contextmanager
     def opened(self) -> Iterator[None]:
         """Around the run and the search, so that the replays name each function as the run did."""
-        with observed(), swapped(self._with_source()):
+        with observed(), live_code.swapped(self._with_source()):
             yield
 
     def _with_source(self) -> live_code.Swaps:

@@ -11,7 +11,6 @@ from inspector.fixing.candidates import Candidate, Proposer
 from inspector.fixing.changes import Change, Statement
 from inspector.fixing.edits.edit import LineEdit, Unproven
 from inspector.fixing.gains import Counts
-from inspector.fixing.live_code import Unswappable
 from inspector.fixing.progress import Progress
 from inspector.fixing.source import Project
 from inspector.fixing.trials import Step, Trials, Untrusted
@@ -21,6 +20,7 @@ from inspector.model import Attempt, Journal, Repair
 from inspector.observe import hub
 from inspector.observe.values import error_text
 from inspector.rerun.capture import Capture
+from inspector.rerun.live_code import Unswappable
 
 MOST_TRIALS = 30
 #: How many edits in a row may gain nothing, as long as each removes what it aimed at.

@@ -12,14 +12,15 @@ from typing import Any
 import torch
 
 from inspector.compat.torch.private import pytree
-from inspector.fixing import changes, live_code
+from inspector.fixing import changes
 from inspector.fixing.confinement import Confinement, TooMuch
 from inspector.fixing.edits.edit import Line, Unproven
 from inspector.fixing.probes import Probe, other_numbers, probes
-from inspector.fixing.version import Program, Version, swapped
+from inspector.fixing.version import Program, Version
 from inspector.model import Location
 from inspector.observe.cells import cell_number
 from inspector.observe.patches import overlaid
+from inspector.rerun import live_code
 from inspector.rerun.capture import CapturedCall
 from inspector.rerun.isolation import apart
 from inspector.rerun.variant import EagerRun, Variant, is_finite
@@ -195,7 +196,7 @@ class _Witness(Variant):
     @contextmanager
     def in_force(self, call: CapturedCall) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(swapped(self._swaps))
+            stack.enter_context(live_code.swapped(self._swaps))
             for file in {branch[0] for branch in self.branches}:
                 for scope in self._program.scopes_of(file):
                     stack.enter_context(overlaid(scope, {_NOTE: self._note}))

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 
 from inspector.compat.torch import configs
-from inspector.fixing import changes, live_code
+from inspector.fixing import changes
 from inspector.fixing.source import Project
 from inspector.observe.patches import overlaid
+from inspector.rerun import live_code
 from inspector.rerun.capture import CapturedCall
 from inspector.rerun.variant import Variant
 
@@ -95,7 +96,7 @@ class Version(Variant):
             stack.enter_context(overlaid(linecache.cache, self._lines))
             for scope, names in chain(*self._added.values()):
                 stack.enter_context(overlaid(scope, names))
-            stack.enter_context(swapped(self._swaps))
+            stack.enter_context(live_code.swapped(self._swaps))
             if self._settings:
                 stack.enter_context(configs.restored())
             imported: dict[str, Any] = {"torch": torch}
@@ -152,15 +153,6 @@ class Version(Variant):
         endings += ["['lr']` after the call" for _ in self.of_kind(changes.TensorRate)]
         is_number = name.endswith(tuple(endings)) and torch.is_tensor(value) and not value.dim()
         return value.item() if is_number else value
-
-
-@contextmanager
-def swapped(swaps: live_code.Swaps) -> Iterator[None]:
-    with ExitStack() as stack:
-        for function, code in swaps:
-            stack.callback(setattr, function, "__code__", function.__code__)
-            function.__code__ = code
-        yield
 
 
 def device_of(module: torch.nn.Module) -> torch.device:

@@ -2,6 +2,7 @@
 
 from inspector.model.calls import Call, CallLog, Forecast, Outcome
 from inspector.model.causes import Cause, CauseKind, Dimension, Part, Use
+from inspector.model.checks import Accuracy, Check, Deviation, Spread, Verdict, Watched
 from inspector.model.compilation import Compilation, Config, Detail, Span
 from inspector.model.fixes import Advice, Attempt, Proof, Repair
 from inspector.model.graph import Kernel, KernelKind, Node, NodeKind, Stage
@@ -34,6 +35,6 @@ from inspector.model.records import (
     Mutation,
     Rewrite,
 )
-from inspector.model.results import Check, OpSchema, SchemaKind
+from inspector.model.results import OpSchema, SchemaKind
 from inspector.model.source import Location
 from inspector.model.values import Described, Sizes, Value

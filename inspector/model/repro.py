@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
@@ -39,6 +40,7 @@ _HELPER = '''def tensor(size, stride, dtype, device, requires_grad=False):
     else:
         values = torch.randint(2, (count,), device=device).to(dtype)
     return values.as_strided(size, stride).detach().requires_grad_(requires_grad)'''
+RAN = "It compiled and ran."
 _RUN = """def run(function, seed=None):
     # With a seed, the inputs are moved about as rounding does, to see how far the results move.
     torch.manual_seed(0)
@@ -52,16 +54,23 @@ _RUN = """def run(function, seed=None):
     with {context}:
         results = torch.utils._pytree.tree_leaves(function(*inputs))
     tensors = [each for each in results if isinstance(each, torch.Tensor)]
-    if needed := [each.sum().real for each in tensors if each.requires_grad]:
+    if needed := [weighted(each).sum().real for each in tensors if each.requires_grad]:
         sum(needed).backward()
-    tensors = list(filter(torch.is_tensor, inputs))
-    named = {{"result": results, "input": tensors, "gradient": [e.grad for e in tensors]}}
+    given = list(filter(torch.is_tensor, inputs))
+    memory = [each.untyped_storage().data_ptr() for each in given + tensors]
+    named = {{"result": results, "input": given, "gradient": [e.grad for e in given]}}
+    named["the tensor that shares memory with result"] = map(memory.index, memory[len(given) :])
     return {{
         f"{{kind}} {{index}}": torch.as_tensor(value)
         for kind, values in named.items()
         for index, value in enumerate(values)
         if value is not None
     }}
+
+
+def weighted(value):
+    weights = torch.linspace(0.5, 1.5, value.numel(), device=value.device)
+    return value * weights.view(value.shape)
 
 
 def wide(value):
@@ -75,7 +84,7 @@ def noises(name):
 
 
 compiled = run(torch.compile(graph, {options}))
-print("It compiled and ran.")
+print("{ran}")
 eager = run(graph)
 assert compiled.keys() == eager.keys(), compiled.keys() ^ eager.keys()
 for name, wanted in eager.items():
@@ -88,20 +97,31 @@ print("It agrees with eager mode.")"""
 _ANY_SIZE = "8"
 
 
-def script(compilation: "Compilation") -> str:
+@dataclass(frozen=True)
+class Given:
+    """What the maker of a cut-down graph knows, and a compilation has only in its guards."""
+
+    requires_grad: list[bool]
+    #: The context managers around the call, as code.
+    context: str
+    #: The name of a file beside the script that holds the inputs. Empty for random ones.
+    inputs: str
+
+
+def script(compilation: "Compilation", given: Given | None = None) -> str:
     """From the first graph if it calls only torch, and otherwise from the one in ATen's ops."""
     stages, problem = compilation.stages, "it has no graph of torch's"
     for name in (name for name in ("dynamo", "exported", "traced", "aten") if name in stages):
         try:
-            return _Script(compilation, stages[name]).text()
+            return _Script(compilation, stages[name], given).text()
         except (ValueError, SyntaxError) as error:
             problem = str(error)
     raise InspectorError(f"{compilation.id} of `{compilation.function}` has no repro: {problem}.")
 
 
 class _Script:
-    def __init__(self, compilation: "Compilation", stage: Stage) -> None:
-        self.compilation, self.stage = compilation, stage
+    def __init__(self, compilation: "Compilation", stage: Stage, given: Given | None) -> None:
+        self.compilation, self.stage, self.given = compilation, stage, given
         text = stage.text.partition("\nGraph signature:")[0].removeprefix("ExportedProgram:")
         # Torch prints a class under any name, and a few values as no Python.
         text = re.sub(r"class <(\w+)>\(", r"class \1_(", text)
@@ -125,19 +145,26 @@ class _Script:
         sizes = [f"{s} = {int(compilation.hints.get(s, _ANY_SIZE))}" for s in sorted(self.symbols)]
         ops = set(re.findall(r"torch\.ops\.(\w+)\.(\w+)", self.stage.text))
         custom = sorted(f"{home}::{op}" for home, op in ops if home not in _TORCHS_OWN)
-        heading = [f"# The graph {compilation.id!r} of {compilation.function!r}, on random inputs."]
+        file = self.given.inputs if self.given else ""
+        what = "A part" if self.given else f"The graph {compilation.id!r}"
+        source = f"the inputs in {file!r}" if file else "random inputs"
+        heading = [f"# {what} of {compilation.function!r}, on {source}."]
+        loaded = f"torch.load(pathlib.Path(__file__).with_name({file!r}), weights_only=True)"
+        made = loaded if file else f"[\n{inputs}    ]"
         heading += [f"# It needs these operators registered: {', '.join(custom)}."] * bool(custom)
         narrow = [name for short, name in _NARROW.items() if f'"{short}[' in self.stage.text]
         moved_in = repr(narrow[0]) if narrow else "precision"
         parts = [
-            "\n".join([*heading, _IMPORTS]),
+            "\n".join([*heading, *["import pathlib"] * bool(file), _IMPORTS]),
             _HELPER,
             _tolerance(),
             ast.unparse(self.graph),
             "\n".join(sizes),
-            f"def make_inputs():\n    return [\n{inputs}    ]",
+            f"def make_inputs():\n    return {made}",
             "\n".join([*self._settings(), "graph = Graph()"]),
-            _RUN.format(context=self._context(), options=self._options(), moved_in=moved_in),
+            _RUN.format(
+                context=self._context(), options=self._options(), moved_in=moved_in, ran=RAN
+            ),
         ]
         return "\n\n\n".join(filter(None, parts)) + "\n"
 
@@ -146,8 +173,9 @@ class _Script:
         nodes = [n for n in self.stage.nodes if n.kind == NodeKind.INPUT and "." not in n.name]
         guards = self.compilation.guards
         with_grad = {each.name for each in guards if "requires_grad=True" in each.raw}
-        for parameter, node in zip(forward.args.args[1:], nodes, strict=True):
-            yield self._value(parameter.annotation, parameter.arg, node.label in with_grad)
+        needs = self.given.requires_grad if self.given else [n.label in with_grad for n in nodes]
+        for parameter, needs_grad in zip(forward.args.args[1:], needs, strict=True):
+            yield self._value(parameter.annotation, parameter.arg, needs_grad)
 
     def _value(self, annotation: ast.expr | None, name: str, with_grad: bool = False) -> str:
         kind = str(annotation.value) if isinstance(annotation, ast.Constant) else ""
@@ -207,6 +235,8 @@ class _Script:
 
     def _context(self) -> str:
         """The grad mode and the autocast that the graph was compiled under."""
+        if self.given:
+            return self.given.context
         guards = "\n".join(each.raw for each in self.compilation.guards)
         found = re.search(r"global_state\(\) against (\{.*\})", guards)
         state = json.loads(found[1]) if found else {}

@@ -1,33 +1,9 @@
-"""What `check` and `schema` return."""
+"""What `schema` returns."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import StrEnum
 
 from inspector.display import Displayable
-from inspector.model.graph import Node, Stage
-
-
-@dataclass(slots=True, repr=False)
-class Check(Displayable):
-    """Where a compiled result first departs from its reference, if it does."""
-
-    ok: bool
-    stage: str | None = None
-    node: Node | None = None
-    message: str = ""
-    notes: list[str] = field(default_factory=list)
-    #: The stage that departs, with `node` marked.
-    graph: Stage | None = None
-    #: The stages whose results were compared with the reference. With none, `ok` is false.
-    compared: list[str] = field(default_factory=list)
-    #: The pass or the lowering of inductor at fault, if bisecting found one.
-    culprit: str = ""
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def __repr__(self) -> str:
-        return "\n".join([self.message, *(f"Note: {note}" for note in self.notes)])
 
 
 class SchemaKind(StrEnum):

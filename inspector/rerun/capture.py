@@ -28,6 +28,7 @@ from inspector.observe.values import error_text
 from inspector.ops import writes
 from inspector.rerun.copies import Copier
 from inspector.rerun.past import PastState
+from inspector.rerun.sandbox import AUTOCAST_DEVICES
 
 #: The cap on what all captured calls hold together. Hits are kept up to half of it.
 MOST_BYTES = 1024 * MIB
@@ -51,7 +52,7 @@ class Settings:
 
     @classmethod
     def now(cls) -> "Settings":
-        devices = filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu"))
+        devices = filter(torch.is_autocast_enabled, AUTOCAST_DEVICES)
         autocast = tuple((each, torch.get_autocast_dtype(each)) for each in devices)
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         return cls(*modes, autocast, torch.get_default_dtype())

@@ -29,13 +29,18 @@ def compare(
     """None if two arrays of one shape agree. The arguments are those of `tolerance.mismatches`."""
     with np.errstate(all="ignore"):
         wanted, got = (
-            _wide(each) if precision else np.asarray(each) for each in (expected, actual)
+            widened(each) if precision else np.asarray(each) for each in (expected, actual)
         )
-        wrong = np.asarray(mismatches(wanted, got, precision, noises))  # type: ignore[no-untyped-call]
-        if not wrong.any():
-            return None
-        index = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
-        error = float(np.abs(_wide(got[wrong]) - _wide(wanted[wrong])).max())
+        return mismatch(np.asarray(mismatches(wanted, got, precision, noises)), wanted, got)  # type: ignore[no-untyped-call]
+
+
+def mismatch(wrong: Any, wanted: Any, got: Any) -> Mismatch | None:
+    """Sums up the elements that are marked in `wrong`, if any are."""
+    if not wrong.any():
+        return None
+    index = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
+    with np.errstate(all="ignore"):
+        error = float(np.abs(widened(got[wrong]) - widened(wanted[wrong])).max())
     values = wanted[index].item(), got[index].item()
     return Mismatch(int(wrong.sum()), wrong.size, index, *values, error)
 
@@ -49,7 +54,7 @@ def noise_in(reruns: Iterable[Any], expected: Any, largest: float, precision: st
     limit = PRECISIONS[precision][0] * max(largest, largest_in(expected))
     for rerun in reruns:
         if rerun is not None and np.shape(rerun) == np.shape(expected):
-            yield np.minimum(MARGIN * np.abs(_wide(rerun) - _wide(expected)), limit)
+            yield np.minimum(MARGIN * np.abs(widened(rerun) - widened(expected)), limit)
 
 
 def largest_in(array: Any) -> float:
@@ -61,5 +66,5 @@ def coarsest(precisions: Iterable[str]) -> str:
     return max(filter(None, precisions), key=PRECISIONS.__getitem__, default="")
 
 
-def _wide(array: Any) -> Any:
+def widened(array: Any) -> Any:
     return np.asarray(array, np.result_type(array, np.float64))

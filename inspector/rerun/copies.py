@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from inspector.compat.torch import private
 from inspector.compat.torch.private import pytree
@@ -27,6 +28,7 @@ class Copier:
         self.refused: list[str] = []
         self._memo: dict[int, Any] = {}
         self._storages: dict[int | None, Any] = {}
+        self._bases: dict[int, torch.Tensor] = {}
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -61,6 +63,8 @@ class Copier:
             made.requires_grad_()
             with torch.enable_grad():
                 made = made if tensor.is_leaf else made.clone()
+        if (tangent := forward_ad.unpack_dual(tensor).tangent) is not None:
+            made = forward_ad.make_dual(made, self(tangent))
         for name, value in vars(tensor).items():  # Such as the marks of `mark_dynamic`.
             vars(made).setdefault(name, value)
         return made
@@ -80,8 +84,11 @@ class Copier:
         if base is None or base.requires_grad or tensor.requires_grad or base.dtype != tensor.dtype:
             return self._placed(tensor, self._storages[storage], offset)
         # Under dynamic sizes, dynamo guards on what a tensor is a view of.
-        whole = self._placed(base, self._storages[storage], base.storage_offset())
-        return whole.as_strided(tensor.shape, tensor.stride(), offset)
+        if id(base) not in self._bases:
+            self._bases[id(base)] = self._placed(
+                base, self._storages[storage], base.storage_offset()
+            )
+        return self._bases[id(base)].as_strided(tensor.shape, tensor.stride(), offset)
 
     @staticmethod
     def _placed(like: torch.Tensor, storage: Any, offset: Any) -> torch.Tensor:

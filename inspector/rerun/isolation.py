@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from types import FunctionType, MethodType
 from typing import Any
@@ -86,15 +86,14 @@ class Target:
         name = callables.backend_name(backend) if backend else "inductor"
         return cls(fn, getattr(backend, "dynamic", None), name, backend, fullgraph)
 
-    @contextmanager
-    def compiled(self, backend: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-        """The callable under another backend."""
+    def compile(self, backend: Callable[..., Any]) -> Callable[..., Any]:
+        """The callable under another backend, to call in `uncompiled` and in caches of its own."""
         fn = self.fn
         entry = fn if isinstance(fn, FunctionType | MethodType) else _calling(fn)
-        with apart(with_sizes_seen=True), _uncompiled(fn):
-            yield torch.compile(
-                entry, backend=backend, dynamic=self.dynamic, fullgraph=self.fullgraph
-            )
+        return torch.compile(entry, backend=backend, dynamic=self.dynamic, fullgraph=self.fullgraph)
+
+    def uncompiled(self) -> AbstractContextManager[None]:
+        return _uncompiled(self.fn)
 
 
 def _calling(fn: Any) -> Callable[..., Any]:

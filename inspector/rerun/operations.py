@@ -1,6 +1,6 @@
 """Watches the operations of an eager run, to learn what a rerun has to undo."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -17,6 +17,14 @@ class Undoer(Protocol):
     def note_operands(self, operands: Any, own: set[int | None]) -> None: ...
 
     def note_write(self, tensor: torch.Tensor, before: Callable[[], torch.Tensor]) -> None: ...
+
+
+def draws(op: Any, arguments: Mapping[str, Any]) -> bool:
+    """Attention is tagged as random, but is so only with dropout."""
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    rates = [each for each in schema_of(op).arguments if each.name == "dropout_p"]
+    return all(arguments.get(each.name, each.default_value) != 0 for each in rates)
 
 
 class Watcher(TorchDispatchMode):  # type: ignore[misc]
@@ -57,8 +65,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
             if name not in written
             for tensor in tensors_in(value)
         ]
-        if torch.Tag.nondeterministic_seeded in op.tags and arguments.get("dropout_p") != 0:
-            self.run.is_random = True
+        self.run.is_random |= draws(op, arguments)
         self._see(operands)
         result = op(*args, **kwargs)
         self._see([*operands, *tensors_in(result)])

@@ -1,5 +1,6 @@
 """What one run of a call gave."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -41,10 +42,12 @@ class Run:
     unreached: set[str] = field(default_factory=set)
     #: What it printed and logged.
     printed: str = ""
-    #: With `side_effects`: the state before the call, whether the call changed any of it, and for
-    #: each tensor in `values` the one from outside whose memory it shares.
+    #: The operations that a run in float64 had to leave in their own precision.
+    narrow: list[str] = field(default_factory=list)
+    #: With `side_effects`: the state before the call, and whether the call changed any of it.
     before: dict[str, Any] = field(default_factory=dict)
     has_mutations: bool = False
+    #: For each result, what it shares memory with: a tensor from outside, or an earlier result.
     sharing: dict[str, str] = field(default_factory=dict)
 
     ABSENT: ClassVar[object] = object()
@@ -52,6 +55,12 @@ class Run:
     def value(self, name: str) -> Any:
         """One of `values`, or else what was there before the call and is unchanged."""
         return self.values.get(name, self.before.get(name, Run.ABSENT))
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Torch has a class for this only on accelerators, and a compiler may wrap it."""
+    told = re.search(r"out of memory|OutOfMemory|MemoryError|can't allocate memory", str(error))
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(told)
 
 
 def fingerprint(tensor: torch.Tensor) -> object:

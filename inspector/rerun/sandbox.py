@@ -7,6 +7,7 @@ from time import perf_counter
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from inspector.compat.torch import distributed, private
@@ -19,6 +20,7 @@ from inspector.ops import writes
 from inspector.ops.writes import tensors_in
 from inspector.rerun import effects, random_state, side_effects
 from inspector.rerun.copies import Copier
+from inspector.rerun.float64 import Float64
 from inspector.rerun.jitter import Jitter
 from inspector.rerun.operations import Watcher
 from inspector.rerun.runs import Run
@@ -28,6 +30,7 @@ from inspector.tracing.keys import module_tensors
 
 #: A larger array may be a whole data set, and is copied only if the call writes into it.
 _LARGE_ARRAY_BYTES = 64 * MIB
+AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
 class Sandbox:
@@ -41,11 +44,14 @@ class Sandbox:
         *,
         tensors_only: bool = False,
         side_effects: bool = False,
+        calls: int = 1,
     ) -> None:
         """With `tensors_only`, other arguments are not copied, but put back after each run.
 
         With `side_effects`, a run's values include all Python state that it changes.
+        A run makes so many `calls` in a row.
         """
+        self._calls = calls
         self._fn, self._with_side_effects = fn, side_effects
         self._printed: list[str] = []
         self._signature, self._tensors_only = Signature(fn), tensors_only
@@ -65,6 +71,8 @@ class Sandbox:
         self._names: dict[int, str] = {}
         #: Tensors that outlive the call and are written in it, with their values before it.
         self._outside: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        #: Autograd counts their writes, and a backward pass that is still to come checks the count.
+        self._versions: list[tuple[torch.Tensor, int]] = []
         #: Leaves of autograd outside the arguments, with their `.grad` before the call.
         self._leaves = {id(each): (each, each.grad) for each in self._sharding.parameters}
         self._generators: dict[int, tuple[torch.Generator, torch.Tensor]] = {}
@@ -117,6 +125,14 @@ class Sandbox:
         """An eager run whose sums are disturbed about as another order of rounding would."""
         with torch.compiler.set_stance("force_eager"):
             return self._run(fn, Run(), lambda _: Jitter(seed), backward=Jitter(~seed))
+
+    def in_float64(self, fn: Callable[..., Any], *, gradients: bool = True) -> Run:
+        """An eager run that gives each value as float64 would."""
+        mode = Float64()
+        with torch.compiler.set_stance("force_eager"):
+            run = self._run(fn, Run(), lambda _: mode, gradients, mode, mode.of)
+        run.narrow = list(mode.narrow)
+        return run
 
     @contextmanager
     def trial(self, *, is_repeat: bool = False) -> Iterator[tuple[Any, Any, list[torch.Tensor]]]:
@@ -175,6 +191,7 @@ class Sandbox:
         watching: Callable[..., Any],
         gradients: bool = True,
         backward: Any = None,
+        read: Callable[[Any], Any] = lambda value: value,
     ) -> Run:
         copier = Copier(tensors_only=self._tensors_only)
         args, kwargs = self._arguments.rebuild(copier)
@@ -183,19 +200,19 @@ class Sandbox:
         with self._undone():
             own = (inner for each in copier.made for inner in distributed.inner_tensors(each))
             roots = {"self": self._fn, **given}
-            before = side_effects.state_of(roots) if self._with_side_effects else {}
+            before = side_effects.state_of(roots)
             self._names |= {
-                id(t): path for path, t in reversed(before.items()) if torch.is_tensor(t)
+                id(t): path
+                for path, t in reversed(before.items())
+                if self._with_side_effects and torch.is_tensor(t)
             }
             began = perf_counter()
             with watching(set(map(writes.storage_of, own))):
-                result = fn(*args, **kwargs)
+                returned = [fn(*args, **kwargs) for _ in range(self._calls)]
             run.seconds, run.printed = perf_counter() - began, "".join(self._printed)
-            results = Arguments(Signature(None), (), {"result": result})
+            results = _results(returned)
             after = Arguments(self._signature, args, kwargs).leaves
-            for name, value in results.leaves.items():
-                run.values[f"`{name}`"] = value
-            run.results = list(run.values)
+            run.values, run.results = results | _tangents(results), list(results)
             for name, value in after.items():
                 if isinstance(value, torch.Tensor):
                     run.values[f"`{name}` after the call"] = value
@@ -206,18 +223,21 @@ class Sandbox:
                 changes = side_effects.changes(before, side_effects.state_of(roots))
                 run.before = {side_effects.after(path): value for path, value in before.items()}
                 run.has_mutations = bool(changes or self._outside)
-                results_too = {name: run.values[name] for name in run.results} | changes
-                run.sharing = side_effects.sharing(results_too, before)
+                run.sharing = side_effects.sharing(results | changes, before)
                 run.values |= changes
             else:
+                # FSDP keeps moving its parameters between buffers of its own.
+                run.sharing = side_effects.sharing(results, given if self.groups else before)
                 for name, tensor in self._modules.rebound().items():
                     if not (self._sharding.parameters and isinstance(tensor, torch.nn.Parameter)):
                         run.values[f"`{name}` after the call"] = tensor
-            run.values = {name: _frozen(value) for name, value in run.values.items()}
+            run.values = {name: _frozen(read(value)) for name, value in run.values.items()}
             if gradients:
                 began = perf_counter()
-                with backward or nullcontext():
-                    self._differentiate(run, tensors_in([*results.leaves.values()]), given)
+                # A caller's autocast is for the forward pass alone.
+                with backward or nullcontext(), _without_autocast():
+                    self._differentiate(run, tensors_in([*results.values()]), given)
+                run.gradients = {name: read(each) for name, each in run.gradients.items()}
                 run.seconds += perf_counter() - began
         return run
 
@@ -258,11 +278,14 @@ class Sandbox:
         # FSDP writes gathered parameters into buffers of its own, and frees those again.
         if is_new and not (self._sharding.parameters and distributed.is_in_fsdp()):
             self._outside[id(tensor)] = tensor, before()
+            if not tensor.is_inference():
+                self._versions.append((tensor, private.version_of(tensor)))
 
     @contextmanager
     def _undone(self, is_repeat: bool = False) -> Iterator[None]:
         # Guards check which function `open` is, so it is replaced only where it has to be.
         self._printed.clear()
+        torch.clear_autocast_cache()
         may_write = self.files or not self._explored
         with (
             self._sharding.restored(partial(self._put_back, is_repeat)),
@@ -273,6 +296,8 @@ class Sandbox:
             yield
 
     def _put_back(self, is_repeat: bool) -> None:
+        # Inside a caller's autocast, a weight's cast would be kept for the next run.
+        torch.clear_autocast_cache()
         self._python.restore(only_as_before=is_repeat)
         self._modules.restore()
         for optimizer, before in self._optimizers.items():
@@ -291,16 +316,45 @@ class Sandbox:
                     tensor.data.copy_(value)
                 else:
                     tensor.data = value.clone()
+        for tensor, version in reversed(self._versions):
+            private.set_versions((tensor,), (version,))
+
+
+def _results(returned: list[Any]) -> dict[str, Any]:
+    """Each value that the calls gave, by its description."""
+    return {
+        f"`{name}`" + f" of call {number}" * (len(returned) > 1): value
+        for number, result in enumerate(returned, 1)
+        for name, value in Arguments(Signature(None), (), {"result": result}).leaves.items()
+    }
+
+
+def _tangents(results: Mapping[str, Any]) -> dict[str, Any]:
+    duals = {n: forward_ad.unpack_dual(v) for n, v in results.items() if torch.is_tensor(v)}
+    return {f"the tangent of {n}": d.tangent for n, d in duals.items() if d.tangent is not None}
+
+
+@contextmanager
+def _without_autocast() -> Iterator[None]:
+    with ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, AUTOCAST_DEVICES):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield
 
 
 def explored(
-    fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], refusal: str
+    fn: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    refusal: str,
+    calls: int = 1,
+    gradients: bool = True,
 ) -> tuple[Sandbox, Run]:
     """A sandbox and its first run. `refusal` begins the error if that cannot be made."""
     try:
         with hub.muted():
-            sandbox = Sandbox(fn, args, kwargs)
-            return sandbox, sandbox.eager(fn)
+            sandbox = Sandbox(fn, args, kwargs, calls=calls)
+            return sandbox, sandbox.eager(fn, gradients=gradients)
     except InspectorError as error:
         raise InspectorError(f"{refusal}: {str(error).rstrip('.')}.") from error
     except Exception as error:

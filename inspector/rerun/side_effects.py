@@ -1,10 +1,12 @@
 """What a caller can observe of a call, besides its results and the values in its tensors."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from inspector.compat.torch import private
 from inspector.ops import writes
 from inspector.rerun import reachable
 
@@ -44,14 +46,26 @@ def _is_same(old: Any, new: Any) -> bool:
 
 
 def sharing(values: Mapping[str, Any], outside: Mapping[str, Any]) -> dict[str, str]:
-    """For each tensor among `values`, the first tensor from `outside` whose memory it shares."""
-    owners: dict[int | None, str] = {}
-    for name, each in outside.items():
-        if issubclass(type(each), torch.Tensor) and each.numel():
-            owners.setdefault(writes.storage_of(each), name)
-    owners.pop(None, None)
-    return {
-        name: owners.get(writes.storage_of(each), "")
-        for name, each in values.items()
-        if issubclass(type(each), torch.Tensor)
-    }
+    """For each tensor among `values`, the first from `outside`, or before it, that it overlaps."""
+    owners: dict[int | None, list[tuple[str, range]]] = defaultdict(list)
+    found = {}
+    for name, each in [*((f"`{path}`", each) for path, each in outside.items()), *values.items()]:
+        if not issubclass(type(each), torch.Tensor) or not (storage := writes.storage_of(each)):
+            continue
+        span, others = _bytes_of(each), owners[storage]
+        if name in values:
+            overlaps = (
+                n for n, at in others if max(at.start, span.start) < min(at.stop, span.stop)
+            )
+            found[name] = next(overlaps, "")
+        others.append((name, span))
+    return found
+
+
+def _bytes_of(tensor: Any) -> range:
+    with private.no_torch_function():
+        if tensor.is_nested or not tensor.numel():
+            return range(0)
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        first, size = tensor.storage_offset(), tensor.element_size()
+        return range(first * size, (first + 1 + sum((n - 1) * step for n, step in steps)) * size)

@@ -117,15 +117,10 @@ class EagerRun:
             if (value := theirs.value(name)) is not Run.ABSENT
         }
         comparer = Comparer(replace(ours, values=expected), self._jittered)
-        if how := comparer.first_departure(replace(theirs, values=actual), gradients):
+        if how := comparer.compare(replace(theirs, values=actual), gradients).how:
             return how
         if printed and ours.printed != theirs.printed:
             return f"it prints {describe(theirs.printed)}, not {describe(ours.printed)}"
-        for name, owner in ours.sharing.items():
-            if (now := theirs.sharing.get(name, owner)) != owner:
-                return (
-                    f"{name} {'no longer' if owner else 'now'} shares memory with `{owner or now}`"
-                )
         if gradients and not ours.backward_error:
             for name in sorted(ours.unreached ^ theirs.unreached):
                 return f"{name} is {'no longer' if name in ours.unreached else 'now'} None"

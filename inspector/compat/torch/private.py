@@ -51,6 +51,7 @@ accumulated_limit = Private("torch._dynamo.config", "accumulated_recompile_limit
 allow_rnn = Private("torch._dynamo.config", "allow_rnn")
 patch_dynamo = Private("torch._dynamo.config", "patch")
 patch_inductor = Private("torch._inductor.config", "patch")
+patch_aot = Private("torch._functorch.config", "patch")
 #: Which sizes dynamo has seen vary. It is keyed by file and line, so a copy of code shares it.
 size_history = Private("torch._dynamo.pgo", "_CODE_STATE")
 #: `torch.compile` calls this, with its backend as a keyword.
@@ -85,6 +86,7 @@ no_autocast = Private("torch._C", "_DisableAutocast")
 
 # Autograd.
 set_grad_enabled = Private("torch._C", "_set_grad_enabled")
+set_versions = Private("torch._C._autograd", "_unsafe_set_version_counter")
 below_autograd = Private("torch._C", "_AutoDispatchBelowAutograd")
 next_sequence_number = Private("torch.autograd", "_get_sequence_nr")
 _backward_node = Private("torch._C", "_current_autograd_node")

@@ -4,6 +4,7 @@ import ast
 import gc
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -69,3 +70,12 @@ def swaps(functions: list[FunctionType], old: Any, new: Any, file: str) -> Swaps
 def require_same_closure(function: FunctionType, code: CodeType) -> None:
     if code.co_freevars != function.__code__.co_freevars:
         raise Unswappable(f"`{code.co_qualname}` would close over other variables")
+
+
+@contextmanager
+def swapped(swaps: Swaps) -> Iterator[None]:
+    with ExitStack() as stack:
+        for function, code in swaps:
+            stack.callback(setattr, function, "__code__", function.__code__)
+            function.__code__ = code
+        yield

@@ -1,0 +1,64 @@
+"""`check` on sound networks, where every `wrong` is a false alarm, and the cost of watching."""
+
+import sys
+import warnings
+from collections import Counter
+from contextlib import nullcontext
+from importlib.util import find_spec
+from statistics import median
+from time import perf_counter
+
+import torch
+from torch import nn
+
+import inspector
+from benchmarks.architectures import ARCHITECTURES
+
+STEPS, ROUNDS = 2000, 3
+
+
+def false_alarms(names: list[str]) -> None:
+    verdicts: Counter[str] = Counter()
+    for name in names:
+        for precision in ("float32", "bfloat16"):
+            torch.manual_seed(0)
+            model, given = ARCHITECTURES[name]()
+            args, kwargs = ((), given) if isinstance(given, dict) else ((given,), {})
+            began = perf_counter()
+            with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
+                result = inspector.check(model, *args, kwargs=kwargs)
+            verdicts[result.verdict] += 1
+            told = "" if result.ok and not result.node else result.message
+            seconds = perf_counter() - began
+            print(f"{name:12}{precision:10}{result.verdict:14}{seconds:4.0f} s {told}", flush=True)
+    print(", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()))
+
+
+def cost_of_watching() -> None:
+    layer = nn.TransformerEncoderLayer(64, 4, 256, dropout=0.0, batch_first=True)
+    model, x = torch.compile(layer), torch.randn(16, 64, 64)
+    optimizer = torch.optim.AdamW(layer.parameters())
+
+    def train(steps: int, check: bool | None) -> float:
+        began = perf_counter()
+        with nullcontext() if check is None else inspector.record(check=check):
+            for _ in range(steps):
+                model(x).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return perf_counter() - began
+
+    train(10, True)
+    ratios = [train(STEPS, True) / (plain := train(STEPS, None)) for _ in range(ROUNDS)]
+    print(f"{STEPS} steps take {plain:.0f} s, and {median(ratios):.3f}× that when watched")
+    print("each round:", ", ".join(f"{each:.3f}" for each in ratios))
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    if find_spec("transformers"):
+        false_alarms(sys.argv[1:] or list(ARCHITECTURES))
+    else:
+        print("false alarms skipped: they need transformers")
+    if not sys.argv[1:]:
+        cost_of_watching()

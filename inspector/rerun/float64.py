@@ -1,0 +1,103 @@
+"""Runs eager code, and works out each of its values in float64 beside it.
+
+The program itself keeps its own values, so it takes the same branches and draws the same numbers.
+"""
+
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from inspector.compat.torch.distributed import is_wrapper_subclass
+from inspector.compat.torch.private import TorchDispatchMode, pytree, schema_of
+from inspector.ops import writes
+from inspector.rerun.operations import draws
+from inspector.rerun.runs import is_out_of_memory
+
+# A cast to float8 is meant to round, so it is left to do that.
+_WIDE = dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64)
+_WIDE |= dict.fromkeys((torch.complex32, torch.complex64), torch.complex128)
+
+
+class Float64(TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: The operations that have no float64 form. Their results stand as eager gave them.
+        self.narrow: dict[str, None] = {}
+        #: By storage, so that views see each other's writes: its dtype, and its wide values.
+        self._twins = WeakIdKeyDictionary()
+
+    def of(self, value: Any) -> Any:
+        """The float64 counterpart of a tensor or a dtype. Anything else stays as it is."""
+        if isinstance(value, torch.dtype):
+            return _WIDE.get(value, value)
+        if not is_plain(value):
+            return value
+        twin = self._twin(value)
+        if twin is None:
+            return value.detach().to(self.of(value.dtype))
+        return twin.as_strided(value.shape, value.stride(), value.storage_offset())
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if schema_of(op) is None:
+            self.narrow[op.name()] = None
+            return op(*args, **kwargs)
+        if any(map(is_wrapper_subclass, types)):
+            return NotImplemented  # The subclass then runs its operations on plain tensors.
+        if op.is_view or torch.Tag.inplace_view in op.tags:
+            return op(*args, **kwargs)
+        arguments = writes.bind(op, args, kwargs)
+        operands = writes.tensors_in(arguments)
+        names = list(arguments) if op.namespace == "c10d" else writes.written_names(op, arguments)
+        written = list(filter(is_plain, writes.tensors_in([arguments.get(n) for n in names])))
+        for each in written:
+            self._add_twin(each)
+        wide = None if draws(op, arguments) else self._widely(op, args, kwargs, operands)
+        result = op(*args, **kwargs)
+        given = set(map(writes.storage_of, operands))
+        for each in written if wide is None else ():
+            self._store(each, each)
+        for narrow, twin in zip(writes.tensors_in(result), wide or (), strict=False):
+            if writes.storage_of(narrow) not in given and is_plain(narrow):
+                self._store(narrow, twin)
+        return result
+
+    def _widely(self, op: Any, args: Any, kwargs: Any, operands: list[Any]) -> list[Any] | None:
+        # Another library's operator may do more than compute, and must not run twice.
+        if op.namespace in ("aten", "prims") and all(map(is_plain, operands)):
+            try:
+                args, kwargs = pytree.tree_map(self.of, (args, kwargs))
+                return writes.tensors_in(op(*args, **kwargs))
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+        if any(each.dtype in _WIDE for each in operands):
+            self.narrow[str(op.overloadpacket)] = None
+        return None
+
+    def _twin(self, tensor: Any) -> Any:
+        storage = tensor.untyped_storage()
+        dtype, twin = self._twins.get(storage, (None, None))
+        fits = dtype == tensor.dtype and len(twin) == storage.nbytes() // tensor.element_size()
+        return twin if fits else None
+
+    def _add_twin(self, tensor: Any) -> None:
+        if self._twin(tensor) is None:
+            whole = tensor.new_empty(0).set_(storage := tensor.untyped_storage())
+            self._twins[storage] = tensor.dtype, whole.to(self.of(tensor.dtype), copy=True)
+
+    def _store(self, tensor: Any, values: Any) -> None:
+        self._add_twin(tensor)
+        if values.shape == tensor.shape:  # A size may depend on the data.
+            once = tuple(slice(None) if step else slice(1) for step in tensor.stride())
+            self.of(tensor)[once].copy_(values[once])
+
+
+def is_plain(value: Any) -> bool:
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
+        return False
+    is_lazy = value.is_conj() or value.is_neg()
+    return not (value.is_meta or value.is_nested or value.is_quantized or is_lazy)
