@@ -29,7 +29,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         from inspector.runner.command import Command
 
         command = Command(
-            program[0], is_module=options.module, output=options.output, profile=options.profile
+            program[0],
+            is_module=options.module,
+            output=options.output,
+            profile=options.profile,
+            check=options.check,
         )
     except InspectorError as error:
         print(f"inspector: {error}", file=sys.stderr)
@@ -65,7 +69,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     summary = "run a script or a module unchanged, and save what it compiled"
     run = commands.add_parser(
         "run",
-        usage="inspector run [-o FILE] [--profile] (SCRIPT | -m MODULE) [ARGS ...]",
+        usage="inspector run [-o FILE] [--profile] [--check] (SCRIPT | -m MODULE) [ARGS ...]",
         help=summary,
         description=summary,
         allow_abbrev=False,
@@ -77,6 +81,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         help="a file or a folder (default: SCRIPT.inspector); each rank adds .rankN to the name",
     )
     run.add_argument("--profile", action="store_true", help="also time the kernels")
+    run.add_argument("--check", action="store_true", help="also compare some calls with eager")
     run.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m")
     summary = "run a script once, and write a patch of the edits that are proven to save time"
     fix = commands.add_parser(

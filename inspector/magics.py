@@ -66,6 +66,7 @@ class InspectorMagics(Magics):
     @argument("--fix", action="store_true", help="Find and prove fixes, on the cell's calls.")  # type: ignore[untyped-decorator]
     @argument("--apply", action="store_true", help="Give live objects the cell's definitions.")  # type: ignore[untyped-decorator]
     @argument("--profile", action="store_true", help="Time the kernels.")  # type: ignore[untyped-decorator]
+    @argument("--check", action="store_true", help="Compare some of the calls with eager.")  # type: ignore[untyped-decorator]
     @line_cell_magic
     def inspect(self, line: str, cell: str | None = None, local_ns: Any = None) -> Any:
         """Shows what the compiler did.
@@ -100,9 +101,9 @@ class InspectorMagics(Magics):
 
     def _options(self, magic: str, line: str) -> Namespace:
         flags = (
-            "--fresh, --profile, --fix and --apply"
+            "--fresh, --profile, --check, --fix and --apply"
             if magic == "%%inspect"
-            else "--fresh and --profile"
+            else "--fresh, --profile and --check"
         )
         usage = f"{magic} takes only -o NAME, {flags}, where NAME is a Python name"
         try:
@@ -111,7 +112,8 @@ class InspectorMagics(Magics):
             raise UsageError(f"{usage}; got {line.strip()!r}") from None
         if (options.fix or options.apply) and magic != "%%inspect":
             raise UsageError(f"{usage}; --fix and --apply need a cell")
-        if options.apply and (options.fix or options.fresh or options.profile or options.name):
+        others = options.fix, options.fresh, options.profile, options.check, options.name
+        if options.apply and any(others):
             raise UsageError("%%inspect --apply records nothing, and so takes no other option")
         name = options.name
         if name is not None and (not name.isidentifier() or keyword.iskeyword(name)):
@@ -122,7 +124,7 @@ class InspectorMagics(Magics):
         if self._open is None:
             with ExitStack() as stack:
                 self._open = stack.enter_context(
-                    record(fresh=options.fresh, profile=options.profile)
+                    record(fresh=options.fresh, profile=options.profile, check=options.check)
                 )
                 stack.enter_context(self._open._shown().live(at_once=True))
                 self._across_cells = stack.pop_all()
@@ -154,7 +156,9 @@ class InspectorMagics(Magics):
             try:
                 with (
                     record(
-                        fresh=options.fresh or options.fix, profile=options.profile
+                        fresh=options.fresh or options.fix,
+                        profile=options.profile,
+                        check=options.check,
                     ) as recording,
                     recording._shown().live(at_once=False),
                     fixer.capture.watching() if fixer else nullcontext(),

@@ -124,14 +124,17 @@ class Recording:
 
 
 @contextmanager
-def record(*, fresh: bool = False, profile: bool = False) -> Iterator[Recording]:
+def record(
+    *, fresh: bool = False, profile: bool = False, check: bool = False
+) -> Iterator[Recording]:
     """Observes every compiled torch, PyTensor and `jit` function that is called in the block.
 
     With `fresh`, the block starts from cold caches, and the warm ones are put back after it.
     With `profile`, it also times the kernels in a sample of those calls.
+    With `check`, it compares a sample of the calls of `torch.compile` with eager mode.
     """
     global _newest
-    with observed(fresh=fresh, profile=profile) as journal:
+    with observed(fresh=fresh, profile=profile, check=check) as journal:
         _newest = Recording(journal)
         yield _newest
         if reused := all_reused(journal):
@@ -139,13 +142,18 @@ def record(*, fresh: bool = False, profile: bool = False) -> Iterator[Recording]
 
 
 @contextmanager
-def observed(*, fresh: bool = False, profile: bool = False) -> Iterator[Journal]:
+def observed(
+    *, fresh: bool = False, profile: bool = False, check: bool = False
+) -> Iterator[Journal]:
     """The same for our own tools, whose runs are no recording of the user's."""
     journal = Journal()
     with _cold(journal) if fresh else nullcontext():
         try:
             hub.start(journal, _install)
-            with _sampling(journal) if profile else nullcontext():
+            with (
+                _sampling(journal) if profile else nullcontext(),
+                _watching(journal) if check else nullcontext(),
+            ):
                 yield journal
         except BaseException as error:
             journal.raised = type(error).__name__
@@ -194,6 +202,17 @@ def _sampling(journal: Journal) -> Iterator[None]:
             for name in unprofiled(journal, journal.profiles):
                 journal.note(f"`{name}` has no profile: it needs a call that compiles nothing.")
         journal.samples = None
+
+
+@contextmanager
+def _watching(journal: Journal) -> Iterator[None]:
+    def install() -> None:
+        with hub.contained("Checking calls"):
+            import_module("inspector.checking.watch").Watch(journal).install(patches)
+
+    with Patches() as patches:
+        patches.when_imported("torch._dynamo", install)
+        yield
 
 
 def last() -> Recording:

@@ -83,7 +83,18 @@ class Blame:
             self._result.nodes = list(values.accuracies(place))
 
     def for_stale_entry(self) -> None:
-        """The first node of the fresh graphs that the cached ones do not have."""
+        """A fresh compile is right, and the user's own entry is not."""
+        result = self._result
+        result.workaround = "torch.compiler.reset()  # After the change."
+        with (
+            suppress(Exception),
+            Build(self._subject, self._subject.backend, as_users=True) as build,
+        ):
+            if self._reference.draws_as_cached and self._reference.compare_build(build).how:
+                result.message += " The wrong graph comes from inductor's disk cache."
+                result.workaround = "torch._inductor.config.fx_graph_cache = False  # At the start."
+                return
+        result.message += " Something changed that is not guarded, such as a hook added later."
         with suppress(Exception):
             cached = probe.peek(self._subject.fn).compilations
             olds = [list(map(_outline, _operations(each))) for each in cached]
@@ -95,7 +106,6 @@ class Blame:
                     name = nodes[min(at[0], len(nodes) - 1)].name
                     self._mark((number, name), "The two graphs first differ at")
                     break
-        self._result.workaround = "torch.compiler.reset()  # After the change."
 
     def _cut_down(self, aspect: str) -> None:
         def cutter() -> Cutter:

@@ -78,12 +78,23 @@ class Reference:
         with build.in_use() as compiled:
             return self.compare(compiled)
 
-    def compare_cached(self, gradients: bool = False) -> Compared:
-        """Runs the user's own entry. With `gradients`, its backward graph gets compiled."""
+    def compare_cached(self) -> Compared:
+        """Runs the user's own entry. Gradients are left out, since backward may compile."""
         subject = self.subject
         with cached_only():
-            fn = subject.jitted._cached_only if subject.jitted else subject.fn
-            return self.compare(fn, gradients)
+            return self.compare(
+                subject.jitted._cached_only if subject.jitted else subject.fn, False
+            )
+
+    def compare_hit(self) -> Compared | None:
+        """Runs the user's own entry, with its backward pass. None if the call misses the cache."""
+        try:
+            with cached_only(must_hit=True):
+                return self.compare(self.subject.fn)
+        except RuntimeError as error:
+            if "fail_on_recompile" not in str(error):
+                raise
+            return None
 
     @property
     def draws_as_cached(self) -> bool:

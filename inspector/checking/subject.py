@@ -44,6 +44,12 @@ class Subject:
         """Inductor's, with those that a `mode` stands for."""
         return dict(getattr(self.target.backend, "config", {}))
 
+    @property
+    def has_cuda_graphs(self) -> bool:
+        is_asked = self.options.get("triton.cudagraphs", private.cuda_graphs.get())
+        is_asked = is_asked or self.target.backend_name == "cudagraphs"
+        return bool(is_asked and torch.cuda.is_initialized())
+
     def observed(self, backend: Backend, graphs: list[Compilation]) -> Backend:
         """A backend that adds what it compiles to `graphs`."""
 
@@ -66,8 +72,17 @@ class Subject:
 class Build:
     """The subject under a backend. Its graphs last until it is closed."""
 
-    def __init__(self, subject: Subject, backend: Backend, around: Around = nullcontext) -> None:
-        """`around` is in force whenever it runs."""
+    def __init__(
+        self,
+        subject: Subject,
+        backend: Backend,
+        around: Around = nullcontext,
+        *,
+        as_users: bool = False,
+    ) -> None:
+        """`around` is in force whenever it runs. `as_users` leaves inductor's settings alone."""
+        # Inductor then draws eager's random numbers. Such graphs stay out of the disk cache.
+        self._settings = {} if as_users else {"fallback_random": True, "fx_graph_cache": False}
         self._target, self._around = subject.target, around
         self._caches = Caches(with_sizes_seen=True)
         self._fn: Callable[..., Any]
@@ -81,8 +96,7 @@ class Build:
         with (
             self._caches.in_use(),
             self._target.uncompiled(),
-            # Inductor then draws eager's random numbers. Such graphs stay out of the disk cache.
-            private.patch_inductor(fallback_random=True, fx_graph_cache=False),
+            private.patch_inductor(self._settings),
             self._around(),
         ):
             yield self._fn

@@ -110,7 +110,7 @@ class _TorchChecker(Checker):
                 self.notes.append("Its graph runs as traced, so no later stage applies.")
                 break
         # With CUDA graphs, each call overwrites the result of the one before, by design.
-        if not (self.is_op or self.subject.options.get("triton.cudagraphs")):
+        if not (self.is_op or self.subject.has_cuda_graphs):
             with suppress(InspectorError):  # Its arguments are good for one call alone.
                 self.reference = Reference(
                     self.subject,
@@ -167,8 +167,7 @@ class _TorchChecker(Checker):
         if how := self._stale_entry():
             message = (
                 f"A fresh compile of `{self.name}` matches eager, but the entry that it has cached "
-                f"does not: {how}. Something changed that is not guarded, such as a hook that was "
-                "added later."
+                f"does not: {how}."
             )
             result = Check(Verdict.WRONG, self.subject.first, None, message)
             Blame(single, self.subject.first, self._builds[last][1], result).for_stale_entry()

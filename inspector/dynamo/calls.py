@@ -37,6 +37,9 @@ class Watcher(Protocol):
 
     def ended(self, wrapper: FrameType, call: hub.OpenCall, error: str) -> None: ...
 
+    def closed(self, wrapper: FrameType, call: hub.OpenCall) -> None:
+        """The call is logged, so other compiled calls may now be made."""
+
 
 #: While there is one, no call takes the fast path.
 watchers: list[Watcher] = []
@@ -242,6 +245,8 @@ class Calls:
         finally:
             state.wrapper = thread.misses = None
             state.call = call if call.is_enclosing else None
+        for watcher in watchers:
+            watcher.closed(frame, call)
         self.bypasses.resume()
 
     def _complete(

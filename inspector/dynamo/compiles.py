@@ -281,6 +281,10 @@ class Compiles:
         built = code is not None and entries.has_graph(code)
         if code is not None:
             remember(captured, running.code, compile_.id, code)
+            with hub.contained("Noticing dropped tangents"):
+                frame = frames.frame_being_compiled() if built else None
+                lost = frozen.dropped_tangents(frame.locals if frame else {}, compilation)
+                running.hazards += ((running.attempt, each) for each in lost)
             _keep_hazards(running, call)
             self._by_code[id(code)] = weakref.ref(code), compilation if built else None
         if (failure := compilation.failure) and (at := failure.location):

@@ -4,12 +4,15 @@ import dis
 import functools
 import os
 import sys
+from collections.abc import Iterator, Mapping
 from types import FunctionType, ModuleType
+from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from inspector.compat.torch.traced_calls import TracedCall
-from inspector.model import Hazard, HazardKind, Location
+from inspector.model import Compilation, Hazard, HazardKind, Location
 from inspector.observe import sources, syntax
 from inspector.observe.functions import closure_of
 
@@ -31,6 +34,15 @@ def hazard_in(call: TracedCall) -> Hazard | None:
     if kind == HazardKind.HANDLER and not _is_caught(location):
         return None
     return Hazard(kind, subject, location, reads=reads)
+
+
+def dropped_tangents(values: Mapping[str, Any], compilation: Compilation) -> Iterator[Hazard]:
+    """`values` are the variables that the compiled frame starts with."""
+    for name, value in values.items() if compilation.backend == "inductor" else ():
+        held = value.values() if type(value) is dict else value
+        for each in held if type(value) in (dict, list, tuple) else [value]:
+            if type(each) is torch.Tensor and forward_ad.unpack_dual(each).tangent is not None:
+                yield Hazard(HazardKind.TANGENT, name, compilation.location)
 
 
 def _classify(call: TracedCall) -> tuple[HazardKind | None, str, tuple[str, ...]]:

@@ -60,7 +60,7 @@ class Accuracy:
     #: The id of the compilation that has the node, in a recording.
     compilation: str = ""
     #: Eager's and the compiled one's.
-    spreads: tuple[Spread, ...] = field(default=(), compare=False)
+    spreads: tuple[Spread, ...] = field(default=(), compare=False, metadata={"is_data": True})
 
 
 @dataclass(slots=True, repr=False)

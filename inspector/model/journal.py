@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from inspector.model.calls import CallLog, Outcome
+from inspector.model.checks import Watched
 from inspector.model.compilation import Compilation
 from inspector.model.fixes import Repair
 from inspector.model.problems import Hazard, Skip
@@ -35,6 +36,8 @@ class Journal:
     profiles: list[Profile] = field(default_factory=list)
     #: While recording with `profile=True`: what has been measured so far.
     samples: Samples | None = None
+    #: With `check=True`: how each function's calls compared with eager.
+    watched: list[Watched] = field(default_factory=list)
     #: Set once fixes were looked for.
     repair: Repair | None = None
     notes: list[str] = field(default_factory=list)

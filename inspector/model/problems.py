@@ -130,6 +130,8 @@ class HazardKind(StrEnum):
     NUMPY_RANDOM = "numpy_random"
     HANDLER = "handler"
     PROFILER = "profiler"
+    #: An input has a tangent of forward-mode differentiation.
+    TANGENT = "tangent"
     OTHER = "other"
 
 

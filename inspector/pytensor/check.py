@@ -17,13 +17,15 @@ from pytensor.tensor.random.type import RandomType
 from inspector.analysis.remedies.others import AllowFallback
 from inspector.checking.stages import Checker, NotCompared
 from inspector.errors import InspectorError
-from inspector.model import Check
+from inspector.model import Accuracy, Check
 from inspector.observe import hub
 from inspector.observe.values import error_text
 from inspector.pytensor import failures, functions, history, rebuild, reference
+from inspector.pytensor.float64 import Float64
 from inspector.pytensor.functions import Function
 from inspector.pytensor.graphs import Graph, Variable
 from inspector.pytensor.source_map import Mark, Path, told
+from inspector.rerun.accuracy import Compared, deviation
 
 _DRAWS = {"torch": "Torch draws", "jax": "JAX draws", None: "Numba may draw"}
 
@@ -53,6 +55,7 @@ def check(fn: Function, inputs: list[Any], linked: Callable[..., list[StageRunne
 
 class _PyTensorChecker(Checker):
     departs = "departs from FAST_COMPILE at the stage `{stage}`"
+    reference_name = "FAST_COMPILE"
 
     def __init__(
         self, fn: Function, inputs: list[Any], linked: Callable[..., list[StageRunner]]
@@ -84,6 +87,9 @@ class _PyTensorChecker(Checker):
             )
         self.written = self.past.written if self.past else self.rewritten
         self.rounding = reference.Rounding(self.written, self.plain_inputs)
+        self.float64 = Float64(self.written, self.plain_inputs)
+        #: By stage, how its results stand to the reference.
+        self.found: dict[str, Compared] = {}
         try:
             self.expected = _fast_compile(self.written, deepcopy(self.plain_inputs))
         except Exception as error:
@@ -120,9 +126,10 @@ class _PyTensorChecker(Checker):
         return self.departures[stage]
 
     def agreement(self) -> Check:
-        return Check(True, message=f"`{self.name}` agrees with FAST_COMPILE.")
+        return self.passed(self.found[[*self.runners][-1]], "agrees with FAST_COMPILE")
 
     def blame(self, stage: str, result: Check) -> None:
+        result.results = self.found[stage].accuracies if stage in self.found else []
         self.compared.sort(key=[*self.runners].index)
         source_map = functions.source_map(self.fn)
         culprit = self.runners[stage].blame(deepcopy(self.inputs))
@@ -141,6 +148,8 @@ class _PyTensorChecker(Checker):
     def _departure(self, runner: StageRunner) -> str:
         try:
             outputs = list(runner.run(deepcopy(self.inputs)) or ())
+        except MemoryError as error:
+            raise NotCompared("it ran out of memory") from error
         except Exception as error:
             cause = error.__cause__ if isinstance(error, failures.GraphError) else error
             return f"it raises {error_text(cause or error, lines=1).rstrip('.')}"
@@ -148,15 +157,44 @@ class _PyTensorChecker(Checker):
         if not runner.reached():
             self.notes.append("Dynamo built no graph, so the generated code ran eagerly.")
         updates, labels = self.fn.maker.fgraph.update_mapping or {}, functions.labels(self.fn)
+        found = self.found[runner.stage] = Compared()
         for index, (actual, expected) in enumerate(zip(outputs, self.expected, strict=True)):
             variables = self.rewritten.outputs[index], self.written.outputs[index]
-            if problem := self._difference(*variables, actual, expected):
-                shared = updates.get(index)
-                what = f"output {index}" if shared is None else f"the update of `{labels[shared]}`"
+            shared = updates.get(index)
+            what = f"output {index}" if shared is None else f"the update of `{labels[shared]}`"
+            problem = self._difference(*variables, actual, expected)
+            if reference.is_comparable(expected) and np.shape(actual) == expected.shape:
+                self._measure(found, what, variables, actual, expected, bool(problem))
+            if problem:
                 return f"{what} {problem}"
         return ""
 
-    def _difference(self, variable: Variable, written: Variable, actual: Any, expected: Any) -> str:
+    def _measure(
+        self, found: Compared, what: str, variables: Any, actual: Any, expected: Any, wrong: bool
+    ) -> None:
+        is_drawn = self.random.intersection(ancestors(variables[:1]))
+        if is_drawn or np.array_equal(actual, expected, equal_nan=expected.dtype.kind in "fc"):
+            return
+        found.is_equal = False
+        if exact := self.float64.of(variables[1]):
+            differs = self._difference(*variables, actual, expected, with_float64=False)
+            theirs, ours = (deviation(each, exact.values) for each in (expected, actual))
+            found.accuracies.append(Accuracy(what, theirs, ours, departs=wrong))
+            is_better = (ours.non_finite, ours.relative) < (theirs.non_finite, theirs.relative)
+            if differs and is_better and not (wrong or found.improvement):
+                found.improvement = f"{what} {differs}"
+        if names := ", ".join(f"`{each}`" for each in self.float64.narrow):
+            self.notes.append(f"The run in float64 used their own precision for {names}.")
+
+    def _difference(
+        self,
+        variable: Variable,
+        written: Variable,
+        actual: Any,
+        expected: Any,
+        *,
+        with_float64: bool = True,
+    ) -> str:
         sources = list(ancestors([variable]))
         return reference.difference(
             actual,
@@ -164,6 +202,7 @@ class _PyTensorChecker(Checker):
             values=not self.random.intersection(sources),
             via=sources,
             noises=self.rounding.noises(written, expected),
+            exact=self.float64.of(written) if with_float64 else None,
         )
 
     def _first_changed_node(self) -> Culprit | None:

@@ -15,7 +15,7 @@ from pytensor.tensor.extra_ops import CumOp
 
 from inspector.pytensor import graphs
 from inspector.pytensor.graphs import Apply, Graph, Variable
-from inspector.rerun import comparison
+from inspector.rerun import accuracy, comparison
 from inspector.rerun.tolerance import PRECISIONS, RERUNS, precision_of
 
 # Ops that only move, select or compare values are left alone, so that ties stay ties.
@@ -183,11 +183,13 @@ def difference(
     via: Iterable[Variable] = (),
     noises: Iterable[Any] = (),
     quote: bool = True,
+    exact: accuracy.Exact | None = None,
 ) -> str:
     """How a result departs from the expected array, as a clause. Empty if it does not.
 
     A result is only as exact as the coarsest of the variables `via` which it was computed.
     Without `quote` the clause holds no value, as it must if a recording is to keep it.
+    A result that is as near to `exact` as the expected one does not depart.
     """
     if not is_comparable(expected):
         return ""
@@ -202,7 +204,7 @@ def difference(
     precision = precision_of(expected.dtype)
     passed = (getattr(v.type, "dtype", "") for v in via if not isinstance(v, Constant))
     precision = precision and comparison.coarsest([precision, *map(precision_of, passed)])
-    found = comparison.compare(expected, actual, precision, noises)
+    found = accuracy.judge(expected, actual, precision, noises, exact).mismatch
     if found is None:
         return ""
     if not quote:

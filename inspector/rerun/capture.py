@@ -129,7 +129,7 @@ class _Begun:
     problem: str = ""
 
 
-class Capture:
+class Capture(calls.Watcher):
     """Keeps each call that compiles, and a sample of the hits with their counts."""
 
     def __init__(self, on_call: Callable[[int], None] = lambda number: None) -> None:

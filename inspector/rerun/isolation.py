@@ -55,11 +55,14 @@ def cold_caches() -> Iterator[None]:
 
 
 @contextmanager
-def cached_only() -> Iterator[None]:
-    """Lets compiled functions run the entries that they have, without adding or reordering any."""
+def cached_only(*, must_hit: bool = False) -> Iterator[None]:
+    """Lets compiled functions run the entries that they have, without adding or reordering any.
+
+    A miss runs eagerly, or with `must_hit` raises an error that names `fail_on_recompile`.
+    """
     before = private.reorder_on_hit(False)
     try:
-        with torch.compiler.set_stance("eager_on_recompile"):
+        with torch.compiler.set_stance("fail_on_recompile" if must_hit else "eager_on_recompile"):
             yield
     finally:
         private.reorder_on_hit(before is not False)  # torch 2.13 does not say what it was.

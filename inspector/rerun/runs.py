@@ -44,8 +44,9 @@ class Run:
     printed: str = ""
     #: The operations that a run in float64 had to leave in their own precision.
     narrow: list[str] = field(default_factory=list)
-    #: With `side_effects`: the state before the call, and whether the call changed any of it.
+    #: With `side_effects`: the state before the call.
     before: dict[str, Any] = field(default_factory=dict)
+    #: Whether the call wrote to a tensor from outside, or with `side_effects` to any state.
     has_mutations: bool = False
     #: For each result, what it shares memory with: a tensor from outside, or an earlier result.
     sharing: dict[str, str] = field(default_factory=dict)

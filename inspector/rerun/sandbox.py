@@ -90,6 +90,11 @@ class Sandbox:
     def changes_python_state(self) -> bool:
         return self._python.was_changed
 
+    @property
+    def weights(self) -> list[torch.Tensor]:
+        """The leaves of autograd that the call reads, other than its arguments."""
+        return [leaf for leaf, _ in self._leaves.values()]
+
     def eager(
         self, fn: Callable[..., Any], *, fingerprints: bool = False, gradients: bool = True
     ) -> Run:
@@ -144,7 +149,7 @@ class Sandbox:
         args, kwargs = self._arguments.rebuild(copier)
         leaves = [each for each in copier.made if each.requires_grad]
         with self._undone(is_repeat):
-            yield args, kwargs, leaves + [leaf for leaf, _ in self._leaves.values()]
+            yield args, kwargs, leaves + self.weights
 
     def gradients(self, results: list[Any], inputs: list[Any], weights: list[Any]) -> Sequence[Any]:
         """For use inside a run or a trial. An input that the results do not depend on has None."""
@@ -206,7 +211,7 @@ class Sandbox:
                 for path, t in reversed(before.items())
                 if self._with_side_effects and torch.is_tensor(t)
             }
-            began = perf_counter()
+            versions, began = _versions(copier.made), perf_counter()
             with watching(set(map(writes.storage_of, own))):
                 returned = [fn(*args, **kwargs) for _ in range(self._calls)]
             run.seconds, run.printed = perf_counter() - began, "".join(self._printed)
@@ -226,6 +231,7 @@ class Sandbox:
                 run.sharing = side_effects.sharing(results | changes, before)
                 run.values |= changes
             else:
+                run.has_mutations = bool(self._outside) or versions != _versions(copier.made)
                 # FSDP keeps moving its parameters between buffers of its own.
                 run.sharing = side_effects.sharing(results, given if self.groups else before)
                 for name, tensor in self._modules.rebound().items():
@@ -327,6 +333,10 @@ def _results(returned: list[Any]) -> dict[str, Any]:
         for number, result in enumerate(returned, 1)
         for name, value in Arguments(Signature(None), (), {"result": result}).leaves.items()
     }
+
+
+def _versions(tensors: list[torch.Tensor]) -> list[int]:
+    return [private.version_of(each) for each in tensors if not each.is_inference()]
 
 
 def _tangents(results: Mapping[str, Any]) -> dict[str, Any]:

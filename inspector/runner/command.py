@@ -22,8 +22,11 @@ from inspector.views import wording
 class Command:
     """Making one checks the arguments, so that nothing fails after hours of work."""
 
-    def __init__(self, name: str, *, is_module: bool, output: str | None, profile: bool) -> None:
+    def __init__(
+        self, name: str, *, is_module: bool, output: str | None, profile: bool, check: bool
+    ) -> None:
         self._name, self._is_module, self._profile = name, is_module, profile
+        self._check = check
         self._home = program.enter(name, is_module)
         if output and not is_module and os.path.isfile(output) and os.path.samefile(output, name):
             raise InspectorError(f"cannot save {output}: it is the script")
@@ -41,7 +44,7 @@ class Command:
                 f"another run is writing {self._output.wanted}, so this one writes "
                 f"{self._output.path}"
             )
-        process.start_main(self._output.path, self._profile)
+        process.start_main(self._output.path, self._profile, self._check)
         try:
             program.execute(self._home, self._is_module)
             self._has_succeeded = True

@@ -26,6 +26,7 @@ _STARTUP = str(Path(__file__).with_name("startup"))
 class _Job:
     target: str
     profile: bool
+    check: bool
     #: Tells this run's files from those that an earlier run left.
     id: str
 
@@ -34,7 +35,9 @@ class _Process:
     def __init__(self, job: _Job, *, is_main: bool, is_forked: bool = False) -> None:
         self.job, self._is_main, self._is_forked = job, is_main, is_forked
         self._stack = ExitStack()
-        self.journal = self._stack.enter_context(record(profile=job.profile))._journal
+        self.journal = self._stack.enter_context(
+            record(profile=job.profile, check=job.check)
+        )._journal
         self._environment = {} if is_main else {"process": str(os.getpid())}
         target = Path(job.target)
         self.file = GrowingFile(target if is_main else children.new_file(target), job.id)
@@ -87,8 +90,8 @@ class _Process:
 _lineage: list[_Process] = []
 
 
-def start_main(target: Path, profile: bool) -> None:
-    job = _Job(str(target), profile, os.urandom(8).hex())
+def start_main(target: Path, profile: bool, check: bool) -> None:
+    job = _Job(str(target), profile, check, os.urandom(8).hex())
     children.discard(target)
     os.environ[_VARIABLE] = json.dumps(asdict(job))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, os.getenv("PYTHONPATH")]))

@@ -66,7 +66,8 @@ class Encoder:
             each.name: override(omit_if_default=not each.default or callable(each.default_factory))
             for each in dataclasses.fields(kind)
         }
-        options |= {name: override(omit=True) for name in without}
+        data = [each.name for each in dataclasses.fields(kind) if each.metadata.get("is_data")]
+        options |= {name: override(omit=True) for name in (*without, *data)}
         return make_dict_unstructure_fn(kind, self._converter, **options)
 
     def _config(self, config: Config) -> int:

@@ -29,6 +29,7 @@ def merge(parts: list[Journal]) -> Journal:
         )
         whole.compilations += part.compilations
         whole.profiles += part.profiles
+        whole.watched += part.watched
         whole.repair = whole.repair or part.repair
         whole.limits += (limit for limit in part.limits if limit not in whole.limits)
         whole.environment = part.environment | whole.environment
@@ -76,6 +77,11 @@ def _rename(part: Journal, rank: int | None, taken: set[str]) -> None:
         profile.compilations = [names.get(each, each) for each in profile.compilations]
         for timings in (profile.kernels, profile.lines, profile.modules):
             timings[:] = (replace(t, compilation=names.get(t.compilation, "")) for t in timings)
+    for watched in part.watched:
+        watched.rank = watched.rank if rank is None else rank
+        watched.nodes = [
+            replace(n, compilation=names.get(n.compilation, "")) for n in watched.nodes
+        ]
     part.reported = [
         replace(finding, compilation=names.get(finding.compilation, ""))
         for finding in part.reported

@@ -6,7 +6,7 @@ from typing import Any
 
 from inspector.model import Check, Compilation, Journal, Node, NodeKind, OpSchema, Stage
 from inspector.model.cache_table import CacheTable
-from inspector.views import assets, wording
+from inspector.views import accuracy, assets, wording
 from inspector.views.graph.listing import Listing
 from inspector.views.graph.outline import title
 from inspector.views.graph.static_image import fits_one_picture, static_image
@@ -152,15 +152,14 @@ def _schema(schema: OpSchema) -> Element:
 
 
 def _check(check: Check) -> list[Element]:
-    failure = chip("✕ departs", "error") if check.stage else chip("? not compared", "eager")
-    verdict = chip("✓ agrees", "hit") if check.ok else failure
     location = check.node.location if check.node else None
     parts = [
         el(
             ".section",
-            el(".heading", verdict, prose(check.message)),
+            el(".heading", accuracy.verdict_chip(check), prose(check.message)),
             el("p", quoted(location)) if location else None,
             *(prose(note, "p.note") for note in check.notes),
+            *accuracy.details(check),
         )
     ]
     if check.graph and check.graph.nodes:

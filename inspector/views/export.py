@@ -5,6 +5,7 @@ import os
 from base64 import b64encode
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 from inspector.model import Compilation, Journal
@@ -24,7 +25,9 @@ _POLICY = (
 
 
 def page(journal: Journal) -> str:
-    handler = RequestHandler(journal)
+    # A page is made to be passed on, so it holds no more of the user's data than a saved file.
+    watched = [replace(w, nodes=[replace(n, spreads=()) for n in w.nodes]) for w in journal.watched]
+    handler = RequestHandler(replace(journal, watched=watched))
     overview = handler.overview()
     dots: dict[str, str] = {}
     # One part for each compilation, so that the browser unpacks only what is looked at.

@@ -9,7 +9,7 @@ from inspector.views.overview import built_by
 
 _OPEN = 4
 _MOST = 100
-_TONES = dict.fromkeys(["error", "failed_node", "differs_from_eager"], "error")
+_TONES = dict.fromkeys(["error", "failed_node", "differs_from_eager", "mismatch"], "error")
 _TONES |= dict.fromkeys(
     ["slower_than_eager", "recompile_limit", "near_limit", "uncompiled", "ignored_hook"], "eager"
 )

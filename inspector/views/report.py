@@ -23,6 +23,9 @@ def report(journal: Journal) -> str:
         _section("Findings", [_finding(each) for each in findings(journal)]),
         _repair(journal.repair),
         _section("Profiles", [list(_profile(each)) for each in profiles(journal)]),
+        _section(
+            "Checks", [[f"{e.verdict}: {wording.compared_calls(e)}"] for e in journal.watched]
+        ),
         _section("Calls", [list(_lane(lane)) for lane in lanes(journal)]),
         _section("Compilations", [list(_compilation(each)) for each in journal.compilations]),
         _section("Graph breaks", [list(_break(site)) for site in journal.breaks]),

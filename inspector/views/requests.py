@@ -108,6 +108,7 @@ class RequestHandler:
             # While kernels are timed, the profile changes with the calls.
             timed = len(self.journal.calls).bit_length() if self.journal.samples else -1
             state = *state, timed, list(map(id, self.journal.profiles))
+            state += tuple((len(each.calls), each.verdict) for each in self.journal.watched)
             if stale or state != self._state:
                 self._state = state
                 self._revision += 1

@@ -25,8 +25,9 @@ def bundle(
     if scope == "recording" or (scope == "compilation" and compilation):
         subject = selection["compilation"] if scope == "compilation" else None
         parts.append(el(".section.bounded", *handler.answer(["panel", subject, panel])))
-    elif panel == "dashboard" and journal.profiles:
-        parts.append(el(".section.bounded", *handler.answer(["panel", None, "profile"])))
+    elif panel == "dashboard" and (journal.watched or journal.profiles):
+        tab = "values" if journal.watched else "profile"
+        parts.append(el(".section.bounded", *handler.answer(["panel", None, tab])))
     elif compilation and panel in ("dashboard", "stages"):
         parts.append(_picture(compilation, selection.get("stage")))
     parts.append(el(".section.dim", "A static copy. Run the cell to explore it."))

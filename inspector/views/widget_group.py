@@ -185,7 +185,7 @@ class WidgetGroup:
             journal.reported,
             journal.compiling,
         )
-        lists += (journal.profiles,)
+        lists += (journal.profiles, *(each.calls for each in journal.watched))
         return journal.live, *map(len, lists), [each.seconds for each in journal.compilations]
 
     def _copy_source(self) -> object:

@@ -7,7 +7,7 @@ from inspector.analysis.units import OVERHEADS as OVERHEADS
 from inspector.analysis.units import amount, precise
 from inspector.analysis.units import counted as counted
 from inspector.analysis.units import duration as duration
-from inspector.model import Journal, Outcome, Profile
+from inspector.model import Journal, Outcome, Profile, Watched
 from inspector.model.calls import Run
 from inspector.model.profiles import Backend
 
@@ -151,3 +151,11 @@ def backend_advice(profile: Profile) -> str:
         if len(profile.backends) > 1 and told
         else ""
     )
+
+
+def compared_calls(watched: Watched) -> str:
+    name, calls = f"`{lane_name(watched.function, watched.rank)}`", watched.calls
+    if not calls:
+        return f"{name}: no call was compared with eager."
+    numbers = ", ".join(map(str, calls if len(calls) <= 12 else [*calls[:8], "…", *calls[-3:]]))
+    return f"{name}: {counted(len(calls), 'call')} compared with eager ({numbers})."

@@ -278,7 +278,7 @@ def test_a_cached_entry_that_raises_is_no_pass():
     def fragile(graph, inputs):
         def run(*inputs):
             if len(built) > 1 and built[0] is run:
-                raise MemoryError("its buffer was freed")
+                raise RuntimeError("its buffer was freed")
             return graph(*inputs)
 
         built.append(run)

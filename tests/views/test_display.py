@@ -59,7 +59,7 @@ def test_hostile_text_is_escaped_in_every_static_view():
     graph = hostile().compilations[0].stages["aten"]
     records = [
         graph,
-        Check(False, "aten", graph.nodes[1], HOSTILE, [HOSTILE], graph),
+        Check("wrong", "aten", graph.nodes[1], HOSTILE, [HOSTILE], graph),
         OpSchema(HOSTILE, SchemaKind.INPLACE, HOSTILE, HOSTILE + "!", (HOSTILE,)),
         CacheTable(HOSTILE, [CacheRow({HOSTILE: HOSTILE}, 0, HOSTILE)]),
     ]

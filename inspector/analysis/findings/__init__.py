@@ -23,6 +23,7 @@ from inspector.model import Finding, Journal
 
 # A missing or a wrong result is worse than a slow one.
 _FIRST = {"error": 0, "failed_node": 0, toolchain.KIND: 0, collectives.KIND: 0, hazards.KIND: 1}
+_FIRST["mismatch"] = 0
 
 
 def findings(journal: Journal) -> list[Finding]:

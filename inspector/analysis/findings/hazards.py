@@ -32,6 +32,10 @@ class ProfileOutside(Remedy):
     wording = "Put `{target}` around the call of the compiled function."
 
 
+class DifferentiateInside(Remedy):
+    wording = "Take the derivative inside the compiled function, with `torch.func.jvp`."
+
+
 _TOLD: dict[HazardKind, tuple[str, type[Remedy]]] = {
     HazardKind.CACHE: (
         "dynamo ignores the `functools.lru_cache` on `{subject}` and traces its body. Every "
@@ -71,6 +75,11 @@ _TOLD: dict[HazardKind, tuple[str, type[Remedy]]] = {
     HazardKind.PROFILER: (
         "dynamo leaves `{subject}` out of the graph, so a profile will not show it",
         ProfileOutside,
+    ),
+    HazardKind.TANGENT: (
+        "`{subject}` is a dual tensor, but inductor's kernels leave out its forward-mode tangent. "
+        "The results lose that derivative",
+        DifferentiateInside,
     ),
 }
 

@@ -129,3 +129,15 @@ class MarkDynamicOnEveryRank(Remedy):
         "Give `{target}` the same shape on every rank, by padding or `drop_last=True`, or call "
         "`torch._dynamo.mark_dynamic({target}, {dims})` on every rank."
     )
+
+
+class UseWorkaround(Remedy):
+    wording = "This was run and gave the right result: {self.lines}."
+
+    @property
+    def lines(self) -> str:
+        return ", then ".join(f"`{line}`" for line in str(self.target).split("\n"))
+
+
+class ReportMismatch(Remedy):
+    wording = "Run it uncompiled, and report it with `inspector.check(...).repro()`."

@@ -56,6 +56,11 @@ def call_of(wrapper: FrameType) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     return callee, args, kwargs
 
 
+def result_of(wrapper: FrameType) -> Any:
+    """What the call gave, once it has returned. Torch 2.11 does not keep that."""
+    return _read(wrapper, "result")[0]
+
+
 def compiled_callable(wrapper: FrameType) -> Callable[..., Any]:
     """A function that does what a running wrapper does. A frame does not know its own."""
     code, variables = wrapper.f_code, wrapper.f_locals

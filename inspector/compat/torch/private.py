@@ -52,12 +52,14 @@ allow_rnn = Private("torch._dynamo.config", "allow_rnn")
 patch_dynamo = Private("torch._dynamo.config", "patch")
 patch_inductor = Private("torch._inductor.config", "patch")
 patch_aot = Private("torch._functorch.config", "patch")
+cuda_graphs = Private("torch._inductor.config", "triton.cudagraphs")
 #: Which sizes dynamo has seen vary. It is keyed by file and line, so a copy of code shares it.
 size_history = Private("torch._dynamo.pgo", "_CODE_STATE")
 #: `torch.compile` calls this, with its backend as a keyword.
 make_compiler = Private("torch._dynamo", "optimize")
 #: Each backward pass calls this first. It never raises, so a stand-in shows in no traceback.
 before_backward = Private("torch.autograd", "_tensor_or_tensors_to_tuple")
+run_backward = Private("torch.autograd", "_engine_run_backward")
 reorder_on_hit = Private("torch._C._dynamo.eval_frame", "_set_lru_cache")
 disk_cache_folder = Private("torch._inductor.codecache", "FxGraphCache._get_tmp_dir")
 bisector_switch = Private("torch._inductor.compiler_bisector", "CompilerBisector.disable_subsystem")
@@ -161,6 +163,10 @@ def destroy_with(library: Any, handle: Any) -> None:
 def address_of(storage_or_generator: Any) -> int:
     """Equal for Python objects that stand for one C++ object."""
     return int(storage_or_generator._cdata)
+
+
+def in_backward() -> bool:
+    return _backward_node() is not None
 
 
 def version_of(tensor: Any) -> int:

@@ -24,6 +24,7 @@ class Listed {
   #turns = new Turns();
   /** The column and direction that the user chose, by table. */
   #orders = new WeakMap();
+  #revealed = null;
 
   constructor(client, request) {
     Object.assign(this, { client, request });
@@ -40,7 +41,15 @@ class Listed {
     sortBy(head, descends);
   }
 
-  async update({ compilation }) {
+  /** Opens the values of the selected node, and the fold that they lie in. */
+  #reveal(key) {
+    const row = [...this.element.querySelectorAll("details.ci-value")].find((each) => each.dataset.value === key);
+    if (!row || key === this.#revealed) return;
+    this.#revealed = key;
+    for (let each = row; each; each = each.parentElement.closest("details")) each.open = true;
+  }
+
+  async update({ compilation, selection }) {
     const overtaken = this.#turns.take();
     const request = this.request(compilation);
     const answer = this.client.ask(...request).catch((error) => [say(error.message)]);
@@ -48,6 +57,7 @@ class Listed {
     if (overtaken()) return;
     patch(this.element, body);
     this.zoomAgain();
+    this.#reveal(`${compilation} ${selection?.node}`);
     for (const table of this.element.querySelectorAll("table")) {
       const [head, descends] = this.#orders.get(table) ?? [];
       if (head?.isConnected) sortBy(head, descends);
@@ -159,9 +169,9 @@ export class Tabs {
         return [name, { ...tab, button, view }];
       }),
     );
-    // Whoever asked for a profile wants to see it first.
-    const isProfiled = dashboard.model.get("_overview").counts.profile && this.tabs.has("profile");
-    this.current = isProfiled ? "profile" : tabs[0].name;
+    // Whoever asked for a check or a profile wants to see it first.
+    const { counts } = dashboard.model.get("_overview");
+    this.current = ["values", "profile"].find((name) => counts[name] && this.tabs.has(name)) ?? tabs[0].name;
     const buttons = [...this.tabs.values()].map(({ button }) => button);
     this.list = h(".tab-list", { role: "tablist", onkeydown: (event) => this.#key(event) }, ...buttons);
     this.entry = h("span.end");
@@ -198,7 +208,7 @@ export class Tabs {
     for (const [name, { button, view }] of this.tabs) {
       const isCurrent = name === this.current;
       const [before, after] = name === "diff" && compilation != null ? view.pair(compilation) : [];
-      const suffix = before != null ? `${before} → ${after}` : name !== "profile" && counts[name]?.toLocaleString("en");
+      const suffix = before != null ? `${before} → ${after}` : !["profile", "values"].includes(name) && counts[name]?.toLocaleString("en");
       const label = name[0].toUpperCase() + name.slice(1);
       patch(button, suffix && suffix !== "0" ? [`${label} `, ["span", { class: "ci-count" }, suffix]] : [label]);
       button.hidden = isHidden(name);
