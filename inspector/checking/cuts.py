@@ -135,7 +135,7 @@ def _is_unpacking(node: Node) -> bool:
     return isinstance(source, Node) and isinstance(writes.value_of(source), list | tuple)
 
 
-class _Extractor(Interpreter):
+class _Extractor(Interpreter):  # type: ignore[misc]
     """Runs a graph, and copies some nodes into a new one. What they read becomes its inputs."""
 
     def __init__(self, module: GraphModule, nodes: list[Node]) -> None:

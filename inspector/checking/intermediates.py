@@ -133,7 +133,8 @@ def _spreads(sides: tuple[Any, ...]) -> tuple[Spread, ...]:
     low, width = min(known), max(known) - min(known) or 1.0
     return tuple(
         Spread(
-            *map(float, pair),  # type: ignore[arg-type]
+            float(pair[0]),
+            float(pair[1]),
             int(np.isnan(whole).sum()),
             int(np.isinf(whole).sum()),
             tuple(np.histogram((part - low) / width, _BINS, (0, 1))[0].tolist()),

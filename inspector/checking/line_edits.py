@@ -3,7 +3,7 @@
 import ast
 import copy
 import linecache
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +20,7 @@ from inspector.rerun import live_code
 _BREAK = "torch._dynamo.graph_break()"
 _EAGERLY = "run_eagerly"
 _DEFINITION = f"{_EAGERLY} = torch.compiler.disable(lambda function: function())"
+_eagerly = torch.compiler.disable(lambda function: function())
 _SIMPLE = ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Return | ast.Expr
 
 
@@ -66,11 +67,6 @@ def _edited(tree: ast.Module, at: Location, text: str) -> ast.Module:
                 block[block.index(old) : block.index(old) + 1] = new
                 return tree
     return tree
-
-
-@torch.compiler.disable
-def _eagerly(function: Callable[[], Any]) -> Any:
-    return function()
 
 
 @contextmanager

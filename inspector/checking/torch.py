@@ -79,7 +79,7 @@ class _TorchChecker(Checker):
             node = Node(op.__name__, NodeKind.OP, str(op), schema=str(schema_of(op)), mark="failed")
             return Check(Verdict.WRONG, "schema", node, _told(breaches[0]))
         result = super().check()
-        result.notes += dict.fromkeys([*self.single.notes, *map(_told, eager.undeclared)])
+        result.notes += dict.fromkeys([*map(_told, eager.undeclared), *self.single.notes])
         if eager.backward_error:
             failure = error_text(eager.backward_error, lines=1)
             result.notes.append(f"Gradients were not compared. In eager mode: {failure}")
@@ -120,9 +120,21 @@ class _TorchChecker(Checker):
                     gradients=False,
                     quote=self._quote,
                 )
-            yield from list(self._builds) if self.reference is not self.single else ()
+            yield from self.compared.copy() if self.reference is not self.single else ()
 
     def departure(self, stage: str) -> str | None:
+        how, last = self._departure(stage), [*self.subject.backends][-1]
+        if how and stage != last:
+            # Only the last stage's result reaches the user, so a fault that it mends is none.
+            found, compared = self._found, list(self.compared)
+            is_mended = not self._departure(last)
+            self._found, self.compared = found, compared
+            if is_mended:
+                self.notes.append(f"A backend that ends at {stage} would differ: {how}.")
+                return None
+        return how
+
+    def _departure(self, stage: str) -> str | None:
         subject, self._found = self.subject, None
         if stage not in self._builds:
             new: list[Compilation] = []
@@ -159,7 +171,7 @@ class _TorchChecker(Checker):
             blame.for_departure(self._found.aspect)
 
     def agreement(self) -> Check:
-        single, found, last = self.single, self._last, [*self._builds][-1]
+        single, found, last = self.single, self._last, self.compared[-1]
         if skipped := ", ".join(single.comparer.skipped):
             if all(name in single.comparer.skipped for name in single.eager.results):
                 raise NotCompared(f"the values in {skipped} cannot be read")

@@ -170,7 +170,13 @@ class _PyTensorChecker(Checker):
         return ""
 
     def _measure(
-        self, found: Compared, what: str, variables: Any, actual: Any, expected: Any, wrong: bool
+        self,
+        found: Compared,
+        what: str,
+        variables: tuple[Any, Any],
+        actual: Any,
+        expected: Any,
+        wrong: bool,
     ) -> None:
         is_drawn = self.random.intersection(ancestors(variables[:1]))
         if is_drawn or np.array_equal(actual, expected, equal_nan=expected.dtype.kind in "fc"):

@@ -106,6 +106,6 @@ def deviation(values: Any, exact: Any) -> Deviation:
         lost = ~finite & (got != true) & ~(np.isnan(got) & np.isnan(true))
         got, true = got[finite], true[finite]
         scale = max(comparison.largest_in(true), comparison.largest_in(got)) or 1.0
-        error, size = (np.linalg.norm(each / scale) for each in (got - true, true))
+        error, size = (float(np.linalg.norm(each / scale)) for each in (got - true, true))
         # Against zeros any error is the whole of it.
-        return Deviation(float(min(error / (size or error or 1), 1e9)), int(lost.sum()))
+        return Deviation(min(error / (size or error or 1), 1e9), int(lost.sum()))

@@ -129,7 +129,7 @@ class _Begun:
     problem: str = ""
 
 
-class Capture(calls.Watcher):
+class Capture:
     """Keeps each call that compiles, and a sample of the hits with their counts."""
 
     def __init__(self, on_call: Callable[[int], None] = lambda number: None) -> None:
@@ -221,6 +221,9 @@ class Capture(calls.Watcher):
             self.refused.setdefault(function, begun.problem)
         else:
             (self._by_key.get(begun.key) or self._latest[function]).count += 1
+
+    def closed(self, wrapper: FrameType, call: hub.OpenCall) -> None:
+        """Replays wait until the run is over."""
 
     def _capture(self, begun: _Begun, wrapper: FrameType) -> None:
         before = self.bytes

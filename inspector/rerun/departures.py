@@ -161,6 +161,11 @@ class Comparer:
             others = map(as_array, reruns.jittered())
             yield from comparison.noise_in(others, wanted, self._largest, made_in)
 
+        if not precision and made_in in ("float16", "bfloat16"):
+            # With so few bits, an index is often a near tie, which either side may tip.
+            for other in map(as_array, reruns.jittered()):
+                is_alike = other is not None and other.shape == wanted.shape
+                got = np.where(other != wanted, wanted, got) if is_alike else got
         true = next(map(as_array, reruns.in_float64()), None)
         is_known = true is not None and true.shape == wanted.shape
         exact = accuracy.Exact(true, made_in, self._largest) if is_known else None
@@ -171,7 +176,7 @@ class Comparer:
             found.accuracies.append(Accuracy(self._name, *errors, departs=departs))
         if judged.improvement and not found.improvement:
             found.improvement = f"{self._name} {self._told(judged.improvement)}"
-        return judged.mismatch and self._told(judged.mismatch)
+        return self._told(judged.mismatch) if judged.mismatch else None
 
     def _told(self, found: comparison.Mismatch) -> str:
         count = f"differs in {found.count} of {found.size} elements" if found.index else "differs"

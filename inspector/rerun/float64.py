@@ -26,7 +26,8 @@ class Float64(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         #: The operations that have no float64 form. Their results stand as eager gave them.
         self.narrow: dict[str, None] = {}
-        #: By storage, so that views see each other's writes: its dtype, and its wide values.
+        #: By storage, so that views see each other's writes: its wide values, and the narrow
+        #: ones that they stand for.
         self._twins = WeakIdKeyDictionary()
 
     def of(self, value: Any) -> Any:
@@ -35,10 +36,14 @@ class Float64(TorchDispatchMode):  # type: ignore[misc]
             return _WIDE.get(value, value)
         if not is_plain(value):
             return value
-        twin = self._twin(value)
-        if twin is None:
-            return value.detach().to(self.of(value.dtype))
-        return twin.as_strided(value.shape, value.stride(), value.storage_offset())
+        value = value.detach()
+        if not self._has_twin(value):
+            return value.to(self.of(value.dtype))
+        wide, seen = self._views(value)
+        # NumPy, a Triton kernel or a custom operator may have written where no mode sees it.
+        if (is_stale := (seen != value) & ~(seen.isnan() & value.isnan())).any():
+            self._store(value, torch.where(is_stale, value.to(wide.dtype), wide))
+        return wide
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -58,8 +63,9 @@ class Float64(TorchDispatchMode):  # type: ignore[misc]
         wide = None if draws(op, arguments) else self._widely(op, args, kwargs, operands)
         result = op(*args, **kwargs)
         given = set(map(writes.storage_of, operands))
-        for each in written if wide is None else ():
-            self._store(each, each)
+        for each in written:
+            is_computed = wide is not None and self._has_twin(each)
+            self._store(each, self._views(each)[0].clone() if is_computed else each)
         for narrow, twin in zip(writes.tensors_in(result), wide or (), strict=False):
             if writes.storage_of(narrow) not in given and is_plain(narrow):
                 self._store(narrow, twin)
@@ -78,22 +84,26 @@ class Float64(TorchDispatchMode):  # type: ignore[misc]
             self.narrow[str(op.overloadpacket)] = None
         return None
 
-    def _twin(self, tensor: Any) -> Any:
+    def _has_twin(self, tensor: Any) -> bool:
         storage = tensor.untyped_storage()
-        dtype, twin = self._twins.get(storage, (None, None))
-        fits = dtype == tensor.dtype and len(twin) == storage.nbytes() // tensor.element_size()
-        return twin if fits else None
+        _, seen = self._twins.get(storage, (None, None))
+        return seen is not None and (seen.dtype, seen.nbytes) == (tensor.dtype, storage.nbytes())
 
     def _add_twin(self, tensor: Any) -> None:
-        if self._twin(tensor) is None:
+        if not self._has_twin(tensor):
             whole = tensor.new_empty(0).set_(storage := tensor.untyped_storage())
-            self._twins[storage] = tensor.dtype, whole.to(self.of(tensor.dtype), copy=True)
+            self._twins[storage] = whole.to(self.of(tensor.dtype), copy=True), whole.clone()
+
+    def _views(self, tensor: Any) -> list[Any]:
+        layout = tensor.shape, tensor.stride(), tensor.storage_offset()
+        return [each.as_strided(*layout) for each in self._twins[tensor.untyped_storage()]]
 
     def _store(self, tensor: Any, values: Any) -> None:
         self._add_twin(tensor)
         if values.shape == tensor.shape:  # A size may depend on the data.
             once = tuple(slice(None) if step else slice(1) for step in tensor.stride())
-            self.of(tensor)[once].copy_(values[once])
+            for kept, new in zip(self._views(tensor), (values, tensor), strict=True):
+                kept[once].copy_(new.detach()[once])
 
 
 def is_plain(value: Any) -> bool:

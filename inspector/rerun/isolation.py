@@ -93,15 +93,18 @@ class Target:
         """The callable under another backend, to call in `uncompiled` and in caches of its own."""
         fn = self.fn
         entry = fn if isinstance(fn, FunctionType | MethodType) else _calling(fn)
-        return torch.compile(entry, backend=backend, dynamic=self.dynamic, fullgraph=self.fullgraph)
+        options = {"backend": backend, "dynamic": self.dynamic, "fullgraph": self.fullgraph}
+        return torch.compile(entry, **options)  # type: ignore[no-any-return]
 
     def uncompiled(self) -> AbstractContextManager[None]:
         return _uncompiled(self.fn)
 
 
-def _calling(fn: Any) -> Callable[..., Any]:
+def _calling(self: Any) -> Callable[..., Any]:
+    """Dynamo names a module's tensors after this variable."""
+
     def checked_call(*args: Any, **kwargs: Any) -> Any:
-        return fn(*args, **kwargs)
+        return self(*args, **kwargs)
 
     return checked_call
 

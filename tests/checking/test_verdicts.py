@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 import inspector
 from inspector.rerun.accuracy import Exact, judge
@@ -63,6 +64,16 @@ def test_the_float64_twin_follows_views_writes_draws_and_gradients():
     torch.testing.assert_close(got.gradients, wanted.gradients, rtol=1e-6, atol=0)
 
 
+def test_a_write_that_no_mode_sees_cannot_make_eager_look_wrong():
+    def fn(x):
+        y = x / 3
+        if not torch.compiler.is_compiling():
+            y.numpy()[0] += 1
+        return y * 2
+
+    assert inspector.check(torch.compile(fn, backend="eager"), torch.ones(3)).verdict == "wrong"
+
+
 @torch.library.custom_op("verdicts::narrow", mutates_args=[])
 def narrow(x: torch.Tensor) -> torch.Tensor:
     return x.float() * 2
@@ -114,6 +125,24 @@ def test_a_sound_network_under_autocast_is_rounding():
     net = nn.Sequential(nn.Linear(32, 64), nn.SiLU(), nn.LayerNorm(64), nn.Linear(64, 4))
     with torch.autocast("cpu", torch.bfloat16):
         assert inspector.check(net, torch.randn(16, 32)).verdict == "rounding"
+
+
+def test_near_ties_in_16_bits_may_go_either_way():
+    torch.manual_seed(0)
+    scores = torch.randn(512, 32).bfloat16()
+    tipped = lambda module, _: lambda x: module(x.float() + torch.linspace(0, 2e-3, 32))  # noqa: E731
+    compiled = torch.compile(lambda x: (x + 0.1).argmax(-1), backend=tipped)
+    assert inspector.check(compiled, scores).verdict == "rounding"
+    shifted = torch.compile(compiled, backend=behind(lambda results, _: [results[0] + 1]))
+    assert inspector.check(shifted, scores).verdict == "wrong"
+
+
+def test_a_fault_that_the_users_own_backend_does_not_have_is_none():
+    def fn(x):
+        return checkpoint(lambda v: nn.functional.dropout(v.sin()), x, use_reentrant=False)
+
+    x = torch.linspace(0, 1, 64, requires_grad=True)
+    assert inspector.check(torch.compile(fn, backend="aot_eager"), x).ok
 
 
 def test_backward_runs_outside_the_callers_autocast():
@@ -264,6 +293,6 @@ def test_pytensor_gets_the_same_verdicts():
     assert checked(-x, [1, 2]).verdict == "equal"
     rounding = checked(pt.tanh(x * 0.3) / (x + 7), np.linspace(1, 2, 99))
     assert rounding.verdict == "rounding" and rounding.results[0].compiled.relative < 1e-6
-    # The rewrite cancels `x`, where the graph as written overflows.
-    better = checked(pt.log(pt.exp(x)), [100])
-    assert better.ok and better.verdict in ("equal", "rounding")
+    # As written, `exp` overflows. A rewrite makes it `softplus`.
+    better = checked(pt.log(1 + pt.exp(x)), [100])
+    assert better.verdict == "rounding" and "FAST_COMPILE is the less accurate" in better.message

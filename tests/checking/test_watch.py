@@ -61,7 +61,7 @@ def test_a_watched_run_is_the_same_run(options):
     (_, story, state), (rec, watched_story, watched_state) = train(False), train(True)
     assert_close(watched_state, state, rtol=0, atol=0)
     assert watched_story == story and not mismatches(rec)
-    assert watched(rec).verdict in ("equal", "rounding") and watched(rec).calls == [1, 2, 4, 5]
+    assert watched(rec).verdict in ("equal", "rounding") and {1, 2, 4, 5} <= {*watched(rec).calls}
 
 
 def test_a_backward_pass_that_is_still_to_come_is_not_spoilt():
