@@ -1,5 +1,6 @@
 """Compares some of a real run's calls with eager, on copies, while their state is in place."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -170,9 +171,9 @@ class Watch:
         with private.no_dispatch_modes():
             floats = [each.detach() for each in values if is_plain(each) and each.itemsize > 1]
             size = torch.nn.utils.get_total_norm([t for t in floats if t.is_floating_point()])
-        if size.isfinite():
+        if is_finite := math.isfinite(size):
             function.non_finite.discard(what)
-        if size.isfinite() or what in function.non_finite:
+        if is_finite or what in function.non_finite:
             return False
         function.non_finite.add(what)
         function.alarms += 1
@@ -193,9 +194,9 @@ class Watch:
                 note = f"`{name}` was not compared from call {call.number} on: {told}."
                 record.message = record.message or note
                 self._journal.note(note)
-        if call.is_sample:
+        if call.number >= function.owed:  # Earlier ones may have compiled a twin.
             function.seconds = perf_counter() - began
-            self._spent += function.seconds
+            self._spent += function.seconds * call.is_sample
 
     def _compare(
         self,
@@ -209,6 +210,7 @@ class Watch:
         subject = Subject(call.compiled)
         _require_safety(subject)
         reference = Reference(subject, call.args, call.kwargs, gradients=gradients, quote=False)
+        reference.comparer.measures_all = call.number < function.owed
         function.weights = reference.sandbox.weights
         found = self._run(function, call, reference, may_compile)
         if found is None:
@@ -222,7 +224,8 @@ class Watch:
             return
         if record.verdict != Verdict.ROUNDING:
             record.verdict = Verdict.EQUAL if found.is_equal else Verdict.ROUNDING
-        record.results = found.accuracies or record.results
+        if reference.comparer.measures_all or found.improvement:
+            record.results = found.accuracies
         where = f"In call {call.number} of `{record.function}`"
         if found.improvement and not record.message:
             record.message = f"{where}, eager is the less accurate side: {found.improvement}."

@@ -52,6 +52,8 @@ class Comparer:
         """
         self.skipped: dict[str, None] = {}
         self._eager, self._jittered, self._in_float64 = eager, jittered, in_float64
+        #: If false, float64 is asked only about values that are outside the tolerance.
+        self.measures_all = True
         self._quote, self._name, self._found = quote, "", Compared()
 
     @cached_property
@@ -155,6 +157,8 @@ class Comparer:
         if np.array_equal(wanted, got, equal_nan=True):
             return None
         found.is_equal = False
+        if not (self.measures_all or comparison.compare(wanted, got, precision)):
+            return None
         made_in = comparison.coarsest([precision, *self._eager.precisions])
 
         def noises() -> Iterator[Any]:
