@@ -4,7 +4,18 @@ import argparse
 import subprocess
 import sys
 
-NAMES = ("cost", "overhead", "profiles", "fixes", "layout", "linker", "models", "logs", "tutorials")
+NAMES = (
+    "cost",
+    "overhead",
+    "profiles",
+    "fixes",
+    "checks",
+    "layout",
+    "linker",
+    "models",
+    "logs",
+    "tutorials",
+)
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(NAMES))

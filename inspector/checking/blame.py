@@ -72,7 +72,9 @@ class Blame:
         elif self._can_search:
             search = Search(self._reference, self._stage, perf_counter() + _SEARCH_SECONDS)
             lines = list(dict.fromkeys(self._lines))
-            self._result.workaround, self._result.workaround_cost = search.narrowest(aspect, lines)
+            with suppress(Exception):  # The verdict stands without one.
+                found = search.narrowest(aspect, lines)
+                self._result.workaround, self._result.workaround_cost = found
 
     def for_improvement(self) -> None:
         """The two sides differ, and eager is the one that is off."""

@@ -148,7 +148,8 @@ class Finding:
     @property
     def is_untried(self) -> bool:
         """Whether `fix` is advice that nothing has run."""
-        return bool(self.fix) and not self.accepts and self.proof is None
+        is_run = self.remedy is not None and self.remedy.kind == "use_workaround"
+        return not is_run and bool(self.fix) and not self.accepts and self.proof is None
 
     def __str__(self) -> str:
         return f"{self.message} {self.fix}".strip()

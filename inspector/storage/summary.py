@@ -9,6 +9,8 @@ from inspector.analysis.profiles import profiles
 from inspector.analysis.remedies.base import as_json
 from inspector.model import Advice, Cause, Finding, Journal, Outcome
 
+_OF_CHECKS = ("function", "rank", "verdict", "calls", "message", "workaround", "workaround_cost")
+
 
 def summary(journal: Journal) -> dict[str, Any]:
     outcomes: Counter[Outcome] = Counter()
@@ -53,6 +55,7 @@ def summary(journal: Journal) -> dict[str, Any]:
         ],
         "breaks": [asdict(site) for site in journal.breaks],
         "profiles": [asdict(each) | {"is_tie": each.is_tie} for each in profiles(journal)],
+        "checks": [{name: getattr(each, name) for name in _OF_CHECKS} for each in journal.watched],
         "notes": journal.notes,
     }
 

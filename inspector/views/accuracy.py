@@ -63,10 +63,11 @@ def _row(value: Accuracy, is_first: bool = False) -> Element:
         selection = {"compilation": value.compilation, "stage": "dynamo", "node": value.name}
         name = button("link", selection, value.name)
     at = value.location
-    code = el("span.dim", " ", shorten(as_typed(at.code), 70)) if at and at.code else None
-    mark = chip("first jump" if value.op else "differs", "error") if is_first else None
+    code = el("code", shorten(as_typed(at.code), 70)) if at and at.code else None
+    word = "first jump" if value.eager != value.compiled else "begins here"
+    mark = chip(word if value.op else "differs", "error") if is_first else None
     bars = map(_bar, (value.eager, value.compiled), _SIDES)
-    label = el(".what", mark, " " * is_first, name, " ", place(at), code)
+    label = el(".what", mark, " " * is_first, name, " ", place(at), " ", code)
     pair = el(".pair", label, el("div", *bars))
     if not value.spreads:
         return pair

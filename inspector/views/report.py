@@ -6,6 +6,7 @@ from inspector.analysis.findings import findings
 from inspector.analysis.profiles import profiles
 from inspector.analysis.units import amount, precise
 from inspector.model import Break, Compilation, Finding, Journal, Outcome, Profile, Repair, Timing
+from inspector.model.checks import Watched, workaround_heading
 from inspector.observe.privacy import shorten
 from inspector.views import repairs, wording
 from inspector.views.lanes import Lane, Segment, lanes
@@ -23,9 +24,7 @@ def report(journal: Journal) -> str:
         _section("Findings", [_finding(each) for each in findings(journal)]),
         _repair(journal.repair),
         _section("Profiles", [list(_profile(each)) for each in profiles(journal)]),
-        _section(
-            "Checks", [[f"{e.verdict}: {wording.compared_calls(e)}"] for e in journal.watched]
-        ),
+        _section("Checks", [list(_watched(each)) for each in journal.watched]),
         _section("Calls", [list(_lane(lane)) for lane in lanes(journal)]),
         _section("Compilations", [list(_compilation(each)) for each in journal.compilations]),
         _section("Graph breaks", [list(_break(site)) for site in journal.breaks]),
@@ -65,6 +64,15 @@ def _repair(repair: Repair | None) -> list[str]:
         f"Proven fix. {repairs.verdict(repair.proof)}",
         *(f"  {each}" for each in lines if each),
     ]
+
+
+def _watched(watched: Watched) -> Iterator[str]:
+    yield f"{watched.verdict}: {wording.compared_calls(watched)}"
+    if watched.verdict == "rounding" and watched.message:
+        yield watched.message
+    if watched.workaround:
+        yield f"{workaround_heading(watched.workaround_cost)}:"
+        yield from (f"  {line}" for line in watched.workaround.split("\n"))
 
 
 def _profile(profile: Profile) -> Iterator[str]:

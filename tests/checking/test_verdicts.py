@@ -46,7 +46,7 @@ def test_eager_is_the_worse_side_where_its_epsilon_underflows():
     assert result.verdict == "rounding" and "eager is the less accurate" in result.message
     assert result.node.location.code == "guarded = power + 1e-9"
     assert (result.results[0].eager.non_finite, result.results[0].compiled.non_finite) == (2, 0)
-    assert "first jump" in result._repr_mimebundle_()["text/html"]
+    assert "begins here" in result._repr_mimebundle_()["text/html"]
 
 
 def test_the_float64_twin_follows_views_writes_draws_and_gradients():

@@ -92,7 +92,8 @@ def late_nan():
 def test_a_late_nan_names_its_step_and_its_line(late_nan):
     (finding,) = mismatches(late_nan)
     assert finding.message.startswith("Call 17 of `spread`")
-    assert finding.location.code == "size = torch.abs(x)" and "run_eagerly" in finding.fix
+    assert finding.location.code == "size = torch.abs(x)" and not finding.is_untried
+    assert "size = run_eagerly(lambda: torch.abs(x))" in str(late_nan)
     assert len(late_nan.calls) == 20 and len(late_nan.compilations) == 1
     first = next(each for each in watched(late_nan).nodes if each.departs)
     assert first.compilation == late_nan.compilations[0].id and first.spreads[1].low == -4321.5

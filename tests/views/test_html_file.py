@@ -334,3 +334,26 @@ def test_the_source_pane_folds_what_is_not_kept_and_still_selects_lines(page, sh
     assert sorted(y - min(rows) for y in rows) == [0, 20, 40, 60, 80, 100]
     source.locator("[data-line='454']").click()
     expect(page.locator(".ci-details")).to_contain_text("job.py line 454")
+
+
+def test_the_values_tab_opens_first_and_its_nodes_share_the_selection(page, show):
+    def faulty(module, _):
+        module.graph.find_nodes(op="call_method", target="cos")[0].target = "sin"
+        module.recompile()
+        return module
+
+    def wave(x):
+        shifted = x + 1
+        bent = shifted.cos()
+        return bent * 2
+
+    with inspector.record(check=True) as rec:
+        torch.compile(wave, backend=faulty)(torch.ones(4))
+    show(rec)
+    panel = page.get_by_role("tabpanel")
+    expect(panel.locator(".ci-pair", has_text="first jump")).to_contain_text("shifted.cos()")
+    expect(panel.locator(".ci-workaround")).to_contain_text("run_eagerly")
+    expect(panel.locator(".ci-chart")).to_have_count(0)
+    panel.get_by_role("button", name="shifted", exact=True).click()
+    tab(page, "Graph")
+    expect(page.locator("[data-shows=source] .ci-lit")).to_contain_text("shifted = x + 1")

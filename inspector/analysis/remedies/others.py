@@ -132,11 +132,13 @@ class MarkDynamicOnEveryRank(Remedy):
 
 
 class UseWorkaround(Remedy):
-    wording = "This was run and gave the right result: {self.lines}."
+    wording = "{self.gist}, which was run and gave the right result."
 
     @property
-    def lines(self) -> str:
-        return ", then ".join(f"`{line}`" for line in str(self.target).split("\n"))
+    def gist(self) -> str:
+        """Code of several lines is for the Values tab and the report."""
+        code = str(self.target)
+        return f"Use `{code}`" if "\n" not in code else "Make the edit under Values or Checks"
 
 
 class ReportMismatch(Remedy):
