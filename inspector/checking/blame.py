@@ -19,6 +19,7 @@ from inspector.errors import InspectorError
 from inspector.model import Check, Compilation, Location, Node, NodeKind
 from inspector.observe import hub
 from inspector.observe.upstream import MissingUpstream
+from inspector.observe.values import error_text
 from inspector.ops import writes
 from inspector.torch_trace.parsers.toolchain import missing_tool
 
@@ -54,17 +55,18 @@ class Blame:
         if not is_first and (place := self._undeclared_op()):
             self._mark(place, "The first wrong node is")
             return
+        place, is_sure = None, False
         if aspect == "value":
             with suppress(Exception):  # The stage is known, whether or not the node can be.
                 values = Intermediates(self._reference, self._stage, self._graphs)
                 place = values.first_unknown() if is_first else values.first_wrong()
-                self._mark(place, "The first wrong node is")
+                is_sure = place is not None and place not in values.writing
                 self._result.nodes = [] if is_first else list(values.accuracies(place))
         if not is_first and self._can_search:
             with suppress(Exception):
-                self._cut_down(aspect)
+                self._cut_down(aspect, at_once=not is_sure)
         if self._result.graph is None:
-            self._mark(None, "")
+            self._mark(place, "The first wrong node is")
         if self._stage == "inductor":
             self._bisect()
         if is_first and not self._reference.is_repeatable():
@@ -72,9 +74,12 @@ class Blame:
         elif self._can_search:
             search = Search(self._reference, self._stage, perf_counter() + _SEARCH_SECONDS)
             lines = list(dict.fromkeys(self._lines))
-            with suppress(Exception):  # The verdict stands without one.
+            try:
                 found = search.narrowest(aspect, lines)
                 self._result.workaround, self._result.workaround_cost = found
+            except Exception as error:  # The verdict stands without one.
+                told = error_text(error, lines=1)
+                self._result.notes.append(f"The search for a workaround failed: {told}")
 
     def for_improvement(self) -> None:
         """The two sides differ, and eager is the one that is off."""
@@ -109,7 +114,9 @@ class Blame:
                     self._mark((number, name), "The two graphs first differ at")
                     break
 
-    def _cut_down(self, aspect: str) -> None:
+    def _cut_down(self, aspect: str, at_once: bool) -> None:
+        """Unless it is needed `at_once` for the line, the cut waits until a repro is asked for."""
+
         def cutter() -> Cutter:
             return Cutter(self._reference, self._stage, aspect, perf_counter() + _SEARCH_SECONDS)
 
@@ -123,7 +130,7 @@ class Blame:
             return repro.script(self._cut, self._subject.name, _BACKENDS[self._stage], inputs)
 
         self._result._repro = script if self._stage in _BACKENDS else None
-        if self._result.node is None:
+        if at_once:
             self._cut = cutter().smallest(calls)
             if self._cut and self._cut.is_minimal:
                 self._tell_of(self._cut, aspect)

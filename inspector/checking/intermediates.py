@@ -31,6 +31,8 @@ class Intermediates:
     def __init__(self, reference: Reference, stage: str, graphs: list[Compilation]) -> None:
         self._reference, self._subject = reference, reference.subject
         self._stage, self._graphs = stage, graphs
+        #: The nodes that write in place. An extra output of one can itself go wrong.
+        self.writing: set[Place] = set()
         self._plain = self._exposed(self._subject.first)
         self._jittered = cache(
             lambda seed: self._exposed(self._subject.first, partial(Jitter, seed))
@@ -100,7 +102,9 @@ class Intermediates:
         built: list[Any] = []
 
         def spying(module: torch.fx.GraphModule, inputs: Any) -> Any:
-            number, names = len(built), _expose(module)
+            number = len(built)
+            self.writing.update((number, n.name) for n in module.graph.nodes if writes.writes(n))
+            names = _expose(module)
             compiled = self._subject.backends[stage](module, inputs)
             built.append(compiled)
 

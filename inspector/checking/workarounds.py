@@ -152,7 +152,7 @@ class Search:
             yield build, graphs
 
     def _is_right(self, change: Change, build: Build) -> bool:
-        with suppress(Exception), build.in_use() as compiled:
+        with build.in_use() as compiled, suppress(Exception):
             return not self._reference.compare(lambda *a, **k: change.after(compiled(*a, **k))).how
         return False
 

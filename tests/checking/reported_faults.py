@@ -119,7 +119,7 @@ def rounded_total(x):
     193279,
     lambda: (rand(6),),
     "slope = torch.func.grad(rounded_total)(h)",
-    options=dict(backend="aot_eager"),
+    options={"backend": "aot_eager"},
 )
 def func_grad_custom_backward(x):
     h = x * 4
@@ -151,7 +151,7 @@ def overlapping():
     139789,
     overlapping,
     "left.add_(step)",
-    options=dict(backend="aot_eager"),
+    options={"backend": "aot_eager"},
     warmup=lambda: [(rand(6), rand(6, seed=1))],
 )
 def overlap_on_second_call(left, right):
@@ -161,7 +161,7 @@ def overlap_on_second_call(left, right):
     return out
 
 
-@case(196467, lambda: (rand(3, 5),), "blank = torch.Tensor(size)", options=dict(backend="eager"))
+@case(196467, lambda: (rand(3, 5),), "blank = torch.Tensor(size)", options={"backend": "eager"})
 def size_taken_as_data(x):
     size = x.size()
     blank = torch.Tensor(size)

@@ -225,7 +225,24 @@ class Twice(torch.autograd.Function):
 
 
 def check():
-    return inspector.check(torch.compile(lambda x: x + 1, backend="eager"), X)
+    total = torch.zeros(4)
+    return inspector.check(torch.compile(lambda x: total.add_(x) + 1, backend="eager"), X)
+
+
+def work_around():
+    def precise(x):
+        with torch.autocast("cpu", enabled=False):
+            return x @ x
+
+    x = torch.linspace(0, 1, 16).view(4, 4).requires_grad_()
+    with torch.autocast("cpu", torch.bfloat16):
+        return inspector.check(torch.compile(precise, backend="aot_eager"), x)
+
+
+def record_check():
+    with inspector.record(check=True) as rec:
+        torch.compile(lambda x: x + 1, backend="eager")(X.clone().requires_grad_()).sum().backward()
+    return rec
 
 
 def profile():
@@ -296,9 +313,10 @@ RECORDINGS += [
     record_numba,
     record_disk_cache_miss,
     record_export,
+    record_check,
 ]
 TOOLS = [trace, jit, check, predict, functional_op, compare_in_pytensor, profile]
-TOOLS += [fresh, budget, capture_for_a_proof, bisect]
+TOOLS += [fresh, budget, capture_for_a_proof, bisect, work_around]
 
 
 @pytest.fixture(scope="module")

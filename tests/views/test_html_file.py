@@ -338,7 +338,8 @@ def test_the_source_pane_folds_what_is_not_kept_and_still_selects_lines(page, sh
 
 def test_the_values_tab_opens_first_and_its_nodes_share_the_selection(page, show):
     def faulty(module, _):
-        module.graph.find_nodes(op="call_method", target="cos")[0].target = "sin"
+        for node in module.graph.find_nodes(op="call_method", target="cos"):
+            node.target = "sin"
         module.recompile()
         return module
 
