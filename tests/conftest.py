@@ -61,7 +61,7 @@ def facts():
                 for each in journal.compilations
             ],
             "rest": _plain([journal.breaks, journal.limits, journal.reported, journal.notes]),
-            "problems": _plain([journal.skips, journal.hazards, journal.profiles]),
+            "problems": _plain([journal.skips, journal.hazards, journal.profiles, journal.watched]),
             "fixes": _plain([journal.repair, journal.began]),
             "origin": journal.origin,
             "environment": {k: v for k, v in journal.environment.items() if k != "rank"},

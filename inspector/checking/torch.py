@@ -79,7 +79,8 @@ class _TorchChecker(Checker):
             node = Node(op.__name__, NodeKind.OP, str(op), schema=str(schema_of(op)), mark="failed")
             return Check(Verdict.WRONG, "schema", node, _told(breaches[0]))
         result = super().check()
-        result.notes += dict.fromkeys([*map(_told, eager.undeclared), *self.single.notes])
+        result.notes += dict.fromkeys(map(_told, eager.undeclared))
+        result.notes += self.single.notes if result.verdict != Verdict.EQUAL else ()
         if eager.backward_error:
             failure = error_text(eager.backward_error, lines=1)
             result.notes.append(f"Gradients were not compared. In eager mode: {failure}")

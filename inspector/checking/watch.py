@@ -144,7 +144,8 @@ class Watch:
             gradients = original(*args, **kwargs)
             state = hub.local.state
             if self._awaiting and not (state.muted or state.wrapper):
-                self._after_backward()
+                with hub.contained("Checking gradients"):
+                    self._after_backward()
             return gradients
 
         private.skip_code(run_backward.__code__)
@@ -251,7 +252,7 @@ class Watch:
             if function.twin and function.twin[0] is call.callee:
                 is_wanted = may_compile or not reference.draws_as_cached
                 return reference.compare_build(function.twin[1]) if is_wanted else None
-        except NotCompared:
+        except (NotCompared, MissingUpstream):
             raise
         except Exception as error:
             require_memory(error)

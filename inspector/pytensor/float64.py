@@ -31,9 +31,12 @@ class Float64:
         """None for a graph that is in float64 already, and for a value that cannot be had."""
         if self._made_in in ("", "float64") or not is_comparable(self._values.get(variable)):
             return None
+        return Exact(self._values[variable], self._made_in, self._largest)
+
+    @cached_property
+    def _largest(self) -> float:
         floats = (v for v in self._values.values() if is_comparable(v) and v.dtype.kind in "fc")
-        largest = max(map(comparison.largest_in, floats), default=0.0)
-        return Exact(self._values[variable], self._made_in, largest)
+        return max(map(comparison.largest_in, floats), default=0.0)
 
     @cached_property
     def _values(self) -> dict[Variable, Any]:

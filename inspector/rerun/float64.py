@@ -80,7 +80,7 @@ class Float64(TorchDispatchMode):  # type: ignore[misc]
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
-        if any(each.dtype in _WIDE for each in operands):
+        if "c10d" not in op.namespace and any(each.dtype in _WIDE for each in operands):
             self.narrow[str(op.overloadpacket)] = None
         return None
 

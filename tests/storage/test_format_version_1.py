@@ -10,6 +10,7 @@ import pytest
 
 import inspector
 from inspector.model import Call, Compilation, Journal, Location
+from inspector.model.checks import Spread
 from inspector.model.compilation import Detail
 from inspector.model.profiles import Samples
 
@@ -77,13 +78,13 @@ def test_the_docs_name_every_saved_field():
         if is_dataclass(hint):
             yield hint
 
-    seen, pending = {Samples}, [Journal, Call, Detail]
+    seen, pending = {Samples, Spread}, [Journal, Call, Detail]
     while pending:
         if (kind := pending.pop()) not in seen:
             seen.add(kind)
             pending += (each for hint in get_type_hints(kind).values() for each in records(hint))
-    names = {name for kind in seen - {Samples} for name in kind.__dataclass_fields__}
-    names -= {"compiling", "live", "samples"}
+    names = {name for kind in seen - {Samples, Spread} for name in kind.__dataclass_fields__}
+    names -= {"compiling", "live", "samples", "spreads"}
     assert not [name for name in names if f"`{name}`" not in page]
 
 

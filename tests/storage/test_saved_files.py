@@ -25,6 +25,7 @@ from inspector.model import (
     Profile,
     Repair,
     Skip,
+    Watched,
 )
 from inspector.model.compilation import Detail
 from inspector.observe import limits
@@ -83,7 +84,7 @@ def invent(rng, hint, pool, depth=0):
 
 def invent_record(rng, kind, pool, depth=0):
     hints = typing.get_type_hints(kind)
-    names = [each.name for each in dataclasses.fields(kind)]
+    names = [each.name for each in dataclasses.fields(kind) if not each.metadata.get("is_data")]
     return kind(**{name: invent(rng, hints[name], pool, depth + 1) for name in names})
 
 
@@ -110,6 +111,7 @@ def invent_recording(rng):
     journal.limits = invent(rng, list[Limit], [])
     journal.skips = invent(rng, list[Skip], [])
     journal.hazards = invent(rng, list[Hazard], [])
+    journal.watched = invent(rng, list[Watched], [])
     journal.profiles = invent(rng, list[Profile], [])
     journal.reported = invent(rng, list[Finding], [])
     journal.notes = invent(rng, list[str], [])
@@ -154,7 +156,7 @@ def test_every_field_of_every_record_is_in_the_round_trip():
     """`invent` and `facts` go by type hints, and so see new fields, except those of a journal."""
     assert {each.name for each in dataclasses.fields(Journal)} == {
         *("calls", "compilations", "breaks", "limits", "reported", "notes"),
-        *("skips", "hazards", "profiles", "origin", "environment", "repair", "began"),
+        *("skips", "hazards", "profiles", "origin", "environment", "repair", "began", "watched"),
         # These are about the recording itself, and not the program.
         *("compiling", "live", "raised", "samples"),
     }

@@ -21,7 +21,6 @@ _reset_code = Private("torch._C._dynamo.eval_frame", "reset_code")
 _clean_ups = Private("torch._dynamo.utils", "CleanupManager.instance.values")
 _compiles_by_frame = Private("torch._dynamo.convert_frame", "FRAME_COMPILE_COUNTER")
 _fresh_cache = Private("torch._inductor.utils", "fresh_cache")
-_patch_autograd = Private("torch._functorch.config", "patch")
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 
@@ -138,7 +137,7 @@ def without_graphs_from_disk() -> Iterator[None]:
     """Neither reads nor writes them. Kernels that were built before are still reused."""
     with (
         private.patch_inductor(fx_graph_cache=False, fx_graph_remote_cache=False),
-        _patch_autograd(enable_autograd_cache=False, enable_remote_autograd_cache=False),
+        private.patch_aot(enable_autograd_cache=False, enable_remote_autograd_cache=False),
     ):
         yield
 
