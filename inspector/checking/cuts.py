@@ -1,6 +1,7 @@
 """Cuts a graph down to the few operations with which it still goes wrong."""
 
 import operator
+import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,6 +20,9 @@ from inspector.rerun import random_state
 from inspector.rerun.capture import Settings
 from inspector.rerun.copies import Copier
 from inspector.tracing.backends import Backend
+
+# A graph with another kind of switch, such as a transform's, is not cut.
+_KNOWN = re.compile("autocast|set_grad_enabled|log_api_usage")
 
 
 @dataclass
@@ -79,7 +83,10 @@ class Cutter:
         """None if no graph goes wrong by itself."""
         for call in calls:
             nodes = list(filter(_is_operation, call.module.graph.nodes))
-            if self._is_wrong(call, nodes):
+            switches = filter(_is_switch, call.module.graph.nodes)
+            if all(_KNOWN.search(n.name + str(n.target)) for n in switches) and self._is_wrong(
+                call, nodes
+            ):
                 cut = self._cut(call, self._fewest(call, nodes))
                 return replace(cut, is_minimal=perf_counter() < self._deadline)
         return None
@@ -114,6 +121,8 @@ class Cutter:
         with call.settings.applied(), random_state.restored():
             extractor = _Extractor(call.module, nodes)
             extractor.run(*map(Copier(tensors_only=True), call.inputs))
+        if extractor.error:
+            raise extractor.error
         is_dynamic = any(isinstance(each, int) for each in call.inputs)
         module = GraphModule(call.module, extractor.new)
         target = replace(self._reference.subject.target, fn=module, dynamic=is_dynamic)
@@ -125,7 +134,7 @@ def _is_operation(node: Node) -> bool:
 
 
 def _is_switch(node: Node) -> bool:
-    """Such a node turns autocast or autograd on or off, and stays in every cut."""
+    """Such a node changes torch's state, as by turning autocast on. No cut has one."""
     operands = map(writes.value_of, (node, *node.all_input_nodes))
     return node.op == "call_function" and all(each is None for each in operands)
 
@@ -133,6 +142,28 @@ def _is_switch(node: Node) -> bool:
 def _is_unpacking(node: Node) -> bool:
     source = node.args[0] if node.target is operator.getitem else None
     return isinstance(source, Node) and isinstance(writes.value_of(source), list | tuple)
+
+
+def _under(settings: Settings, devices: list[str], target: Any) -> Callable[..., Any]:
+    """A node's target, inside the contexts that the switches before it had entered."""
+
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        with torch.set_grad_enabled(has_grad):
+            if isinstance(target, str):
+                return getattr(args[0], target)(*args[1:], **kwargs)
+            return target(*args, **kwargs)
+
+    def in_autocast(inner: Any, device: str, dtype: Any) -> Callable[..., Any]:
+        def switched(*args: Any, **kwargs: Any) -> Any:
+            with torch.autocast(device, dtype, enabled=dtype is not None):
+                return inner(*args, **kwargs)
+
+        return switched
+
+    has_grad, function = settings.has_grad, plain
+    for device in devices:
+        function = in_autocast(function, device, dict(settings.autocast).get(device))
+    return function
 
 
 class _Extractor(Interpreter):  # type: ignore[misc]
@@ -145,6 +176,8 @@ class _Extractor(Interpreter):  # type: ignore[misc]
         self._kept, self._copier = set(nodes), Copier(tensors_only=True)
         self._copies: dict[Node, Any] = {}
         self._last_input: Node | None = None
+        self._outer = Settings.now()
+        self.error: Exception | None = None
 
     def run_node(self, n: Node) -> Any:
         if n.op == "output":
@@ -155,11 +188,20 @@ class _Extractor(Interpreter):  # type: ignore[misc]
                 if not self._kept.issuperset(node.users)
             ]
             self.new.output(tuple(results))
-        elif n in self._kept or _is_switch(n) or (_is_unpacking(n) and n.args[0] in self._kept):
+        elif n in self._kept or (_is_unpacking(n) and n.args[0] in self._kept):
             self._kept.add(n)
-            self._copies[n] = self.new.node_copy(n, self._operand)
-            self._copies[n].meta.clear()
+            try:
+                self._copy(n)
+            except Exception as error:
+                self.error = error  # The graph runs on, to turn off what it has turned on.
         return super().run_node(n)
+
+    def _copy(self, node: Node) -> None:
+        copy = self._copies[node] = self.new.node_copy(node, self._operand)
+        copy.meta.clear()
+        if (settings := Settings.now()) != self._outer:
+            devices = {device for device, _ in (*settings.autocast, *self._outer.autocast)}
+            copy.op, copy.target = "call_function", _under(settings, sorted(devices), node.target)
 
     def _operand(self, node: Node) -> Any:
         if node not in self._copies:

@@ -235,6 +235,26 @@ def test_a_fault_that_extra_outputs_hide_is_found_by_cutting():
     assert fn.__code__ is code and "run_eagerly" not in globals()
 
 
+def test_a_cut_keeps_the_contexts_around_its_nodes_and_leaves_none_open():
+    def doubling(module, inputs):
+        for node in module.graph.find_nodes(op="call_function", target=torch.mm):
+            if node.meta["example_value"].dtype == torch.bfloat16:
+                node.target = lambda a, b: (c := a @ b) + (c - c.detach())
+        module.recompile()
+        return module
+
+    def fn(x):
+        with torch.no_grad():
+            scale = x.cos()
+        with torch.autocast("cpu", torch.bfloat16):
+            product = torch.mm(x.sin(), scale)
+        return product.float().exp()
+
+    result = inspector.check(torch.compile(fn, backend=doubling), torch.eye(3, requires_grad=True))
+    assert result.node.location.code.startswith("product =")
+    assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+
+
 def test_one_option_is_preferred_to_an_edit():
     def flip(graph):
         for node in graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):

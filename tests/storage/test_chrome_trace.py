@@ -37,7 +37,8 @@ def test_the_phases_add_up_to_the_compile_and_lie_inside_its_call(tmp_path):
     calls, (forward, backward) = ([e for e in events if e["cat"] == c] for c in ("call", "compile"))
     assert [each["args"]["outcome"] for each in calls] == ["compile", "hit", "hit"]
     seconds = (forward["dur"] + backward["dur"]) / 1e6
-    assert seconds == pytest.approx(rec.compilations[0].seconds, rel=0.1)
+    # With warm kernels the compile is so short that one garbage collection is a tenth of it.
+    assert seconds == pytest.approx(rec.compilations[0].seconds, rel=0.1, abs=0.1)
     assert calls[0]["ts"] <= forward["ts"] < calls[0]["ts"] + calls[0]["dur"] <= backward["ts"]
     names = {each["name"] for each in events}
     assert {"tracing", "guards", "AOTAutograd", "post_grad passes", "code generation"} <= names
