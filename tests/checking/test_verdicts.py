@@ -36,6 +36,7 @@ def test_equal_rounding_wrong_and_not_compared():
     assert inspector.check(lambda x: 3, torch.ones(3)).verdict == "not_compared"
 
 
+@on_2_13
 def test_eager_is_the_worse_side_where_its_epsilon_underflows():
     def normalize(rows):
         power = rows.square().mean(-1, keepdim=True)
