@@ -3,9 +3,7 @@
 import sys
 import warnings
 from collections import Counter
-from contextlib import nullcontext
 from importlib.util import find_spec
-from statistics import median
 from time import perf_counter
 
 import torch
@@ -14,7 +12,7 @@ from torch import nn
 import inspector
 from benchmarks.architectures import ARCHITECTURES
 
-STEPS, ROUNDS = 2000, 3
+ROUNDS = 3
 
 
 def false_alarms(names: list[str]) -> None:
@@ -34,24 +32,28 @@ def false_alarms(names: list[str]) -> None:
     print(", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()))
 
 
-def cost_of_watching() -> None:
+def cost_of_watching(batch: int, steps: int) -> None:
     layer = nn.TransformerEncoderLayer(64, 4, 256, dropout=0.0, batch_first=True)
-    model, x = torch.compile(layer), torch.randn(16, 64, 64)
+    model, x = torch.compile(layer, dynamic=False), torch.randn(batch, 64, 64)
     optimizer = torch.optim.AdamW(layer.parameters())
 
-    def train(steps: int, check: bool | None) -> float:
+    def train(count: int) -> float:
         began = perf_counter()
-        with nullcontext() if check is None else inspector.record(check=check):
-            for _ in range(steps):
-                model(x).square().mean().backward()
-                optimizer.step()
-                optimizer.zero_grad()
+        for _ in range(count):
+            model(x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
         return perf_counter() - began
 
-    train(10, True)
-    ratios = [train(STEPS, True) / (plain := train(STEPS, None)) for _ in range(ROUNDS)]
-    print(f"{STEPS} steps take {plain:.0f} s, and {median(ratios):.3f}× that when watched")
-    print("each round:", ", ".join(f"{each:.3f}" for each in ratios))
+    train(10)
+    ratios = []
+    for _ in range(ROUNDS):
+        with inspector.record(check=True):
+            first, watched = train(2), train(steps)
+        ratios.append(watched / (plain := train(steps)))
+    step = plain / steps
+    print(f"A step of {step * 1e3:.0f} ms: its first two calls take as long as {first / step:.0f}.")
+    print("Watched ÷ unobserved after those:", ", ".join(f"{each:.2f}" for each in ratios))
 
 
 if __name__ == "__main__":
@@ -61,4 +63,5 @@ if __name__ == "__main__":
     else:
         print("false alarms skipped: they need transformers")
     if not sys.argv[1:]:
-        cost_of_watching()
+        cost_of_watching(batch=16, steps=500)
+        cost_of_watching(batch=128, steps=170)

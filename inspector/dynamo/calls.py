@@ -4,6 +4,7 @@ import functools
 import sys
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from sys import exception
@@ -74,6 +75,7 @@ class Calls:
     def __init__(self, compiles: Compiles) -> None:
         self.compiles = compiles
         self.sink = CodeSink()
+        self._hooks_checked: deque[tuple[int, ...]] = deque(maxlen=_LONGEST_PLAN)
         #: Holds `thread`. A subclass could give that a default, but is slower to read.
         self._local = threading.local()
         self.plans: dict[object, Plan] = {}
@@ -320,7 +322,13 @@ class Calls:
     def _add_entries(self, call: hub.OpenCall, codes: list[CodeType], frame: FrameType) -> bool:
         """Adds the cached graphs that ran, and says whether hooks on modules had to be checked."""
         # Only a first sight and the check for hooks need the arguments, and binding them is slow.
-        any_hooks = torch.utils.hooks.RemovableHandle.next_id > 0 and call.frontend is None
+        hooks = torch.utils.hooks.RemovableHandle.next_id
+        any_hooks = hooks > 0 and call.frontend is None
+        if watchers and any_hooks:
+            # A watched call follows no plan, which would spare a repeat this check.
+            sight = hooks, id(frames.callee_of(frame)), *map(id, (hub.journals, *codes))
+            any_hooks = sight not in self._hooks_checked
+            self._hooks_checked.append(sight)
         values = functools.cache(lambda: getattr(frames.starting_frame(frame), "locals", {}))
         ran = [self.compiles.compilation_of(code, values) for code in codes]
         calls_modules = False
