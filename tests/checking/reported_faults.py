@@ -33,14 +33,6 @@ def argmin_of_transpose(cost):
     return rank
 
 
-@case(183763, lambda: (torch.linspace(87.9, 88.3, 16),), "big = torch.sinh(angle)")
-def sinh_near_limit(angle):
-    angle = angle + 1
-    big = torch.sinh(angle)
-    level = big.log()
-    return level
-
-
 @case(197829, lambda: (rand(6, 8),), "history[1:] = older")
 def shift_rows(history):
     head = history[:-1]

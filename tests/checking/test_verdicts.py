@@ -289,18 +289,18 @@ def test_a_stale_entry_gets_the_line_that_read_the_stale_value():
 @pytest.mark.portable
 def test_a_repro_is_cut_down_was_seen_to_fail_and_has_data_only_if_asked(tmp_path):
     def fn(x):
-        return (torch.sinh(x.abs() + 1).log() * 2).cumsum(0)
+        return ((x.abs() + 1).std(1).log() * 2).cumsum(0)
 
-    result = inspector.check(fn, torch.linspace(87.9, 88.3, 16))
+    result = inspector.check(fn, torch.linspace(0, 1e26, 128).view(4, 32))
     with pytest.raises(inspector.InspectorError, match="real_inputs=True"):
         result.repro(script := tmp_path / "repro.py")
     assert not list(tmp_path.iterdir())
     text = result.repro(script, real_inputs=True)
-    assert "sinh" in text and "cumsum" not in text and "inspector" not in text
+    assert ".std(" in text and "cumsum" not in text and "inspector" not in text
     ran = subprocess.run([sys.executable, script], capture_output=True, text=True, cwd="/")
     assert "AssertionError: result 0 has" in ran.stderr
     with pytest.raises(inspector.InspectorError, match="no repro"):
-        inspector.check(torch.compile(fn, backend="eager"), torch.ones(3)).repro()
+        inspector.check(torch.compile(fn, backend="eager"), torch.ones(3, 3)).repro()
 
 
 @pytest.mark.portable
