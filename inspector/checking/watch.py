@@ -15,7 +15,7 @@ from inspector.checking.reference import Reference, require_memory
 from inspector.checking.stages import NotCompared
 from inspector.checking.subject import Build, Subject
 from inspector.checking.torch import check
-from inspector.compat.torch import callables, frames, private
+from inspector.compat.torch import callables, distributed, frames, private
 from inspector.compat.torch.private import pytree
 from inspector.dynamo import calls
 from inspector.errors import InspectorError
@@ -47,7 +47,6 @@ class _Call:
     #: Whether it is one of those to compare, and whether its time counts against the share.
     is_chosen: bool = False
     is_sample: bool = False
-    graphs: list[Compilation] = field(default_factory=list)
 
 
 @dataclass
@@ -126,7 +125,7 @@ class Watch:
         if begun is None or begun[0].is_done or not logged.compilations:
             return
         function, call = begun
-        function.graphs = call.graphs = list(logged.compilations)
+        function.graphs = list(logged.compilations)
         try:
             results = tensors_in(frames.result_of(wrapper))
         except MissingUpstream:
@@ -184,11 +183,11 @@ class Watch:
     @contextmanager
     def _guarded(self, function: _Function, call: _Call) -> Iterator[None]:
         """Whatever goes wrong here, the program goes on."""
-        began, was_done, function.is_done = perf_counter(), function.is_done, True
+        began, function.is_done = perf_counter(), True
         with hub.contained("Checking a call"), hub.muted(), call.settings.applied():
             try:
                 yield
-                function.is_done = was_done or function.record.verdict == Verdict.WRONG
+                function.is_done = function.record.verdict == Verdict.WRONG
             except (InspectorError, NotCompared) as reason:
                 told = str(reason).rpartition("cannot be checked: ")[2].rstrip(".")
                 name, record = function.record.function, function.record
@@ -268,7 +267,7 @@ class Watch:
         record.verdict, record.results = Verdict.WRONG, found.accuracies
         record.message = f"Call {call.number} of `{record.function}` differs from eager. {told}"
         record.workaround, record.workaround_cost = result.workaround, result.workaround_cost
-        graphs = call.graphs or function.graphs
+        graphs = function.graphs
         record.nodes = [replace(each, compilation=_holder(each, graphs)) for each in result.nodes]
         location = result.node.location if is_located and result.node else None
         shown = next((each.compilation for each in record.nodes if each.departs), graphs[0].id)
@@ -277,8 +276,7 @@ class Watch:
 
 
 def _require_safety(subject: Subject) -> None:
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if is_distributed and torch.distributed.get_world_size() > 1:
+    if distributed.has_several_ranks():
         raise NotCompared("it runs on several ranks, which a second run may leave waiting")
     if subject.has_cuda_graphs:
         raise NotCompared("with CUDA graphs, a second run overwrites the results of the first")

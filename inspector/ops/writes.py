@@ -66,6 +66,12 @@ def storage_of(value: Any) -> int | None:
     return None
 
 
+def span_of(tensor: torch.Tensor) -> int:
+    """How many elements of its storage lie from a tensor's first to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return int(tensor.numel() and 1 + sum((count - 1) * step for count, step in steps))
+
+
 def tensors_in(values: Any) -> list[torch.Tensor]:
     return [each for each in pytree.tree_leaves(values) if isinstance(each, torch.Tensor)]
 

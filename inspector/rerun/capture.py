@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from inspector.compat.torch import callables, frames, private
+from inspector.compat.torch import callables, distributed, frames, private
 from inspector.compat.torch.private import pytree
 from inspector.dynamo import calls
 from inspector.errors import InspectorError
@@ -240,8 +240,7 @@ class Capture:
                 self._awaiting_backward.append(begun.captured)
 
     def _copy_call(self, wrapper: FrameType) -> CapturedCall:
-        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if is_distributed and torch.distributed.get_world_size() > 1:
+        if distributed.has_several_ranks():
             raise InspectorError("it runs on several ranks, which a replay may leave waiting")
         callee, args, kwargs = frames.call_of(wrapper)
         copier, receivers = Copier(tensors_only=True, on_copy=self._take), {}

@@ -71,8 +71,7 @@ class Copier:
 
     def _strided(self, tensor: torch.Tensor, storage: int) -> torch.Tensor:
         size = tensor.untyped_storage().nbytes()
-        steps = zip(tensor.shape, tensor.stride(), strict=True)
-        span = tensor.numel() and 1 + sum((count - 1) * step for count, step in steps)
+        span = writes.span_of(tensor)
         if size > max(_LARGE_BYTES, 4 * span * tensor.element_size()):
             self._on_copy(span * tensor.element_size())
             part = tensor.detach().as_strided([span], [1]).clone()

@@ -66,6 +66,5 @@ def _bytes_of(tensor: Any) -> range:
     with private.no_torch_function():
         if tensor.is_nested or not tensor.numel():
             return range(0)
-        steps = zip(tensor.shape, tensor.stride(), strict=True)
         first, size = tensor.storage_offset(), tensor.element_size()
-        return range(first * size, (first + 1 + sum((n - 1) * step for n, step in steps)) * size)
+        return range(first * size, (first + writes.span_of(tensor)) * size)

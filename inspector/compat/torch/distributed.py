@@ -17,6 +17,11 @@ _OF_GROUP = ("_training_state", "post_forward_mesh_info", "_module_fqn")
 _OF_CONTEXT = ("iter_forward_root", "post_backward_final_callback_queued")
 
 
+def has_several_ranks() -> bool:
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return bool(is_distributed and torch.distributed.get_world_size() > 1)
+
+
 def is_wrapper_subclass(kind: type) -> bool:
     """Such a tensor, as a DTensor, keeps its values in plain tensors inside it."""
     return hasattr(kind, "__tensor_flatten__")
