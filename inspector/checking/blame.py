@@ -153,7 +153,7 @@ class Blame:
                     self._result.message += (
                         f" The call writes `{name}`, and backward works from the new value."
                     )
-            if any(word in node.name for word in _DRAWS):
+            if any(word in shown.op for word in _DRAWS):
                 self._result.message += f" Backward needs the random draw at {shown.location}."
 
     def _bisect(self) -> None:

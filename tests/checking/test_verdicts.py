@@ -216,6 +216,21 @@ def test_a_wrong_gradient_gets_its_forward_line_and_the_buffer():
     assert "writes `self.gain`" in result.message
 
 
+def test_a_wrong_gradient_gets_the_draw_that_was_made_again():
+    def redrawing(module, _):
+        return lambda *x: checkpoint(module, *x, use_reentrant=False, preserve_rng_state=False)
+
+    def fn(x):
+        noise = torch.rand_like(x)
+        noisy = x * noise
+        return noisy + 1
+
+    result = inspector.check(torch.compile(fn, backend=redrawing), torch.ones(9).requires_grad_())
+    assert result.node.location.code == "noisy = x * noise"
+    line = fn.__code__.co_firstlineno + 1
+    assert f"random draw at test_verdicts.py line {line}" in result.message
+
+
 def test_a_fault_that_extra_outputs_hide_is_found_by_cutting():
     def fusing(module, inputs):
         for node in module.graph.find_nodes(op="call_method", target="cos"):
