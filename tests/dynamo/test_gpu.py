@@ -100,7 +100,7 @@ def test_triton_kernels_and_a_real_skip():
     with inspector.record() as rec:
         torch.compile(step, mode="reduce-overhead")(*inputs)
     nodes = rec.compilations[0].stages["kernels"].nodes
-    assert {"pointwise", "library"} <= {node.kernel.kind for node in nodes if node.kernel}
+    assert {"reduction", "library"} <= {node.kernel.kind for node in nodes if node.kernel}
     assert "writes into an input" in skips(rec)[0].message
     assert rec.calls[0].is_launch_time
 

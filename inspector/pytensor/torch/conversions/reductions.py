@@ -83,8 +83,14 @@ def softmax(op: Any, node: Apply, linking: Linking) -> Functor:
 @converts("SortOp", "ArgSortOp", reads=REST)
 def sort(op: Any, node: Apply, linking: Linking) -> Functor:
     part, own = int(type(op).__name__ == "ArgSortOp"), getattr(op, "axis", None)
+
     # Before PyTensor 3.4 the axis is an operand.
-    return lambda x, axis=own: torch.sort(x, dim=number(axis), stable=True)[part]
+    def sort(x: Any, axis: Any = own) -> Any:
+        # CUDA sorts by the bits, and so puts a NaN that has its sign bit set first.
+        keys = torch.where(x.isnan(), torch.nan, x) if x.is_floating_point() else x
+        return torch.sort(keys, dim=number(axis), stable=True)[part]
+
+    return sort
 
 
 @converts("SearchsortedOp")
