@@ -12,7 +12,7 @@ from inspector.display import Displayable
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from inspector.api import check, peek, profile, would_recompile
+    from inspector.api import check, peek, profile, tune, would_recompile
     from inspector.errors import InspectorError
     from inspector.explorer import explore
     from inspector.model.calls import Call
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from inspector.model.records import Break, Dispatch, Finding, Mutation
     from inspector.model.results import OpSchema
     from inspector.model.source import Location
+    from inspector.model.tunings import Trial, Tuning
     from inspector.ops.functional_op import register_functional_op
     from inspector.ops.schemas import schema
     from inspector.pytensor.modes import mode
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 
 # By the module that defines them.
 _PUBLIC = {
-    "api": ("check", "peek", "profile", "would_recompile"),
+    "api": ("check", "peek", "profile", "tune", "would_recompile"),
     "errors": ("InspectorError",),
     "explorer": ("explore",),
     "model.calls": ("Call",),
@@ -49,6 +50,7 @@ _PUBLIC = {
     "model.records": ("Break", "Dispatch", "Finding", "Mutation"),
     "model.results": ("OpSchema",),
     "model.source": ("Location",),
+    "model.tunings": ("Trial", "Tuning"),
     "ops.functional_op": ("register_functional_op",),
     "ops.schemas": ("schema",),
     "pytensor.modes": ("mode",),

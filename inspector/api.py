@@ -43,6 +43,32 @@ def profile(
         return Recording(measure(trials, partial(observed, profile=True), backward))
 
 
+def tune(
+    fn: Any,
+    /,
+    *args: object,
+    kwargs: Mapping[str, object] | None = None,
+    backward: bool = False,
+    calls: int | None = None,
+    seconds: float | None = None,
+    allow: Iterable[str] | None = None,
+) -> Recording:
+    """Searches for the fastest way to run a function. `Recording.tunings` has the one result.
+
+    With `calls`, the time of compiling counts too, beside that of so many calls. The search takes
+    up to `seconds`, by default 300. `allow` names the trades that the winner may make:
+    `frozen_weights`, `lower_precision` and `unchecked_guards`.
+    """
+    from inspector.tuning.goal import Goal
+
+    goal, recording = Goal.of(calls, seconds, allow), Recording(Journal())
+    with recording._filling() as on_change:
+        adapter_for(fn).tune(
+            args, dict(kwargs or {}), backward, goal, recording._journal, on_change
+        )
+    return recording
+
+
 def viewable(thing: Any) -> object:
     """What `%inspect` displays for a thing."""
     shown = thing if isinstance(thing, Recording | Displayable) else adapter_for(thing).view()

@@ -10,6 +10,9 @@ from functools import partial
 from importlib.metadata import version
 
 from inspector.errors import InspectorError
+from inspector.model.tunings import TRADES
+
+_TAKE_A_VALUE = ("-o", "--output", "--patch", "--calls", "--timeout", "--seconds", "--allow")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,8 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not program:
             or_module = ", or a module after -m" * (options.command == "run")
             commands[options.command].error(f"name a script{or_module}")
-        if options.command == "fix":
-            return _fix(program, options)
+        if options.command in ("fix", "tune"):
+            return _patch(program, options)
         from inspector.runner.command import Command
 
         command = Command(
@@ -44,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _split(argv: list[str]) -> tuple[list[str], list[str]]:
     """Our arguments, and the program with its own, which argparse must never see."""
-    if argv[:1] not in (["run"], ["fix"]):
+    if argv[:1] not in (["run"], ["fix"], ["tune"]):
         return argv, []
     index = 1
     while index < len(argv) and argv[index].startswith("-"):
@@ -54,7 +57,7 @@ def _split(argv: list[str]) -> tuple[list[str], list[str]]:
         if word.startswith("-m") and argv[0] == "run":
             attached = [word[2:]] if word[2:] else []
             return [*argv[:index], "-m"], attached + argv[index + 1 :]
-        index += 2 if word in ("-o", "--output", "--patch", "--calls", "--timeout") else 1
+        index += 2 if word in _TAKE_A_VALUE else 1
     return argv[:index], argv[index:]
 
 
@@ -91,15 +94,40 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         description=summary,
         allow_abbrev=False,
     )
-    fix.add_argument("--patch", metavar="FILE", help="where to write it (default: SCRIPT.patch)")
-    fix.add_argument(
-        "--calls", metavar="N", type=_positive, help="end the program after N compiled calls"
+    summary = "run a script once, and write a patch with the fixes and the fastest settings"
+    tune = commands.add_parser(
+        "tune",
+        usage="inspector tune [OPTIONS] SCRIPT [ARGS ...]",
+        help=summary,
+        description=summary,
+        allow_abbrev=False,
     )
-    fix.add_argument(
-        "--timeout",
-        metavar="SECONDS",
-        type=_positive,
-        help="end the program if it makes no compiled call for this long",
+    for each in (fix, tune):
+        each.add_argument(
+            "--patch", metavar="FILE", help="where to write it (default: SCRIPT.patch)"
+        )
+        each.add_argument(
+            "--calls", metavar="N", type=_positive, help="end the program after N compiled calls"
+        )
+        each.add_argument(
+            "--timeout",
+            metavar="SECONDS",
+            type=_positive,
+            help="end the program if it makes no compiled call for this long",
+        )
+    tune.add_argument(
+        "--seconds", metavar="N", type=_positive, help="search for this long (default: 300)"
+    )
+    tune.add_argument(
+        "--allow",
+        metavar="TRADE",
+        action="append",
+        choices=TRADES,
+        help=f"accept a trade, and repeat for more: {', '.join(TRADES)}",
+    )
+    tune.add_argument("-o", "--output", metavar="FILE", help="also save the recording")
+    tune.add_argument(
+        "--json", action="store_true", help="print JSON, and the program's output on stderr"
     )
     summary = "report on a recording, a TORCH_TRACE log, or a folder of either"
     show = commands.add_parser("show", help=summary, description=summary)
@@ -111,7 +139,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     diff = commands.add_parser("diff", help=summary, description=summary)
     diff.add_argument("first", metavar="A", help="a recording, a log, or a folder of either")
     diff.add_argument("second", metavar="B")
-    return parser, {"run": run, "fix": fix}
+    return parser, {"run": run, "fix": fix, "tune": tune}
 
 
 def _positive(text: str) -> int:
@@ -120,12 +148,18 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _fix(program: list[str], options: argparse.Namespace) -> int:
+def _patch(program: list[str], options: argparse.Namespace) -> int:
     from inspector.fixing.script import Script
+    from inspector.tuning.goal import Goal
+    from inspector.tuning.script import TunedScript
 
     _escape_output()
+    given = program[0], options.patch, options.calls, options.timeout
     try:
-        return Script(program[0], options.patch, options.calls, options.timeout).fix(program[1:])
+        if options.command == "fix":
+            return Script(*given).run(program[1:])
+        goal = Goal.of(None, options.seconds, options.allow)
+        return TunedScript(*given, goal, options.output, as_json=options.json).run(program[1:])
     except KeyboardInterrupt:
         return 130
 

@@ -25,8 +25,9 @@ from inspector.api import viewable
 from inspector.cell import Cell
 from inspector.errors import InspectorError
 from inspector.model import Repair
-from inspector.recording import Recording, record
+from inspector.recording import Recording, observed, record
 from inspector.settings import Settings, settings
+from inspector.tuning.goal import Goal
 
 _CELL_MAGIC = "get_ipython().run_cell_magic('inspect', "
 
@@ -64,6 +65,9 @@ class InspectorMagics(Magics):
     @argument("-o", dest="name", help="Bind the recording to this name.")  # type: ignore[untyped-decorator]
     @argument("--fresh", action="store_true", help="Start from cold caches.")  # type: ignore[untyped-decorator]
     @argument("--fix", action="store_true", help="Find and prove fixes, on the cell's calls.")  # type: ignore[untyped-decorator]
+    @argument("--tune", action="store_true", help="Find the fastest settings, with the fixes.")  # type: ignore[untyped-decorator]
+    @argument("--seconds", type=float, help="How long --tune may search.")  # type: ignore[untyped-decorator]
+    @argument("--allow", action="append", help="A trade that --tune may make.")  # type: ignore[untyped-decorator]
     @argument("--apply", action="store_true", help="Give live objects the cell's definitions.")  # type: ignore[untyped-decorator]
     @argument("--profile", action="store_true", help="Time the kernels.")  # type: ignore[untyped-decorator]
     @argument("--check", action="store_true", help="Compare some of the calls with eager.")  # type: ignore[untyped-decorator]
@@ -101,7 +105,7 @@ class InspectorMagics(Magics):
 
     def _options(self, magic: str, line: str) -> Namespace:
         flags = (
-            "--fresh, --profile, --check, --fix and --apply"
+            "--fresh, --profile, --check, --fix, --apply, and --tune with --seconds and --allow"
             if magic == "%%inspect"
             else "--fresh, --profile and --check"
         )
@@ -110,8 +114,15 @@ class InspectorMagics(Magics):
             options: Namespace = parse_argstring(self.inspect, line.partition("#")[0])
         except (UsageError, ValueError):
             raise UsageError(f"{usage}; got {line.strip()!r}") from None
+        options.fix |= options.tune
         if (options.fix or options.apply) and magic != "%%inspect":
-            raise UsageError(f"{usage}; --fix and --apply need a cell")
+            raise UsageError(f"{usage}; --fix, --tune and --apply need a cell")
+        if (options.seconds is not None or options.allow) and not options.tune:
+            raise UsageError("--seconds and --allow are options of --tune")
+        try:
+            options.goal = Goal.of(None, options.seconds, options.allow)
+        except InspectorError as error:
+            raise UsageError(str(error)) from None
         others = options.fix, options.fresh, options.profile, options.check, options.name
         if options.apply and any(others):
             raise UsageError("%%inspect --apply records nothing, and so takes no other option")
@@ -150,9 +161,16 @@ class InspectorMagics(Magics):
         recording = fixer = None
         with ExitStack() as stack:
             if options.fix:
-                from inspector.fixing.notebook import Fixer
+                from inspector.fixing.notebook import Fixer, patch_of
+                from inspector.rerun.capture import Capture
+                from inspector.tuning import program
+                from inspector.tuning.capture import WholeCapture
 
-                stack.enter_context((fixer := Fixer(self.shell, cell.file)).opened())
+                fixer = Fixer(self.shell, cell.file, WholeCapture() if options.tune else Capture())
+                stack.enter_context(fixer.opened())
+                replays = stack.enter_context(ExitStack())
+                # Open for the replays too, so that they name each function as the run did.
+                replays.enter_context(observed())
             try:
                 with (
                     record(
@@ -165,8 +183,13 @@ class InspectorMagics(Magics):
                 ):
                     yield
                 if fixer:
-                    with _progress() as say:
-                        recording._journal.repair = fixer.repair(recording._journal, say)
+                    goal, journal = options.goal.begun(), recording._journal
+                    with _progress() as say, replays:
+                        fixed = fixer.search(journal, say, goal.for_fixes if options.tune else None)
+                    if options.tune:
+                        with recording._filling() as on_change:
+                            tuned = program.tune(fixer.capture, fixed, journal, goal, on_change)
+                        journal.tuned_patch = patch_of(fixed.original, tuned)
             finally:
                 if recording is not None:
                     if fixer and recording._journal.repair is None:

@@ -1,8 +1,9 @@
 """`Recording`, and the two ways to get one: `record` and `load`."""
 
 import os
+import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from pkgutil import resolve_name
@@ -15,6 +16,7 @@ from inspector.errors import InspectorError
 from inspector.model import Break, Call, Compilation, Dispatch, Finding, Journal, Mutation, Profile
 from inspector.model.comparison import Comparison
 from inspector.model.profiles import Samples
+from inspector.model.tunings import Tuning
 from inspector.observe import hub
 from inspector.observe.patches import Patches
 
@@ -61,6 +63,11 @@ class Recording:
         return profiles(self._journal, with_limits=True)
 
     @property
+    def tunings(self) -> list[Tuning]:
+        """One for each function that was tuned."""
+        return list(self._journal.tunings)
+
+    @property
     def mutations(self) -> list[Mutation]:
         return [mutation for each in self.compilations for mutation in each.mutations]
 
@@ -105,6 +112,15 @@ class Recording:
         if self._widgets is None:
             self._widgets = WidgetGroup(self._journal, self._reference)
         return self._widgets
+
+    @contextmanager
+    def _filling(self) -> Iterator[Callable[[], None]]:
+        """In a notebook, shows the tunings as they grow. It gives what to call after a change."""
+        if "IPython" not in sys.modules:
+            yield lambda: None
+            return
+        with self._shown().live(at_once=False):
+            yield self._shown().refresh_live
 
     def _reference(self) -> str:
         from inspector.views.references import reference

@@ -1,15 +1,18 @@
 """What the public functions can ask of a thing, and finding the adapter that answers."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from importlib import import_module
 from pathlib import Path
 from pkgutil import iter_modules
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from inspector.errors import InspectorError
-from inspector.model import Check, Forecast, Journal
+from inspector.model import Check, Forecast, Journal, Trial
+
+if TYPE_CHECKING:
+    from inspector.tuning.goal import Goal
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
@@ -54,6 +57,25 @@ class Adapter:
         if backends is not None:
             raise InspectorError("`backends` is for a PyTensor function or a PyMC model.")
         return of_torch(self.thing, args, kwargs, backward)
+
+    def tune(
+        self,
+        args: Args,
+        kwargs: Kwargs,
+        backward: bool,
+        goal: "Goal",
+        journal: Journal,
+        on_change: Callable[[], None],
+    ) -> None:
+        """Adds a tuning to `journal`, and calls `on_change` as that grows."""
+        from inspector.tuning.entry import tune
+
+        tune(self.thing, args, kwargs, backward, goal, journal, on_change)
+
+    def with_settings(self, trial: Trial) -> Any:
+        from inspector.tuning.entry import apply
+
+        return apply(trial, self.thing)
 
     def view(self) -> object:
         """What `%inspect` displays: a record, or a journal for the dashboard."""

@@ -1,7 +1,7 @@
 """PyMC's models, and its wrappers of a PyTensor function."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
@@ -11,11 +11,12 @@ from inspector.adapters.base import Adapter, Args, Backends, Kwargs
 from inspector.adapters.pytensor import Function
 from inspector.compat.pytensor import wrapped_function
 from inspector.errors import InspectorError
-from inspector.model import Check, Forecast, Journal
+from inspector.model import Check, Forecast, Journal, Trial
 from inspector.observe import hub
 from inspector.observe.values import error_text
 from inspector.pytensor import functions
 from inspector.recording import observed
+from inspector.tuning.goal import Goal
 
 _POINT = "one dict, such as `model.initial_point()`"
 
@@ -57,6 +58,24 @@ class Wrapper(Adapter):
     ) -> AbstractContextManager[Any]:
         function, args, kwargs = self._call(args, kwargs)
         return function.trials(args, kwargs, backward, backends)
+
+    def tune(
+        self,
+        args: Args,
+        kwargs: Kwargs,
+        backward: bool,
+        goal: Goal,
+        journal: Journal,
+        on_change: Callable[[], None],
+    ) -> None:
+        function, args, kwargs = self._call(args, kwargs)
+        function.tune(args, kwargs, backward, goal, journal, on_change)
+
+    def with_settings(self, trial: Trial) -> Any:
+        raise InspectorError(
+            f"PyMC builds its own functions. Pass `{trial.code}` to the method that made this one, "
+            "or in `compile_kwargs` to `pm.sample`."
+        )
 
 
 def _gradient_arguments(fn: Any, given: Any) -> list[Any]:

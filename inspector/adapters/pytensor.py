@@ -1,5 +1,6 @@
 """PyTensor's functions and variables. Only `check` runs any of their code."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any
@@ -9,13 +10,14 @@ from pytensor.graph.traversal import graph_inputs
 
 from inspector.adapters.base import Adapter, Args, Backends, Kwargs
 from inspector.errors import InspectorError
-from inspector.model import Cause, CauseKind, Check, Forecast, Journal, Stage
+from inspector.model import Cause, CauseKind, Check, Forecast, Journal, Stage, Trial
 from inspector.observe import excerpts
 from inspector.pytensor import check, functions, reporting
 from inspector.pytensor.graph_to_stage import GraphStage
 from inspector.pytensor.graphs import Graph
 from inspector.pytensor.native import entries
 from inspector.pytensor.translation import Translator
+from inspector.tuning.goal import Goal
 
 
 class Variables(Adapter):
@@ -68,17 +70,42 @@ class Function(Adapter):
     ) -> AbstractContextManager[Any]:
         from inspector.pytensor.trials import of_function
 
-        if backward:
-            raise InspectorError(
-                "A PyTensor function has no backward pass. Add `pytensor.grad` to its outputs."
-            )
+        _refuse_backward(backward)
         return nullcontext(of_function(self.thing, args, kwargs, backends))
+
+    def tune(
+        self,
+        args: Args,
+        kwargs: Kwargs,
+        backward: bool,
+        goal: Goal,
+        journal: Journal,
+        on_change: Callable[[], None],
+    ) -> None:
+        from inspector.tuning.pytensor import tune
+
+        _refuse_backward(backward)
+        tune(self.thing, args, kwargs, goal, journal, on_change)
+
+    def with_settings(self, trial: Trial) -> Any:
+        from inspector.pytensor import backends
+
+        for backend in backends.chosen(trial.settings):
+            return backends.moved(self.thing, backend)
+        return self.thing
 
     def check(self, args: Args, kwargs: Kwargs) -> Check:
         package = functions.target_of(self.thing.maker.linker) or "native"
         linker = import_module(f"inspector.pytensor.{package}.check")
         return check.check(
             self.thing, functions.bind(self.thing, args, kwargs), linker.stage_runners
+        )
+
+
+def _refuse_backward(backward: bool) -> None:
+    if backward:
+        raise InspectorError(
+            "A PyTensor function has no backward pass. Add `pytensor.grad` to its outputs."
         )
 
 

@@ -5,15 +5,11 @@ from collections import Counter
 from dataclasses import dataclass
 
 from inspector.analysis.findings import findings
+from inspector.analysis.tunings import CALL_NOISE, COMPILE_NOISE, COMPILE_NOISE_SECONDS
 from inspector.analysis.units import counted, duration
 from inspector.model import Journal, Outcome, Proof
 from inspector.rerun.replay import Replay
 from inspector.rerun.timing import Paired
-
-#: Two cold compiles of the same code differ by up to this share, and this many seconds.
-_COMPILE_NOISE, _NOISE_SECONDS = 0.1, 0.1
-#: A call counts as slower or faster from this share on.
-_CALL_NOISE = 0.03
 
 
 @dataclass(frozen=True)
@@ -70,12 +66,12 @@ def weighed(old: Replay, new: Replay, call: Paired | None) -> Proof:
         max(each.cold_seconds - len(each.cold) * steady, 0.0)
         for each, steady in zip((old, new), seconds, strict=True)
     )
-    is_slower, is_faster = high < 1 - _CALL_NOISE, low > 1 + _CALL_NOISE
+    is_slower, is_faster = high < 1 - CALL_NOISE, low > 1 + CALL_NOISE
     on_compiling, on_a_call = before - after, seconds[0] - seconds[1]
-    noise = _NOISE_SECONDS + _COMPILE_NOISE * before
+    noise = COMPILE_NOISE_SECONDS + COMPILE_NOISE * before
     is_trade = (is_slower and on_compiling > 0) or (is_faster and on_compiling < -noise)
     saved = on_compiling + calls * on_a_call
-    noise += calls * seconds[1] * max((high - low) / 2, _CALL_NOISE)
+    noise += calls * seconds[1] * max((high - low) / 2, CALL_NOISE)
     counts = Counts.of(old.journal), Counts.of(new.journal)
     return Proof(
         (counts[0].graphs, counts[1].graphs),

@@ -2,8 +2,8 @@
 
 import ast
 import linecache
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from importlib import import_module
 from operator import attrgetter
@@ -16,11 +16,10 @@ import torch
 from inspector.compat.torch import callables
 from inspector.fixing import patch, sites
 from inspector.fixing.live_cell import live_cell
-from inspector.fixing.search import Search
+from inspector.fixing.search import Fixed, Search
 from inspector.fixing.source import Project, Source, code
-from inspector.model import Journal, Repair
+from inspector.model import Journal
 from inspector.observe import cells
-from inspector.recording import observed
 from inspector.rerun import live_code
 from inspector.rerun.capture import Capture
 
@@ -29,16 +28,14 @@ _TIMED = "<timed exec>"
 
 
 class Fixer:
-    def __init__(self, shell: Any, file: str) -> None:
+    def __init__(self, shell: Any, file: str, capture: Capture) -> None:
         import_module("torch._dynamo")
         self._shell, self._namespace, self._file = shell, shell.user_ns, file
-        self.capture = Capture()
+        self.capture = capture
 
-    @contextmanager
-    def opened(self) -> Iterator[None]:
-        """Around the run and the search, so that the replays name each function as the run did."""
-        with observed(), live_code.swapped(self._with_source()):
-            yield
+    def opened(self) -> AbstractContextManager[None]:
+        """For around the run and the search."""
+        return live_code.swapped(self._with_source())
 
     def _with_source(self) -> live_code.Swaps:
         """Code for the functions from `%%time` cells that points into those cells' text."""
@@ -63,18 +60,21 @@ class Fixer:
                 cells.remember(file, number)
         return found
 
-    def repair(self, journal: Journal, say: Callable[[str], None]) -> Repair:
+    def search(
+        self, journal: Journal, say: Callable[[str], None], seconds: float | None = None
+    ) -> Fixed:
+        """Sets the journal's `repair`."""
         original = self._project()
         places = self._places_in_earlier_cells(original)
         places |= {key: made[1:] for key, made in self.capture.compiled_at.items()}
-        search = Search(original, self.capture, journal, places, say, prefers_live=True)
-        repair, edited = search.run()
-        if repair.proof is None:
-            return repair
-        old, new = _as_typed(original), _as_typed(edited)
-        diff = patch.unified(old, new, lambda name: f"In[{cells.cell_number(name)}]")
-        cell = live_cell(original, edited, self._namespace, self.capture.calls)
-        return replace(repair, patch=diff.decode(), cell=cell)
+        fixed = Search(original, self.capture, journal, places, say, prefers_live=True).run(seconds)
+        journal.repair = fixed.repair
+        if fixed.repair.proof:
+            cell = live_cell(original, fixed.edited, self._namespace, self.capture.calls)
+            journal.repair = replace(
+                fixed.repair, patch=patch_of(original, fixed.edited), cell=cell
+            )
+        return fixed
 
     def _project(self) -> Project:
         """The cells that still count. One whose names have all been bound again does not."""
@@ -141,6 +141,12 @@ def _bound(tree: ast.AST) -> set[str]:
         else:
             found |= _bound(node)
     return found
+
+
+def patch_of(original: Project, edited: Project) -> str:
+    """The difference between two versions of the cells, as the user typed them."""
+    old, new = _as_typed(original), _as_typed(edited)
+    return patch.unified(old, new, lambda name: f"In[{cells.cell_number(name)}]").decode()
 
 
 def _as_typed(project: Project) -> Project:

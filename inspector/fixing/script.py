@@ -27,11 +27,13 @@ from inspector.storage import files
 from inspector.views.repairs import report
 
 if TYPE_CHECKING:
+    from inspector.fixing.search import Fixed
     from inspector.fixing.source import Project
     from inspector.rerun.capture import Capture
 
 #: The files below the current folder that are read for other uses of a name.
 _MOST_OTHER_FILES = 2000
+NOTHING_COMPILED = "No function made by `torch.compile` was called."
 
 
 class _Enough(BaseException):
@@ -44,6 +46,8 @@ class _Stalled(BaseException):
 
 class Script:
     """Making one checks the arguments, so that nothing fails after hours of work."""
+
+    _VERB, _SOUGHT = "fix", "fix"
 
     def __init__(
         self, name: str, output: str | None, most_calls: int | None, timeout: int | None
@@ -65,16 +69,18 @@ class Script:
             disable=None if most_calls else True,
         )
 
-    def fix(self, arguments: list[str]) -> int:
+    def run(self, arguments: list[str]) -> int:
         """Gives the exit status."""
         process = os.getpid()
-        # Open until the end, so that the replays name each function as the run did.
-        with observed() as journal:
-            status = self._run(arguments)
-            if os.getpid() != process:
-                return status
-            with redirect_stdout(self._streams[0]), redirect_stderr(self._streams[1]):
-                return status or self._search(journal)
+        with ExitStack() as own_streams:
+            # Open for the replays too, so that they name each function as the run did.
+            with observed() as journal:
+                if (status := self._run(arguments)) or os.getpid() != process:
+                    return status
+                own_streams.enter_context(redirect_stdout(self._streams[0]))
+                own_streams.enter_context(redirect_stderr(self._streams[1]))
+                fixed = self._search(journal)
+            return self._finish(journal, fixed)
 
     def _run(self, arguments: list[str]) -> int:
         home = program.enter(self._name, False)
@@ -99,14 +105,19 @@ class Script:
             sys.excepthook(type(error), error, error.__traceback__)
             if isinstance(error, KeyboardInterrupt):
                 return 130
-            raise InspectorError(f"{self._name} failed, so no fix was looked for") from None
+            raise InspectorError(
+                f"{self._name} failed, so no {self._SOUGHT} was looked for"
+            ) from None
         return 0
 
     def _watch(self, patches: Patches) -> None:
+        self._capture = self._new_capture()
+        patches.enter_context(self._capture.watching())
+
+    def _new_capture(self) -> "Capture":
         from inspector.rerun.capture import Capture
 
-        self._capture = Capture(self._on_call)
-        patches.enter_context(self._capture.watching())
+        return Capture(self._on_call)
 
     def _on_call(self, number: int) -> None:
         # Ending as the next call begins takes in the backward pass and the output of the last.
@@ -129,30 +140,39 @@ class Script:
                 signal.alarm(self._timeout)
             yield
 
-    def _search(self, journal: Journal) -> int:
-        found, diff, status = findings(journal), b"", 0
-        repair = Repair(note="No function made by `torch.compile` was called.")
-        if self._capture is not None:
-            from inspector.fixing import patch
-            from inspector.fixing.search import Search
+    def _search(self, journal: Journal, seconds: float | None = None) -> "Fixed | None":
+        """None if the program never loaded torch's compiler."""
+        if self._capture is None:
+            return None
+        from inspector.fixing.search import Search
 
-            original = self._project()
-            places = {key: made[1:] for key, made in self._capture.compiled_at.items()}
-            search = Search(
-                original, self._capture, journal, places, _say, is_cut_short=self._is_cut_short
-            )
-            repair, edited = search.run()
-            diff = patch.unified(original, edited, self._relative)
-            status = 130 if search.was_interrupted else 0
-            changed = [file for file, text in original.texts.items() if text != edited.texts[file]]
-            if any(Path(file).read_bytes() != original.texts[file] for file in changed):
-                raise InspectorError("a source file has changed since it ran, so nothing is proven")
+        places = {key: made[1:] for key, made in self._capture.compiled_at.items()}
+        search = Search(
+            self._project(), self._capture, journal, places, say, is_cut_short=self._is_cut_short
+        )
+        return search.run(seconds)
+
+    def _finish(self, journal: Journal, fixed: "Fixed | None") -> int:
+        repair = fixed.repair if fixed else Repair(note=NOTHING_COMPILED)
+        diff = self._difference(fixed.original, fixed.edited) if fixed else b""
         repair = replace(repair, patch=diff.decode(errors="backslashreplace") or None)
-        print(f"\n{report(repair, found)}", flush=True)
+        print(f"\n{report(repair, findings(journal))}", flush=True)
         if diff:
-            files.write(self._folder / Path(self._output).expanduser(), lambda: diff, "write")
-            print(f"\nTo apply it: git apply {shlex.quote(self._output)}", flush=True)
-        return status
+            print(f"\n{self._write(diff)}", flush=True)
+        return 130 if fixed and fixed.was_interrupted else 0
+
+    def _difference(self, original: "Project", edited: "Project") -> bytes:
+        from inspector.fixing import patch
+
+        changed = [file for file, text in original.texts.items() if text != edited.texts[file]]
+        if any(Path(file).read_bytes() != original.texts[file] for file in changed):
+            raise InspectorError("a source file has changed since it ran, so nothing is proven")
+        return patch.unified(original, edited, self._relative)
+
+    def _write(self, diff: bytes) -> str:
+        """Writes the patch, and says how to apply it."""
+        files.write(self._folder / Path(self._output).expanduser(), lambda: diff, "write")
+        return f"To apply it: git apply {shlex.quote(self._output)}"
 
     def _project(self) -> "Project":
         from inspector.fixing.source import Project
@@ -181,15 +201,17 @@ class Script:
     def _check(self) -> None:
         script = self._name
         if not os.path.exists(script):
-            raise InspectorError(f"cannot fix {script}: there is no such file")
+            raise InspectorError(f"cannot {self._VERB} {script}: there is no such file")
         if not os.path.isfile(script) or script.endswith(".pyc") or zipfile.is_zipfile(script):
-            raise InspectorError(f"cannot fix {script}: it is no Python source file")
+            raise InspectorError(f"cannot {self._VERB} {script}: it is no Python source file")
         if script.endswith(".ipynb"):
-            raise InspectorError(f"cannot fix {script}: in a notebook, use %%inspect --fix")
+            raise InspectorError(
+                f"cannot {self._VERB} {script}: in a notebook, use %%inspect --{self._VERB}"
+            )
         if not Path(script).resolve().is_relative_to(self._folder):
             raise InspectorError(
-                f"cannot fix {script}: a patch applies only below the current folder, so run this "
-                "from the project's"
+                f"cannot {self._VERB} {script}: a patch applies only below the current folder, "
+                "so run this from the project's"
             )
 
 
@@ -226,5 +248,5 @@ def _patch_file(script: str, output: str | None) -> str:
     return output
 
 
-def _say(message: str) -> None:
+def say(message: str) -> None:
     print(f"inspector: {message}", file=sys.stderr, flush=True)

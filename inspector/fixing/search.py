@@ -1,8 +1,8 @@
 """Tries edits on the captured calls, and keeps those that are proven and that pay."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from inspector.analysis.findings import findings
@@ -20,6 +20,7 @@ from inspector.model import Attempt, Journal, Repair
 from inspector.observe import hub
 from inspector.observe.values import error_text
 from inspector.rerun.capture import Capture
+from inspector.rerun.interrupts import OutOfTime, limited
 from inspector.rerun.live_code import Unswappable
 
 MOST_TRIALS = 30
@@ -28,6 +29,17 @@ _LOOKAHEAD = 3
 
 #: An edit in words, what it is meant to fix, and the number of the way in which it is made.
 _Key = tuple[str, tuple[str, ...], int]
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """The outcome of a search, without its patch."""
+
+    repair: Repair
+    original: Project
+    edited: Project
+    places: sites.Places
+    was_interrupted: bool
 
 
 class Search:
@@ -51,18 +63,19 @@ class Search:
         self._harmful: set[_Key] = set()
         #: The newest version that is proven, and its proof against the original.
         self._best: tuple[Project, Repair] = original, Repair()
-        self.was_interrupted = False
 
-    def run(self) -> tuple[Repair, Project]:
-        """The outcome without its patch, and the edited source."""
-        ending = ""
+    def run(self, seconds: float | None = None) -> Fixed:
+        ending, was_interrupted = "", False
         with self._progress.searching():
             try:
                 if any(each.subjects for each in findings(self._real_run)):
-                    while self._search():
-                        self._rejected.clear()
+                    with nullcontext() if seconds is None else limited(seconds):
+                        while self._search():
+                            self._rejected.clear()
             except KeyboardInterrupt:
-                self.was_interrupted, ending = True, "The search was interrupted."
+                was_interrupted, ending = True, "The search was interrupted."
+            except OutOfTime:
+                ending = "The search for fixes ran out of time."
             except Exception as error:
                 if hub.strict:
                     raise
@@ -72,12 +85,13 @@ class Search:
         project, repair = self._best
         kept = {each.edit for each in repair.attempts}
         rejected = dict.fromkeys(each for each in self._rejected.values() if each.edit not in kept)
-        return replace(
+        repair = replace(
             repair,
             attempts=(*repair.attempts, *rejected),
             note=ending or ("" if repair.proof else self._why_not()),
             skipped=tuple(self._skipped.items()),
-        ), project
+        )
+        return Fixed(repair, self._original, project, self._places, was_interrupted)
 
     def _why_not(self) -> str:
         found = [each for each in findings(self._real_run) if each.subjects]

@@ -37,4 +37,5 @@ from inspector.model.records import (
 )
 from inspector.model.results import OpSchema, SchemaKind
 from inspector.model.source import Location
+from inspector.model.tunings import Restart, Trial, Tuning
 from inspector.model.values import Described, Sizes, Value

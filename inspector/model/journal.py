@@ -11,6 +11,7 @@ from inspector.model.fixes import Repair
 from inspector.model.problems import Hazard, Skip
 from inspector.model.profiles import Profile, Samples
 from inspector.model.records import Break, Finding, Limit
+from inspector.model.tunings import Tuning
 
 
 def torch_is_before(environment: Mapping[str, str], release: tuple[int, int]) -> bool:
@@ -40,6 +41,9 @@ class Journal:
     watched: list[Watched] = field(default_factory=list)
     #: Set once fixes were looked for.
     repair: Repair | None = None
+    tunings: list[Tuning] = field(default_factory=list)
+    #: For a script or a cell that was tuned: the fixes and the best settings, as one patch.
+    tuned_patch: str = ""
     notes: list[str] = field(default_factory=list)
     #: When a live recording opened, in seconds since the epoch. 0 for any other.
     began: float = 0.0

@@ -17,6 +17,7 @@ import cloudpickle
 import numpy as np
 import pytensor
 from pytensor.compile.mode import get_mode
+from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.type import RandomType
 
@@ -26,7 +27,7 @@ from inspector.observe.values import error_text
 from inspector.pytensor import modes, rebuild, reference
 from inspector.pytensor.functions import Function
 from inspector.pytensor.graphs import Graph
-from inspector.rerun.timing import Timer, as_trial
+from inspector.rerun.timing import Call, Paired, Timer, as_trial
 
 #: Each backend, and the mode that chooses it.
 MODES = {
@@ -76,9 +77,12 @@ class Task:
         ]
         return cls(graph, [_on_host(each) for each in plain], rewrites, bool(fn.trust_input))
 
-    def built(self, backend: str) -> Callable[[], list[Any]]:
+    def mode(self, backend: str) -> Any:
         mode = modes.mode() if backend == "torch" else get_mode(MODES[backend].strip('"'))
-        function = rebuild.build(self.graph, mode.including(*self.rewrites))
+        return mode.including(*self.rewrites)
+
+    def built(self, backend: str) -> Callable[[], list[Any]]:
+        function = rebuild.build(self.graph, self.mode(backend))
         function.trust_input, inputs = self.trust_input, deepcopy(self.inputs)
         if backend == "jax":
             # JAX returns before it has computed, and keeps a generator in a form of its own.
@@ -119,13 +123,13 @@ def measured(
     task: Task, backend: str, expected: Sequence[Any] | None, beside: Yardstick
 ) -> Backend:
     """`expected` is what the Python backend gives, if it runs."""
-    # Loading PyTensor's JAX conversions turns on 64 bits for good, and JAX's threads make it
-    # unsafe for a sampler to fork.
-    is_apart = backend == "jax" and "pytensor.link.jax.dispatch" not in sys.modules
     try:
-        compiling, seconds, results = (
-            _in_child(task, backend) if is_apart else _measure(task, backend, beside)
-        )
+        if is_kept_apart(backend):
+            compiling, times, results = in_child(task, backend, None)
+            seconds = times.second
+        else:
+            compiling, times, results = _measure(task, backend, beside[0])
+            seconds = beside[1] / times.ratio
     except Exception as error:
         told = str(error) if isinstance(error, ChildProcessError) else error_text(error, lines=1)
         return Backend(backend, MODES[backend], problem=told.rstrip(".:"))
@@ -134,26 +138,62 @@ def measured(
     return Backend(backend, MODES[backend], compiling, seconds, agrees, problem)
 
 
-def _measure(
-    task: Task, backend: str, beside: Yardstick | None = None
-) -> tuple[float, float, list[Any]]:
+def is_kept_apart(backend: str) -> bool:
+    """Loading PyTensor's JAX conversions turns on 64 bits for good, and makes forking unsafe."""
+    return backend == "jax" and "pytensor.link.jax.dispatch" not in sys.modules
+
+
+def first_call(task: Task, backend: str) -> tuple[Call, float, list[Any]]:
+    """Builds it and calls it once. Gives the seconds of both together, and the results."""
     with warnings.catch_warnings(action="ignore"):
         began = perf_counter()
         call = task.built(backend)
         results = deepcopy([each if reference.is_comparable(each) else None for each in call()])
-        first = perf_counter() - began
+        return call, perf_counter() - began, results
+
+
+def _measure(task: Task, backend: str, beside: Call | None) -> tuple[float, Paired, list[Any]]:
+    """The time to compile, that of `beside` and its own, and its results."""
+    call, first, results = first_call(task, backend)
+    with warnings.catch_warnings(action="ignore"):
         if beside is None:
-            seconds = Timer().median(as_trial(call), _SECONDS)
+            alone = Timer().median(as_trial(call), _SECONDS)
+            times = Paired(alone, alone, (1.0, 1.0))
         else:
-            seconds = (
-                Timer().paired(as_trial(call), as_trial(beside[0]), _SECONDS).ratio * beside[1]
-            )
-    return max(first - seconds, 0.0), seconds, results
+            times = Timer().paired(as_trial(beside), as_trial(call), _SECONDS)
+    return max(first - times.second, 0.0), times, results
 
 
-def _in_child(task: Task, backend: str) -> tuple[float, float, list[Any]]:
+def moved(fn: Function, backend: str) -> Function:
+    """The same function on another backend. The two share their shared variables."""
+    task, specs = Task.of(fn, [None] * len(fn.maker.inputs)), fn.maker.inputs
+    own = dict(zip(task.graph.inputs, (each.variable for each in specs), strict=True))
+    outputs = clone_replace(task.graph.outputs, {k: v for k, v in own.items() if k is not v})
+    updated = [each.variable for each in specs if each.update is not None]
+    results = outputs[: len(outputs) - len(updated)]
+    made = pytensor.function(
+        [
+            pytensor.In(each.variable, each.name, each.value, strict=each.strict)
+            for each in specs
+            if not each.implicit
+        ],
+        None if fn.return_none else results[0] if fn.unpack_single else results,
+        task.mode(backend),
+        list(zip(updated, outputs[len(results) :], strict=True)),
+        no_default_updates=True,
+        accept_inplace=True,
+        name=fn.name,
+        allow_input_downcast=next((each.allow_downcast for each in specs), None),
+        on_unused_input="ignore",
+    )
+    made.trust_input = fn.trust_input
+    return made
+
+
+def in_child(task: Task, backend: str, beside: str | None) -> tuple[float, Paired, list[Any]]:
+    """Measures it in a new process, beside the backend of that name."""
     settings = {name: getattr(pytensor.config, name) for name in ("floatX", "cxx")}
-    sent = pickle.dumps((sys.path, settings, cloudpickle.dumps((task, backend))))
+    sent = pickle.dumps((sys.path, settings, cloudpickle.dumps((task, backend, beside))))
     child = subprocess.run([sys.executable, "-m", __name__], input=sent, capture_output=True)
     if child.returncode:
         raise ChildProcessError(f"its process ended with status {child.returncode}")
@@ -170,7 +210,8 @@ def _answer_parent() -> None:
         try:
             # A user pays for this import only once, and not for each function.
             import_module("pytensor.link.jax.dispatch")
-            answer = _measure(*pickle.loads(sent))
+            task, backend, beside = pickle.loads(sent)
+            answer = _measure(task, backend, beside and first_call(task, beside)[0])
         except Exception as error:
             answer = error_text(error, lines=1)
     pickle.dump(answer, sys.stdout.buffer)

@@ -34,7 +34,7 @@ _BY_NODE = "Eager is the Python backend. A fused node's time is shared by its Op
 def of_function(
     fn: Function, args: Sequence[Any], kwargs: Mapping[str, Any], wanted: Iterable[str] | None
 ) -> Trials:
-    subject = _Subject(fn, args, kwargs, backends.chosen(wanted))
+    subject = Subject(fn, args, kwargs, backends.chosen(wanted))
     name = functions.name(fn)
     try:
         with hub.muted(), subject.eager() as call:
@@ -56,7 +56,7 @@ def of_function(
     )
 
 
-class _Subject:
+class Subject:
     def __init__(
         self, fn: Function, args: Sequence[Any], kwargs: Mapping[str, Any], others: list[str]
     ) -> None:
@@ -124,14 +124,14 @@ class _Subject:
             bar.set_description(f"Building on {name}", refresh=False)
             with self.compiled() as call:
                 row = backends.measured(self.task, name, expected, (call, profile.seconds or 0.0))
-            if self._is_on(name) and row.compile_seconds is not None:
+            if self.is_on(name) and row.compile_seconds is not None:
                 # Its own compile has filled the disk cache, so building it again is no fair test.
                 compiling = max(row.compile_seconds, profile.compile_seconds)
                 row = replace(row, compile_seconds=compiling, seconds=profile.seconds, in_use=True)
             rows.append(row)
         profile.backends = with_wins(rows)
 
-    def _is_on(self, backend: str) -> bool:
+    def is_on(self, backend: str) -> bool:
         if self.backend != "torch":
             return backend == self.backend
         options = getattr(self.fn.maker.linker, "options", None)

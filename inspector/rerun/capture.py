@@ -102,6 +102,13 @@ class CapturedCall:
         return callables.options_of(self.compiled)[0]
 
     @property
+    def device(self) -> str:
+        """The type of the accelerator that it uses, or else `cpu`."""
+        given = filter(torch.is_tensor, pytree.tree_leaves((self.args, self.kwargs)))
+        types = {each.device.type for each in (*given, *self.state.of_type(torch.Tensor))}
+        return str(min(types - {"cpu", "meta"}, default="cpu"))
+
+    @property
     def positional(self) -> tuple[str, ...]:
         """The name of each argument that was given by position."""
         target, names = self.target, []
@@ -124,6 +131,7 @@ def _is_no_shim(function: Any) -> bool:
 @dataclass
 class _Begun:
     key: object
+    outline: object
     began: float
     captured: CapturedCall | None = None
     problem: str = ""
@@ -162,7 +170,7 @@ class Capture:
 
     def _noting_place(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def optimize(*args: Any, **kwargs: Any) -> Any:
-            frame = _caller(sys._getframe(1))
+            frame = users_caller(sys._getframe(1))
             if frame and (backend := kwargs.get("backend")):
                 self.compiled_at[id(backend)] = backend, frame.f_code.co_filename, frame.f_lineno
             return original(*args, **kwargs)
@@ -173,12 +181,17 @@ class Capture:
     def _noting_backward(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def before_backward(*args: Any, **kwargs: Any) -> Any:
             # The compiler runs backward passes too, to trace them.
-            while self._awaiting_backward and not any(each.compiling for each in hub.journals):
-                self._awaiting_backward.pop().has_backward = True
+            if not any(each.compiling for each in hub.journals):
+                self._before_backward()
             return original(*args, **kwargs)
 
         private.skip_code(before_backward.__code__)
+        private.skip_with_callees(type(self)._before_backward)
         return before_backward
+
+    def _before_backward(self) -> None:
+        while self._awaiting_backward:
+            self._awaiting_backward.pop().has_backward = True
 
     def began(self, wrapper: FrameType) -> None:
         if callables.tracing_operator(sources.frames(wrapper.f_back)):
@@ -188,7 +201,8 @@ class Capture:
         callee, args, kwargs = frames.call_of(wrapper)
         name = callables.display_name(callee)
         self._seen[name] += 1
-        begun = _Begun((id(callee), _position(wrapper), _outline(args, kwargs)), perf_counter())
+        outline = outline_of(args, kwargs)
+        begun = _Begun((id(callee), position_of(wrapper), outline), outline, perf_counter())
         self._open[threading.get_ident()] = begun
         number = self._seen[name]
         is_power_of_four = number.bit_count() == 1 and number.bit_length() % 2
@@ -229,7 +243,8 @@ class Capture:
         before = self.bytes
         try:
             with private.no_dispatch_modes():
-                begun.captured = self._copy_call(wrapper)
+                compiled, position = frames.compiled_callable(wrapper), position_of(wrapper)
+                begun.captured = self.copy_call(compiled, *frames.call_of(wrapper), position)
         except Exception as error:
             self.bytes = before
             is_ours = isinstance(error, InspectorError)
@@ -239,10 +254,12 @@ class Capture:
             if begun.captured.settings.has_grad:
                 self._awaiting_backward.append(begun.captured)
 
-    def _copy_call(self, wrapper: FrameType) -> CapturedCall:
+    def copy_call(
+        self, compiled: Any, callee: Any, args: Any, kwargs: Any, position: Position | None = None
+    ) -> CapturedCall:
+        """Raises `InspectorError` for a call that could not be made again."""
         if distributed.has_several_ranks():
             raise InspectorError("it runs on several ranks, which a replay may leave waiting")
-        callee, args, kwargs = frames.call_of(wrapper)
         copier, receivers = Copier(tensors_only=True, on_copy=self._take), {}
 
         def copy(tensor: Any, gradient_of: Any = None) -> Any:
@@ -266,7 +283,6 @@ class Capture:
         if iterator := state.iterator_in_reach():
             raise InspectorError(f"it may take from the iterator `{iterator}`, which cannot rewind")
         self._take_replaced(state, copier, callables.display_name(callee))
-        compiled, position = frames.compiled_callable(wrapper), _position(wrapper)
         return CapturedCall(
             compiled, callee, args, kwargs, Settings.now(), state, position, receivers=receivers
         )
@@ -290,7 +306,7 @@ class Capture:
             )
 
 
-def _outline(args: Any, kwargs: Any) -> object:
+def outline_of(args: Any, kwargs: Any) -> object:
     """Equal for calls that are likely to run the same graph and take as long."""
     leaves = islice(pytree.tree_iter((args, kwargs)), 32)
     with private.no_torch_function():
@@ -298,8 +314,8 @@ def _outline(args: Any, kwargs: Any) -> object:
         return torch.is_grad_enabled(), *((each.shape, each.dtype) for each in tensors)
 
 
-def _position(wrapper: FrameType) -> Position | None:
-    frame = _caller(wrapper)
+def position_of(wrapper: FrameType) -> Position | None:
+    frame = users_caller(wrapper)
     if frame is None or not sources.is_editable(frame.f_code.co_filename):
         return None
     return _position_in(frame.f_code, frame.f_code.co_filename, frame.f_lasti)
@@ -311,7 +327,7 @@ def _position_in(code: CodeType, file: str, offset: int) -> Position:
     return file, line or 0, column or 0
 
 
-def _caller(inner: FrameType) -> FrameType | None:
+def users_caller(inner: FrameType) -> FrameType | None:
     """A library's nested function is a decorator's wrapper, which only hands the arguments on."""
     for frame in sources.frames(inner):
         file, name = frame.f_code.co_filename, frame.f_code.co_qualname

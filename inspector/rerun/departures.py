@@ -159,7 +159,9 @@ class Comparer:
         found.is_equal = False
         if not (self.measures_all or comparison.compare(wanted, got, precision)):
             return None
-        made_in = comparison.coarsest([precision, *self._eager.precisions])
+        # TF32 keeps as many digits as float16.
+        tf32 = "float16" if self._eager.uses_tf32 else ""
+        made_in = comparison.coarsest([precision, tf32, *self._eager.precisions])
 
         def noises() -> Iterator[Any]:
             others = map(as_array, reruns.jittered())

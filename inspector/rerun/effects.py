@@ -57,14 +57,15 @@ def silenced(files: Iterable[Any], held: list[str]) -> Iterator[None]:
         for file in files:
             if file not in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
                 with suppress(OSError, ValueError):
-                    stack.enter_context(_into_nothing(file))
+                    stack.enter_context(into_nothing(file))
         stack.enter_context(redirect_stdout(_Stdout(sys.stdout, held)))
         stack.enter_context(patch.object(logging.Logger, "callHandlers", call_handlers))
         yield
 
 
 @contextmanager
-def _into_nothing(file: Any) -> Iterator[None]:
+def into_nothing(file: Any) -> Iterator[None]:
+    """Drops all that is written to an open file, by C code too."""
     file.flush()
     number = file.fileno()
     with open(os.dup(number), "wb", buffering=0) as real, open(os.devnull, "wb") as nothing:

@@ -12,14 +12,13 @@ from typing import Any
 import torch
 
 from inspector.compat.torch import caches, callables
-from inspector.compat.torch.private import pytree
 from inspector.model import Journal
 from inspector.observe import hub
 from inspector.observe.values import error_text
 from inspector.rerun.capture import CapturedCall
 from inspector.rerun.isolation import Caches, apart
 from inspector.rerun.runs import Run
-from inspector.rerun.timing import Call, Paired, Timer
+from inspector.rerun.timing import Call, Paired, Timer, Trial, averaged
 from inspector.rerun.variant import EagerRun, Outcome, Variant, staged
 
 #: These run torch's own eager kernels, and so round and draw as eager mode does.
@@ -144,19 +143,17 @@ class Replay:
 
     @contextmanager
     def _trial(self, eager: EagerRun) -> Iterator[Call]:
-        call = eager.call
         with (
-            staged(call, self.variant),
+            staged(eager.call, self.variant),
             self._caches.in_use(),
-            eager.sandbox.trial() as (args, kwargs, leaves),
+            eager.on_copies(self._callable(eager.call)) as call,
         ):
-            fn = partial(self._callable(call), *args, **kwargs)
-            yield partial(_with_backward, fn, leaves) if call.has_backward else fn
+            yield call
 
 
 def time_calls(first: Replay, second: Replay) -> Paired | None:
     """The program's average call under each of two replays. None if every call raises."""
-    weights = _timed(first)
+    weights = calls_to_time(first.calls, max(first.warm.values(), default=0) < _SECONDS / 10)
     if not weights:
         return None
     times = []
@@ -165,55 +162,35 @@ def time_calls(first: Replay, second: Replay) -> Paired | None:
             runs = [EagerRun(call, first.variant)] * 2
             if first.variant.changes_program or second.variant.changes_program:
                 runs[1] = EagerRun(call, second.variant)
-        tensors = filter(torch.is_tensor, pytree.tree_leaves((call.args, call.kwargs)))
-        held = (*tensors, *call.state.of_type(torch.Tensor))
-        device = min({each.device.type for each in held} - {"cpu", "meta"}, default="cpu")
-        timer = Timer(device, repeats=not any(run.sandbox.changes_python_state for run in runs))
         trials = partial(first._trial, runs[0]), partial(second._trial, runs[1])
         with hub.muted(), caches.without_graphs_from_disk():
-            for trial in trials:
-                timer.batch(trial)
-            times.append(timer.paired(*trials, _SECONDS))
-
-    def average(seconds: Callable[[Paired], float]) -> float:
-        pairs = zip(times, weights.values(), strict=True)
-        return sum(seconds(each) * count for each, count in pairs) / sum(weights.values())
-
-    after = average(lambda each: each.second)
-    low = average(lambda each: each.second * each.spread[0]) / after
-    high = average(lambda each: each.second * each.spread[1]) / after
-    return Paired(average(lambda each: each.first), after, (low, high))
+            times.append(time_pair(runs, *trials, _SECONDS))
+    return averaged(times, list(weights.values()))
 
 
-def _timed(replay: Replay) -> dict[CapturedCall, float]:
+def time_pair(runs: Sequence[EagerRun], first: Trial, second: Trial, seconds: float) -> Paired:
+    """Times two trials of one call. `runs` are their eager runs."""
+    repeats = not any(run.changes_python_state for run in runs)
+    timer = Timer(runs[0].call.device, repeats)
+    for trial in (first, second):
+        timer.batch(trial)
+    return timer.paired(first, second, seconds)
+
+
+def calls_to_time(calls: Sequence[CapturedCall], are_quick: bool) -> dict[CapturedCall, float]:
     """Some calls, each with the number of the program's calls that it stands for."""
-    calls = [each for each in replay.calls if not each.has_raised]
     # Among equals the last, which is most like the calls of a longer run.
-    calls = sorted(calls, key=lambda each: each.count)[::-1]
+    calls = sorted((c for c in calls if not c.has_raised), key=lambda each: each.count)[::-1]
     totals: Counter[str] = Counter()
     for call in calls:
         totals[call.function] += call.count
     busiest = [name for name, _ in totals.most_common(_MOST_TIMED)]
     chosen = [next(call for call in calls if call.function == name) for name in busiest]
-    if max(replay.warm.values(), default=0) < _SECONDS / 10:
+    if are_quick:
         others = (c for c in calls if c not in chosen and c.function in busiest and c.count > 1)
         chosen = [*chosen, *others][:_MOST_TIMED]
     counted = {name: sum(c.count for c in chosen if c.function == name) for name in busiest}
     return {call: call.count * totals[call.function] / counted[call.function] for call in chosen}
-
-
-def _with_backward(forward: Call, leaves: list[torch.Tensor]) -> None:
-    results = [t for t in pytree.tree_leaves(forward()) if torch.is_tensor(t) and t.requires_grad]
-    # Where there is a loss beside other results, it is what a training step differentiates.
-    results = [each for each in results if not each.dim()] or results
-    if results and (leaves := [each for each in leaves if each.requires_grad]):
-        ones = [each.new_ones(()).expand_as(each) for each in results]
-        # A step that has run its own backward pass may still return its loss.
-        try:
-            torch.autograd.grad(results, leaves, ones, allow_unused=True)
-        except RuntimeError as error:
-            if "a second time" not in str(error):
-                raise
 
 
 def _aspects(run: Run) -> Iterator[str]:

@@ -36,6 +36,9 @@ class Run:
     is_random: bool = False
     #: The floating-point types that eager operations gave.
     precisions: set[str] = field(default_factory=set)
+    #: The names of the eager operations, and whether one of them used TF32.
+    operations: set[str] = field(default_factory=set)
+    uses_tf32: bool = False
     #: The call and its backward pass.
     seconds: float = 0.0
     #: The descriptions of the gradients that were None. `gradients` has zeros for them.

@@ -91,6 +91,12 @@ class Sandbox:
         return self._python.was_changed
 
     @property
+    def writes_weights(self) -> bool:
+        written = {writes.storage_of(tensor) for tensor, _ in self._outside.values()}
+        weights = self._python.of_type(torch.nn.Parameter)
+        return not written.isdisjoint(map(writes.storage_of, weights))
+
+    @property
     def weights(self) -> list[torch.Tensor]:
         """The leaves of autograd that the call reads, other than its arguments."""
         return [leaf for leaf, _ in self._leaves.values()]

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from statistics import median
+from statistics import fmean, median
 from time import perf_counter
 from typing import Any
 
@@ -94,6 +94,18 @@ def summed_up(pairs: list[tuple[float, float]]) -> Paired:
     outer = max(math.floor((len(ratios) - 1.96 * math.sqrt(len(ratios))) / 2) - 1, 0)
     second = median(second for _, second in pairs)
     return Paired(second * median(ratios), second, (ratios[outer], ratios[-1 - outer]))
+
+
+def averaged(times: list[Paired], weights: list[float]) -> Paired:
+    """The average call, where each of `times` stands for so many."""
+
+    def average(seconds: Callable[[Paired], float]) -> float:
+        return fmean(map(seconds, times), weights)
+
+    second = average(lambda each: each.second)
+    low = average(lambda each: each.second * each.spread[0]) / second
+    high = average(lambda each: each.second * each.spread[1]) / second
+    return Paired(average(lambda each: each.first), second, (low, high))
 
 
 def count_within(allowed: range, seconds: float, each: float) -> int:

@@ -3,17 +3,20 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
+from inspector.compat.torch.private import pytree
 from inspector.observe import hub
 from inspector.observe.values import describe, error_text
+from inspector.rerun.accuracy import Compared
 from inspector.rerun.capture import CapturedCall
 from inspector.rerun.departures import Comparer
 from inspector.rerun.runs import Run
 from inspector.rerun.sandbox import Sandbox
+from inspector.rerun.timing import Call
 
 
 class Variant:
@@ -83,12 +86,34 @@ class EagerRun:
                 call.target, call.args, call.kwargs, tensors_only=True, side_effects=True
             )
             self.outcome = Outcome.of(lambda: self.sandbox.eager(fn, gradients=call.has_backward))
-        self._jittered = cache(self._jitter)
+        #: As of now, since the compiler later leaves marks of its own on a module.
+        self.changes_python_state = self.sandbox.changes_python_state
+        self._jittered, self.in_float64 = cache(self._jitter), cache(self._widen)
 
     def _jitter(self, seed: int) -> Run:
         with staged(self.call, self.variant), hub.muted(), suppress(Exception):
             return self.sandbox.jittered(self._fn, seed)
         return Run()
+
+    def _widen(self) -> Run:
+        with staged(self.call, self.variant), hub.muted(), suppress(Exception):
+            return self.sandbox.in_float64(self._fn, gradients=self.call.has_backward)
+        return Run()
+
+    @contextmanager
+    def on_copies(self, fn: Callable[..., Any]) -> Iterator[Call]:
+        """Gives the call of `fn` to time, with its backward pass. For use inside `staged`."""
+        with self.sandbox.trial() as (args, kwargs, leaves):
+            forward = partial(fn, *args, **kwargs)
+            yield partial(_with_backward, forward, leaves) if self.call.has_backward else forward
+
+    def verdict(self, other: Run, variant: Variant) -> Compared:
+        """Compares another run as `check` does, with float64 to tell rounding from a fault."""
+        assert self.outcome.run is not None
+        ours, theirs = _aligned(self.outcome.run, other, variant)
+        comparer = Comparer(ours, self._jittered, self.in_float64, quote=False)
+        comparer.measures_all = False
+        return comparer.compare(theirs)
 
     def difference(
         self,
@@ -108,16 +133,8 @@ class EagerRun:
             if other.error and ours:
                 return f"it raises {error_text(other.error, lines=1).rstrip('.')}"
             return f"it no longer raises {type(self.outcome.error).__name__}" if theirs else ""
-        # What only one of them changed is compared with the value that the other left alone.
-        names = {**ours.values, **theirs.values}
-        expected = {n: v for n in names if (v := ours.value(n)) is not Run.ABSENT}
-        actual = {
-            name: variant.as_before(name, value)
-            for name in names
-            if (value := theirs.value(name)) is not Run.ABSENT
-        }
-        comparer = Comparer(replace(ours, values=expected), self._jittered)
-        if how := comparer.compare(replace(theirs, values=actual), gradients).how:
+        expected, actual = _aligned(ours, theirs, variant)
+        if how := Comparer(expected, self._jittered).compare(actual, gradients).how:
             return how
         if printed and ours.printed != theirs.printed:
             return f"it prints {describe(theirs.printed)}, not {describe(ours.printed)}"
@@ -125,6 +142,32 @@ class EagerRun:
             for name in sorted(ours.unreached ^ theirs.unreached):
                 return f"{name} is {'no longer' if name in ours.unreached else 'now'} None"
         return ""
+
+
+def _aligned(ours: Run, theirs: Run, variant: Variant) -> tuple[Run, Run]:
+    """What only one of them changed is compared with the value that the other left alone."""
+    names = {**ours.values, **theirs.values}
+    expected = {n: v for n in names if (v := ours.value(n)) is not Run.ABSENT}
+    actual = {
+        name: variant.as_before(name, value)
+        for name in names
+        if (value := theirs.value(name)) is not Run.ABSENT
+    }
+    return replace(ours, values=expected), replace(theirs, values=actual)
+
+
+def _with_backward(forward: Call, leaves: list[torch.Tensor]) -> None:
+    results = [t for t in pytree.tree_leaves(forward()) if torch.is_tensor(t) and t.requires_grad]
+    # Where there is a loss beside other results, it is what a training step differentiates.
+    results = [each for each in results if not each.dim()] or results
+    if results and (leaves := [each for each in leaves if each.requires_grad]):
+        ones = [each.new_ones(()).expand_as(each) for each in results]
+        # A step that has run its own backward pass may still return its loss.
+        try:
+            torch.autograd.grad(results, leaves, ones, allow_unused=True)
+        except RuntimeError as error:
+            if "a second time" not in str(error):
+                raise
 
 
 def is_finite(run: Run) -> bool:

@@ -30,6 +30,8 @@ def merge(parts: list[Journal]) -> Journal:
         whole.compilations += part.compilations
         whole.profiles += part.profiles
         whole.watched += part.watched
+        whole.tunings += part.tunings
+        whole.tuned_patch = whole.tuned_patch or part.tuned_patch
         whole.repair = whole.repair or part.repair
         whole.limits += (limit for limit in part.limits if limit not in whole.limits)
         whole.environment = part.environment | whole.environment

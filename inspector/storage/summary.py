@@ -7,7 +7,7 @@ from typing import Any
 from inspector.analysis.findings import findings
 from inspector.analysis.profiles import profiles
 from inspector.analysis.remedies.base import as_json
-from inspector.model import Advice, Cause, Finding, Journal, Outcome
+from inspector.model import Advice, Cause, Finding, Journal, Outcome, Tuning
 
 _OF_CHECKS = ("function", "rank", "verdict", "calls", "message", "workaround", "workaround_cost")
 
@@ -56,8 +56,15 @@ def summary(journal: Journal) -> dict[str, Any]:
         "breaks": [asdict(site) for site in journal.breaks],
         "profiles": [asdict(each) | {"is_tie": each.is_tie} for each in profiles(journal)],
         "checks": [{name: getattr(each, name) for name in _OF_CHECKS} for each in journal.watched],
+        "tunings": list(map(_tuning, journal.tunings)),
+        "tuned_patch": journal.tuned_patch,
         "notes": journal.notes,
     }
+
+
+def _tuning(tuning: Tuning) -> dict[str, Any]:
+    ends = {"baseline": tuning.baseline, "best": tuning.best} if tuning.trials else {}
+    return asdict(tuning) | {name: asdict(trial) for name, trial in ends.items()}
 
 
 def _finding(finding: Finding) -> dict[str, Any]:

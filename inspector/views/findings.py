@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from inspector.model import Finding, Journal, Proof, Repair
 from inspector.views import repairs, wording
-from inspector.views.markup import Element, button, chip, el, fold, prose, table
+from inspector.views.markup import Element, button, chip, el, fold, patch_block, prose, table
 from inspector.views.overview import built_by
 
 _OPEN = 4
@@ -73,7 +73,7 @@ def _proof(repair: Repair, patch: str, proof: Proof) -> Element:
         ),
         el(
             ".evidence",
-            el("pre.pre.patch", *map(_diff_line, patch.removesuffix("\n").split("\n"))),
+            patch_block(patch),
             el(
                 ".figures",
                 table(["", "before", "after"], figures),
@@ -82,12 +82,3 @@ def _proof(repair: Repair, patch: str, proof: Proof) -> Element:
         ),
         fold("The cell that applies it", el("pre.pre", repair.cell)) if repair.cell else None,
     )
-
-
-def _diff_line(line: str) -> Element | None:
-    if line.startswith("--- a/"):
-        return None
-    if line.startswith("+++ b/"):
-        return el("b", line.removeprefix("+++ b/") + "\n")
-    tag = {"+": "ins", "-": "del", "@": "span.dim"}.get(line[:1], "span")
-    return el(tag, line + "\n")

@@ -100,6 +100,19 @@ def fold(summary: str, *children: Child) -> Element:
     return el("details.fold", el("summary", summary), *children)
 
 
+def patch_block(patch: str) -> Element:
+    return el("pre.pre.patch", *map(_diff_line, patch.removesuffix("\n").split("\n")))
+
+
+def _diff_line(line: str) -> Element | None:
+    if line.startswith("--- a/"):
+        return None
+    if line.startswith("+++ b/"):
+        return el("b", line.removeprefix("+++ b/") + "\n")
+    tag = {"+": "ins", "-": "del", "@": "span.dim"}.get(line[:1], "span")
+    return el(tag, line + "\n")
+
+
 def encodable(text: str) -> str:
     """Lone surrogates, as from an undecodable file name, cannot be sent or saved as UTF-8."""
     return _SURROGATE.sub("\ufffd", text)
@@ -121,7 +134,7 @@ def html(child: Child) -> str:
         # With its styles dropped, a finding needs a block of its own to begin a line.
         tag = "div" if attributes.get("class") == "ci-finding" else "span"
     opening = tag + "".join(f' {name}="{html(value)}"' for name, value in attributes.items())
-    if tag == "img":
+    if tag in ("img", "input"):
         return f"<{opening}>"
     # An untrusted notebook drops the styles, and with them the gaps between chips.
     gap = " " if tag in ("div", "span") and all(isinstance(c, list) for c in children) else ""

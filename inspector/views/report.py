@@ -8,7 +8,7 @@ from inspector.analysis.units import amount, precise
 from inspector.model import Break, Compilation, Finding, Journal, Outcome, Profile, Repair, Timing
 from inspector.model.checks import Watched, workaround_heading
 from inspector.observe.privacy import shorten
-from inspector.views import repairs, wording
+from inspector.views import repairs, tunings, wording
 from inspector.views.lanes import Lane, Segment, lanes
 
 _MOST_ITEMS = 12
@@ -21,6 +21,7 @@ def report(journal: Journal) -> str:
     setting = wording.setting(journal)
     sections = [
         [wording.totals(journal) + (f" ({setting})" if setting else "")],
+        [tunings.report(journal)] if journal.tunings else [],
         _section("Findings", [_finding(each) for each in findings(journal)]),
         _repair(journal.repair),
         _section("Profiles", [list(_profile(each)) for each in profiles(journal)]),
@@ -30,6 +31,9 @@ def report(journal: Journal) -> str:
         _section("Graph breaks", [list(_break(site)) for site in journal.breaks]),
         _section("Notes", [[note] for note in journal.all_notes()]),
     ]
+    if journal.tunings and not journal.calls:
+        # The rest is about the baseline's compile, which the user never made.
+        sections = sections[1:3]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 

@@ -22,6 +22,7 @@ from inspector.views.graph.linked import SOURCE, Line, Linked, lines_of
 from inspector.views.lanes import lanes
 from inspector.views.markup import el, message
 from inspector.views.panels import diff as diff_panel
+from inspector.views.panels import tune as tune_panel
 from inspector.views.panels.base import DROPPED, TABS, tabs
 
 Request = list[Any]
@@ -68,6 +69,8 @@ class RequestHandler:
             "summary": overview.summary(journal),
             "findings": findings_list(found, journal),
             "lanes": overview.lane_rows(all_lanes, journal),
+            # A busy kernel answers no request, so the live view is sent what a search has so far.
+            "tunings": tune_panel.under_way(journal),
             "entries": [
                 {
                     "id": each.id,
@@ -109,6 +112,7 @@ class RequestHandler:
             timed = len(self.journal.calls).bit_length() if self.journal.samples else -1
             state = *state, timed, list(map(id, self.journal.profiles))
             state += tuple((len(each.calls), each.verdict) for each in self.journal.watched)
+            state += tuple(map(repr, self.journal.tunings))
             if stale or state != self._state:
                 self._state = state
                 self._revision += 1

@@ -25,8 +25,8 @@ def bundle(
     if scope == "recording" or (scope == "compilation" and compilation):
         subject = selection["compilation"] if scope == "compilation" else None
         parts.append(el(".section.bounded", *handler.answer(["panel", subject, panel])))
-    elif panel == "dashboard" and (journal.watched or journal.profiles):
-        tab = "values" if journal.watched else "profile"
+    elif panel == "dashboard" and (journal.tunings or journal.watched or journal.profiles):
+        tab = "tune" if journal.tunings else "values" if journal.watched else "profile"
         parts.append(el(".section.bounded", *handler.answer(["panel", None, tab])))
     elif compilation and panel in ("dashboard", "stages"):
         parts.append(_picture(compilation, selection.get("stage")))

@@ -146,6 +146,12 @@ class WidgetGroup:
             for widget in self._widgets:
                 widget._overview = self._overview
 
+    def refresh_live(self) -> None:
+        """For a change that no observer makes. It costs nothing while nothing is shown."""
+        if self._widgets:
+            with _contained(self._journal):
+                self.refresh()
+
     def _share(self, change: Any) -> None:
         if change["new"] != self._selection:
             self._selection = change["new"]

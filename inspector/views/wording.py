@@ -33,7 +33,7 @@ def tally(runs: Iterable[Run]) -> dict[Outcome, str]:
 
 
 def is_empty(journal: Journal) -> bool:
-    return not (len(journal.calls) or journal.compilations or journal.breaks)
+    return not (journal.tunings or len(journal.calls) or journal.compilations or journal.breaks)
 
 
 def empty_text(journal: Journal) -> tuple[str, str]:
@@ -52,6 +52,8 @@ def empty_text(journal: Journal) -> tuple[str, str]:
 
 
 def headline(journal: Journal) -> str:
+    if journal.tunings and not len(journal.calls):
+        return counted(sum(len(each.trials) for each in journal.tunings), "trial")
     if journal.origin == "peek" or not len(journal.calls):
         return counted(len(journal.compilations), "compilation")
     return counted(len(journal.calls), "call")

@@ -169,20 +169,42 @@ def options_of(compiled: object) -> tuple[Any, bool, int]:
     return backend_of(context.callback) or None, context.fullgraph, region
 
 
+def _hooks_of(compiled: object) -> dict[str, Any]:
+    """The options that dynamo keeps in the layers between its callback and the backend."""
+    found, layer = {}, closure_of(wrapper_of(compiled))["self"].callback
+    while layer is not None:
+        if guard_filter := getattr(getattr(layer, "hooks", None), "guard_filter_fn", None):
+            found["guard_filter_fn"] = guard_filter
+        if limit := getattr(layer, "_recompile_limit", None):
+            found["recompile_limit"] = limit
+        layer = getattr(layer, "_torchdynamo_orig_backend", None)
+    return found
+
+
+def keywords_of(compiled: object) -> dict[str, Any]:
+    """What `torch.compile` was given, but for defaults. Inductor's `mode` stands as `options`."""
+    backend, fullgraph, _ = options_of(compiled)
+    found, name = _hooks_of(compiled), backend_name(backend)
+    if name == "inductor":
+        found["options"] = dict(getattr(backend, "config", {}))
+    else:
+        function = getattr(backend, "compiler_fn", backend)
+        is_listed = name in torch.compiler.list_backends(exclude_tags=())
+        is_named = is_listed and torch._dynamo.lookup_backend(name) is function
+        found |= {"backend": name if is_named else function, **getattr(backend, "kwargs", {})}
+    if "guard_filter_fn" in found:
+        found["options"] = {**found.get("options", {}), "guard_filter_fn": found["guard_filter_fn"]}
+        del found["guard_filter_fn"]
+    found |= {"fullgraph": fullgraph or None, "dynamic": getattr(backend, "dynamic", None)}
+    return {key: value for key, value in found.items() if value not in (None, {})}
+
+
 def compiled_again(compiled: object, *, dynamic: bool | None) -> FunctionType:
     """A new wrapper of the same callee, with the same other options."""
     backend, fullgraph, _ = options_of(compiled)
-    context = closure_of(wrapper_of(compiled))["self"]
     backend = copy.copy(backend)
     backend.dynamic = dynamic
-    options = {"backend": backend, "nopython": fullgraph, "dynamic": dynamic}
-    layer = context.callback
-    while layer is not None:
-        if guard_filter := getattr(getattr(layer, "hooks", None), "guard_filter_fn", None):
-            options["guard_filter_fn"] = guard_filter
-        if limit := getattr(layer, "_recompile_limit", None):
-            options["recompile_limit"] = limit
-        layer = getattr(layer, "_torchdynamo_orig_backend", None)
+    options = {"backend": backend, "nopython": fullgraph, "dynamic": dynamic, **_hooks_of(compiled)}
     made = torch._dynamo.optimize(**options)(closure_of(wrapper_of(compiled))["fn"])
     return wrapper_of(made)  # type: ignore[return-value]
 

@@ -91,6 +91,7 @@ set_grad_enabled = Private("torch._C", "_set_grad_enabled")
 set_versions = Private("torch._C._autograd", "_unsafe_set_version_counter")
 below_autograd = Private("torch._C", "_AutoDispatchBelowAutograd")
 next_sequence_number = Private("torch.autograd", "_get_sequence_nr")
+is_profiling = Private("torch.autograd", "_profiler_enabled")
 _backward_node = Private("torch._C", "_current_autograd_node")
 
 # Operators and functionalization.

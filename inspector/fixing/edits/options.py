@@ -6,23 +6,19 @@ from dataclasses import field, replace
 from operator import attrgetter
 from typing import Self
 
-import libcst as cst
-
 from inspector.analysis.remedies import breaks, scalars, sizes
 from inspector.analysis.remedies.base import Remedy, listed
 from inspector.compat.torch import configs
 from inspector.fixing.changes import Dynamic, Statement
 from inspector.fixing.edits.edit import Edit, Problem, Unproven
+from inspector.fixing.edits.keywords import with_keyword
 from inspector.fixing.edits.printing import require_no_later_write
 from inspector.fixing.sites import CompileSite
 from inspector.fixing.source import (
     Project,
     after_imports,
     binds_torch,
-    keyword,
     statements,
-    substituted,
-    variables,
 )
 from inspector.model import CauseKind, Location, Role, Use
 
@@ -179,7 +175,7 @@ class CompileDynamic(
         edited = project
         for site in self.sites:
             node, setting = site.node(edited), _from_outside(site)
-            if node and (new := _with_dynamic(node)):
+            if node and (new := with_keyword(node, "dynamic", "True")):
                 edited = edited.edited({site.file: {node: new}}, Dynamic(site.backends))
             elif setting and (configured := next(setting.apply(edited), None)):
                 is_option = site.library == "accelerate"
@@ -195,37 +191,3 @@ def _from_outside(site: CompileSite) -> Configure | None:
     if site.library == "accelerate":
         return Configure(("import os", 'os.environ["ACCELERATE_DYNAMO_USE_DYNAMIC"] = "1"'))
     return next(Configure.flags(assume_static_by_default=False)) if site.library else None
-
-
-def _with_dynamic(node: cst.BaseExpression) -> cst.Call | None:
-    option = keyword("dynamic", "True")
-    if not isinstance(node, cst.Call):
-        return cst.Call(node, [option])
-    for each in node.args:
-        if each.keyword and each.keyword.value == "dynamic":
-            is_new = [name.value for name in variables(each.value)] != ["True"]
-            return substituted(node, {each.value: option.value}) if is_new else None
-    if any(each.star == "**" for each in node.args):
-        raise Unproven("Its options come from a dict, which may hold `dynamic` already.")
-    if not node.args:
-        return node.with_changes(args=[option])
-    # The new last argument takes over the old one's ending, which may be a comma and a new line.
-    *others, last = node.args
-    ending = {"comma": last.comma, "whitespace_after_arg": last.whitespace_after_arg}
-    is_spread = isinstance(node.whitespace_before_args, cst.ParenthesizedWhitespace)
-    has_comma = isinstance(last.comma, cst.Comma)
-    gap = node.whitespace_before_args if is_spread and has_comma else cst.SimpleWhitespace(" ")
-    if isinstance(gap, cst.ParenthesizedWhitespace):
-        # A comment at the end of the old last line stays with its argument.
-        own = last.comma.whitespace_after  # type: ignore[union-attr]
-        gap = gap.with_changes(
-            first_line=getattr(own, "first_line", gap.first_line), empty_lines=[]
-        )
-        if isinstance(own, cst.ParenthesizedWhitespace):
-            ending["comma"] = cst.Comma(
-                whitespace_after=own.with_changes(first_line=cst.TrailingWhitespace())
-            )
-    last = last.with_changes(
-        comma=cst.Comma(whitespace_after=gap), whitespace_after_arg=cst.SimpleWhitespace("")
-    )
-    return node.with_changes(args=[*others, last, option.with_changes(**ending)])

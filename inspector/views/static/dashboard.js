@@ -7,7 +7,7 @@ import { Tabs } from "./tabs.js";
 
 const PANELS = {
   dashboard: { parts: ["summary", "findings", "lanes"], shows: () => true },
-  live: { parts: ["summary", "findings", "lanes"] },
+  live: { parts: ["summary", "findings", "lanes", "tunings"] },
   summary: { parts: ["summary"] },
   findings: { parts: ["findings"] },
   calls: { parts: ["lanes"] },

@@ -3,6 +3,7 @@
 import { fill, h, patch, patiently, picker, same, say, STEPS, Turns } from "./dom.js";
 import { zoomable } from "./flame.js";
 import { Panes } from "./pane.js";
+import { tunable } from "./tune.js";
 
 function holdsNumbers(head) {
   return head.closest("table").tBodies[0].rows[0].cells[head.cellIndex].classList.contains("ci-cost");
@@ -30,6 +31,7 @@ class Listed {
     Object.assign(this, { client, request });
     this.element = h(".section.listed", { onclick: ({ target }) => this.#sort(target.closest("th:has(.ci-sort)")) });
     this.zoomAgain = zoomable(this.element);
+    this.tuneAgain = tunable(this.element);
   }
 
   /** Numbers go from the largest, and a second click reverses the order. */
@@ -57,6 +59,7 @@ class Listed {
     if (overtaken()) return;
     patch(this.element, body);
     this.zoomAgain();
+    this.tuneAgain();
     this.#reveal(`${compilation} ${selection?.node}`);
     for (const table of this.element.querySelectorAll("table")) {
       const [head, descends] = this.#orders.get(table) ?? [];
@@ -169,9 +172,9 @@ export class Tabs {
         return [name, { ...tab, button, view }];
       }),
     );
-    // Whoever asked for a check or a profile wants to see it first.
+    // Whoever asked for a search, a check or a profile wants to see it first.
     const { counts } = dashboard.model.get("_overview");
-    this.current = ["values", "profile"].find((name) => counts[name] && this.tabs.has(name)) ?? tabs[0].name;
+    this.current = ["tune", "values", "profile"].find((name) => counts[name] && this.tabs.has(name)) ?? tabs[0].name;
     const buttons = [...this.tabs.values()].map(({ button }) => button);
     this.list = h(".tab-list", { role: "tablist", onkeydown: (event) => this.#key(event) }, ...buttons);
     this.entry = h("span.end");
@@ -208,7 +211,7 @@ export class Tabs {
     for (const [name, { button, view }] of this.tabs) {
       const isCurrent = name === this.current;
       const [before, after] = name === "diff" && compilation != null ? view.pair(compilation) : [];
-      const suffix = before != null ? `${before} → ${after}` : !["profile", "values"].includes(name) && counts[name]?.toLocaleString("en");
+      const suffix = before != null ? `${before} → ${after}` : !["tune", "profile", "values"].includes(name) && counts[name]?.toLocaleString("en");
       const label = name[0].toUpperCase() + name.slice(1);
       patch(button, suffix && suffix !== "0" ? [`${label} `, ["span", { class: "ci-count" }, suffix]] : [label]);
       button.hidden = isHidden(name);

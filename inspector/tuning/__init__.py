@@ -1,0 +1,1 @@
+"""`tune`: the settings to try, and the search over them."""

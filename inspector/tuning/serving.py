@@ -1,0 +1,132 @@
+"""For a function that is served: the calls that warm it up, and the quickest way to restart."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from inspector.model import Tuning
+from inspector.observe import hub
+from inspector.observe.values import error_text
+from inspector.recording import observed
+from inspector.rerun.capture import CapturedCall
+from inspector.rerun.interrupts import OutOfTime, limited
+from inspector.rerun.isolation import Caches
+from inspector.rerun.variant import staged
+from inspector.tuning import restarts
+from inspector.tuning.contest import TorchContest
+from inspector.tuning.recipe import literal
+
+#: A longer string may be the user's data.
+_LONGEST_WORD = 16
+
+
+class _Unwritable(Exception):
+    """The message is the reason, as a clause."""
+
+
+def is_served(contest: TorchContest) -> bool:
+    """Whether its calls change nothing, so that made-up ones can do no harm."""
+    subject, facts = contest.workload.shown, contest.facts
+    is_pure = not (facts.has_backward or contest.has_mutations or subject.is_generation)
+    callees = {id(each.callee) for each in contest.workload.calls}
+    return is_pure and subject.keywords is not None and len(callees) == 1
+
+
+def add(
+    contest: TorchContest, tuning: Tuning, deadline: float, on_change: Callable[[], None]
+) -> None:
+    """Gives the tuning its warm-up and its restarts, for the best trial that compiles."""
+    compiling = [each for each in tuning.trials if contest.cold_calls.get(id(each))]
+    if (trial := tuning.best if tuning.best in compiling else tuning.baseline) not in compiling:
+        return
+    if trial is not tuning.best:
+        tuning.notes.append("The warm-up and the restarts are for the present settings.")
+    tuning.status = "Timing restarts in new processes"
+    on_change()
+    try:
+        calls = list(dict.fromkeys(contest.cold_calls[id(trial)]))
+        with limited(deadline - perf_counter()):
+            try:
+                tuning.warm_up = _warm_up(contest, contest.contender(trial), calls)
+            except _Unwritable as reason:
+                tuning.notes.append(f"No warm-up calls were written: {reason}.")
+        for restart in restarts.timed(contest.workload, trial, calls, deadline):
+            tuning.restarts.append(restart)
+            on_change()
+    except OutOfTime:
+        tuning.notes.append("There was no time to try every way to restart. Raise `seconds`.")
+    except Exception as error:
+        tuning.notes.append(f"Restarts were not timed: {error_text(error, lines=1).rstrip('.')}.")
+    finally:
+        tuning.status = ""
+
+
+def _warm_up(contest: TorchContest, contender: Any, cold: list[CapturedCall]) -> str:
+    """Made-up calls after which none of the real ones compiles. That is tried, on cold caches."""
+    name = contest.workload.shown.result
+    # A branch on the data may need a mask of ones, or an index of zero.
+    for fill in ("ones", "zeros"):
+        codes = [_call_code(call, fill) for call in cold]
+        with (
+            closing(Caches()) as caches,
+            observed() as journal,
+            hub.only(journal),
+            torch.compiler.set_stance(force_backend="eager"),
+        ):
+            try:
+                for call, code in zip(cold, codes, strict=True):
+                    sandbox, fn = contender.eager(call).sandbox, contender.converting(call, None)
+                    with staged(call, contender), caches.in_use(), sandbox.trial():
+                        eval(f"fn({code})", {"torch": torch, "fn": fn})
+            except Exception:
+                continue
+            built = len(journal.compilations)
+            for call in contest.workload.calls:
+                contender.run(call, caches)
+        if len(journal.compilations) == built:
+            return "\n".join(_lines(name, cold, codes))
+    raise _Unwritable("made-up tensors of the same sizes do not build every graph")
+
+
+def _lines(name: str, calls: list[CapturedCall], codes: list[str]) -> Iterator[str]:
+    last = None
+    for call, code in zip(calls, codes, strict=True):
+        settings = call.settings
+        mode = "inference_mode" if settings.is_inference else "no_grad" * (not settings.has_grad)
+        contexts = [f"torch.{mode}()"] * bool(mode)
+        contexts += (f'torch.autocast("{device}", {dtype})' for device, dtype in settings.autocast)
+        if contexts and contexts != last:
+            yield f"with {', '.join(contexts)}:"
+        last = contexts
+        yield f"{'    ' * bool(contexts)}{name}({code})"
+
+
+def _call_code(call: CapturedCall, fill: str) -> str:
+    keywords = (f"{name}={_code(value, fill)}" for name, value in call.kwargs.items())
+    return ", ".join([*(_code(each, fill) for each in call.args), *keywords])
+
+
+def _code(value: Any, fill: str) -> str:
+    kind = type(value)
+    if kind is torch.Tensor and value.layout == torch.strided:
+        given = [*map(str, value.shape)] or ["()"]
+        given += [f"dtype={value.dtype}"] * (value.dtype != torch.float32)
+        given += [f'device="{value.device}"'] * (not value.is_cpu)
+        given += ["requires_grad=True"] * value.requires_grad
+        if value.is_contiguous():
+            return f"torch.{fill}({', '.join(given)})"
+        given[: value.dim()] = [str(tuple(value.shape)), str(value.stride())]
+        return f"torch.empty_strided({', '.join(given)}).fill_({int(fill == 'ones')})"
+    if kind is dict:
+        items = (f"{_code(key, fill)}: {_code(each, fill)}" for key, each in value.items())
+        return f"{{{', '.join(items)}}}"
+    if kind in (list, tuple):
+        listed = ", ".join(_code(each, fill) for each in value)
+        return f"[{listed}]" if kind is list else f"({listed}{',' * (len(value) == 1)})"
+    is_word = kind is str and value.isidentifier() and len(value) <= _LONGEST_WORD
+    if is_word or kind in (bool, int, float, type(None)):
+        return literal(value)
+    raise _Unwritable(f"an argument of type `{kind.__name__}` cannot be made up")
