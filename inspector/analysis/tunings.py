@@ -1,5 +1,6 @@
 """Which trial wins for a number of calls, and whether its gain is more than noise."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from inspector.model import Trial, Tuning
@@ -45,7 +46,13 @@ def is_allowed(trial: Trial, tuning: Tuning) -> bool:
     return is_sound(trial) and set(trial.needs) <= set(tuning.allow)
 
 
-def winner(tuning: Tuning, calls: int | None, *, with_trades: bool = False) -> int:
+def winner(
+    tuning: Tuning,
+    calls: int | None,
+    *,
+    with_trades: bool = False,
+    among: Callable[[Trial], bool] = bool,
+) -> int:
     """The position of the best trial. Among those that tie, the one that changes least wins.
 
     `with_trades` takes in the trials that `allow` leaves out.
@@ -54,7 +61,7 @@ def winner(tuning: Tuning, calls: int | None, *, with_trades: bool = False) -> i
     fit = [
         index
         for index, trial in enumerate(trials)
-        if (is_sound(trial) if with_trades else is_allowed(trial, tuning))
+        if among(trial) and (is_sound(trial) if with_trades else is_allowed(trial, tuning))
         if not is_sound(baseline) or gain(trial, baseline, calls).is_real
     ]
     least = min((cost(trials[index], calls) for index in fit), default=0.0)

@@ -247,7 +247,7 @@ class Calls:
         finally:
             state.wrapper = thread.misses = None
             state.call = call if call.is_enclosing else None
-        for watcher in watchers:
+        for watcher in list(watchers):  # One may leave as it hears this.
             watcher.closed(frame, call)
         self.bypasses.resume()
 

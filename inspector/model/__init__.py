@@ -22,7 +22,7 @@ from inspector.model.problems import (
     Specialization,
     Tool,
 )
-from inspector.model.profiles import Allocation, Outside, Overhead, Profile, Timing
+from inspector.model.profiles import Allocation, Job, Outside, Overhead, Profile, Timing
 from inspector.model.records import (
     Break,
     BreakKind,

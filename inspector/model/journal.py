@@ -9,7 +9,7 @@ from inspector.model.checks import Watched
 from inspector.model.compilation import Compilation
 from inspector.model.fixes import Repair
 from inspector.model.problems import Hazard, Skip
-from inspector.model.profiles import Profile, Samples
+from inspector.model.profiles import Job, Profile, Samples
 from inspector.model.records import Break, Finding, Limit
 from inspector.model.tunings import Tuning
 
@@ -37,6 +37,8 @@ class Journal:
     profiles: list[Profile] = field(default_factory=list)
     #: While recording with `profile=True`: what has been measured so far.
     samples: Samples | None = None
+    #: From `inspector run --profile`, once the program has ended.
+    job: Job | None = None
     #: With `check=True`: how each function's calls compared with eager.
     watched: list[Watched] = field(default_factory=list)
     #: Set once fixes were looked for.

@@ -86,7 +86,7 @@ class Profile:
     peak_bytes: int | None = None
     eager_peak_bytes: int | None = None
     speedup: float | None = None
-    #: The calls after which compiling has paid for itself. None if it never does.
+    #: The calls after which compiling has paid for itself. None if no gain was measured.
     break_even: int | None = None
     kernels: list[Timing] = field(default_factory=list)
     lines: list[Timing] = field(default_factory=list)
@@ -119,6 +119,33 @@ class Profile:
         """Whether the difference from eager is within the noise, or too small to matter."""
         low, high = self.spread or (0.0, 0.0)
         return self.speedup is not None and (low <= 1 <= high or abs(self.speedup - 1) < 0.02)
+
+    @property
+    def never_pays(self) -> bool:
+        """Whether even the best end of the interval is no faster than eager."""
+        return self.spread is not None and self.spread[1] <= 1
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """Where the wall time of one process went, and whether compiling paid."""
+
+    seconds: float
+    compile_seconds: float
+    #: The compiled calls, with their backward passes.
+    call_seconds: float
+    #: What timing eager mode beside them took.
+    measuring_seconds: float = 0.0
+    #: What the same calls would have taken in eager mode, and the 95% interval of that.
+    eager_seconds: float | None = None
+    eager_spread: tuple[float, float] | None = None
+    #: Why eager mode was not timed.
+    note: str = ""
+
+    @property
+    def other_seconds(self) -> float:
+        known = self.compile_seconds + self.call_seconds + self.measuring_seconds
+        return max(self.seconds - known, 0.0)
 
 
 @dataclass(eq=False)

@@ -17,7 +17,7 @@ TRADES = {
 }
 
 
-@dataclass
+@dataclass(eq=False)
 class Trial:
     """One way to run a function."""
 

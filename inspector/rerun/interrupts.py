@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
 from types import FrameType
+from typing import Any
 from unittest.mock import patch
 
 from inspector.compat.torch import private
@@ -72,12 +73,18 @@ def limited(seconds: float) -> Iterator[None]:
         if not (_is_restoring(frame, outer) or isinstance(sys.exception(), OutOfTime)):
             raise OutOfTime
 
+    def unraisable(event: Any, report: Any = sys.unraisablehook) -> None:
+        """It met a finalizer, and will be raised again."""
+        if event.exc_type is not OutOfTime:
+            report(event)
+
     private.skip_with_callees(on_alarm)
     outer = set(sources.frames(sys._getframe()))
     began, handler = perf_counter(), signal.signal(signal.SIGALRM, on_alarm)
     left, interval = signal.setitimer(signal.ITIMER_REAL, max(seconds, 1e-3), _RETRY_SECONDS)
     try:
-        yield
+        with patch.object(sys, "unraisablehook", unraisable):
+            yield
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, handler)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from inspector.compat.torch import caches, callables, private
+from inspector.compat.torch import caches, callables, cudagraphs, private
 from inspector.observe.patches import overlaid
 from inspector.tracing import specialize
 
@@ -19,7 +19,7 @@ class Caches:
 
     def __init__(self, *, with_sizes_seen: bool = False) -> None:
         """`with_sizes_seen` starts from the present history, as the user's next compile would."""
-        self._entries = caches.Entries()
+        self._entries, self._trees = caches.Entries(), cudagraphs.Trees()
         self._sizes = copy.deepcopy(private.size_history.get()) if with_sizes_seen else None
 
     @contextmanager
@@ -28,6 +28,7 @@ class Caches:
         holder, name = private.size_history.locate()
         with (
             self._entries.in_use(),
+            self._trees.in_use(),
             overlaid(vars(holder), {name: self._sizes}),
             caches.with_quiet_clean_up(),
         ):
@@ -38,6 +39,7 @@ class Caches:
 
     def close(self) -> None:
         self._entries.clear()
+        self._trees = cudagraphs.Trees()
 
 
 @contextmanager

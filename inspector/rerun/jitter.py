@@ -9,6 +9,7 @@ import torch
 from inspector.compat.torch.distributed import is_wrapper_subclass
 from inspector.compat.torch.private import TorchDispatchMode, pytree, schema_of
 from inspector.ops import writes
+from inspector.rerun.operations import uses_tf32
 from inspector.rerun.tolerance import PRECISIONS, precision_of
 
 # Operations that only move, select or compare values are left alone, so that ties stay ties.
@@ -53,10 +54,13 @@ class Jitter(TorchDispatchMode):  # type: ignore[misc]
         arguments = writes.bind(op, args, kwargs)
         written = writes.tensors_in([arguments.get(n) for n in writes.written_names(op, arguments)])
 
+        # TF32 rounds the operands to the digits of float16.
+        precision = "float16" if uses_tf32(op, operands) else ""
+
         def moved(value: Any) -> Any:
             if not _is_inexact(value) or any(value is each for each in written):
                 return value
-            return self._moved_in_place(value.clone())
+            return self._moved_in_place(value.clone(), precision)
 
         args, kwargs = pytree.tree_map(moved, (args, kwargs))
         result = op(*args, **kwargs)
@@ -64,15 +68,15 @@ class Jitter(TorchDispatchMode):  # type: ignore[misc]
             self._moved_in_place(each)
         return result
 
-    def _moved_in_place(self, tensor: Any) -> Any:
-        return tensor.mul_(1 + self._errors(tensor))
+    def _moved_in_place(self, tensor: Any, precision: str = "") -> Any:
+        return tensor.mul_(1 + self._errors(tensor, precision))
 
-    def _errors(self, like: Any) -> Any:
+    def _errors(self, like: Any, precision: str = "") -> Any:
         draws = torch.randn(
             like.shape, generator=self._generator, dtype=torch.float32, device="cpu"
         )
         wide = torch.promote_types(like.real.dtype, torch.float32)
-        return draws.to(like.device, wide) * PRECISIONS[precision_of(like.dtype)][1]
+        return draws.to(like.device, wide) * PRECISIONS[precision or precision_of(like.dtype)][1]
 
 
 def _is_inexact(value: Any) -> bool:

@@ -27,7 +27,7 @@ def draws(op: Any, arguments: Mapping[str, Any]) -> bool:
     return all(arguments.get(each.name, each.default_value) != 0 for each in rates)
 
 
-def _uses_tf32(op: Any, operands: list[torch.Tensor]) -> bool:
+def uses_tf32(op: Any, operands: list[torch.Tensor]) -> bool:
     """cuDNN's convolutions do by default, and matrix products on request."""
     if not any(each.is_cuda and each.dtype == torch.float32 for each in operands):
         return False
@@ -81,7 +81,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         self._see([*operands, *tensors_in(result)])
         self.run.precisions.update(precision_of(each.dtype) for each in tensors_in(result))
         self.run.operations.add(op.overloadpacket.__name__)
-        self.run.uses_tf32 |= _uses_tf32(op, operands)
+        self.run.uses_tf32 |= uses_tf32(op, operands)
         made = {writes.storage_of(each) for each in tensors_in(result)} - {None}
         self.own |= made - {writes.storage_of(each) for each in operands}
         declared = set(map(writes.storage_of, targets))

@@ -76,7 +76,7 @@ class Sandbox:
         #: Leaves of autograd outside the arguments, with their `.grad` before the call.
         self._leaves = {id(each): (each, each.grad) for each in self._sharding.parameters}
         self._generators: dict[int, tuple[torch.Generator, torch.Tensor]] = {}
-        self._optimizers: dict[Any, dict[Any, dict[str, Any]]] = {}
+        self._optimizers: dict[Any, dict[Any, tuple[dict[str, Any], dict[str, Any]]]] = {}
         self._explored = False
         #: The types of the arguments that could not be copied, and were passed as they are.
         self.uncopied: list[str] = []
@@ -192,7 +192,7 @@ class Sandbox:
 
     def _meet_optimizer(self, optimizer: Any, *_: Any) -> None:
         """An optimizer makes its state on its first step."""
-        state = {parameter: dict(held) for parameter, held in optimizer.state.items()}
+        state = {parameter: (held, dict(held)) for parameter, held in optimizer.state.items()}
         self._optimizers.setdefault(optimizer, state)
 
     def _run(
@@ -314,7 +314,10 @@ class Sandbox:
         self._modules.restore()
         for optimizer, before in self._optimizers.items():
             optimizer.state.clear()
-            optimizer.state.update({key: dict(held) for key, held in before.items()})
+            for parameter, (state, held) in before.items():
+                state.clear()
+                state.update(held)
+                optimizer.state[parameter] = state
         for parameter, hooks in self._hooks:
             private.keep_tensor_hooks(parameter, hooks)
         for generator, state in self._generators.values():

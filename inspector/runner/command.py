@@ -97,4 +97,5 @@ def _summary(journal: Journal) -> list[str]:
         return ["No compiled function was called."]
     found = findings(journal)
     first = [f"finding 1 of {len(found)}: {each.message}" for each in found[:1]]
-    return [wording.totals(journal), *first]
+    job = [wording.job_split(journal.job), wording.job_verdict(journal.job)] if journal.job else []
+    return [wording.totals(journal), *job, *first]

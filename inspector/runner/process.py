@@ -4,9 +4,11 @@ import atexit
 import json
 import os
 import sys
+import time
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from inspector.errors import InspectorError
 from inspector.model import Journal
@@ -42,12 +44,21 @@ class _Process:
         target = Path(job.target)
         self.file = GrowingFile(target if is_main else children.new_file(target), job.id)
         self.autosave = Autosave(self.journal, self._update, self._warn)
+        self._beside_eager: Any = None
         self.has_children = self._is_finished = self._is_begun = False
         if not is_forked:
             # A worker of a data loader compiles nothing, and needs no thread.
             patches = self._stack.enter_context(Patches())
             for compiler in ("torch._dynamo", "pytensor"):
                 patches.when_imported(compiler, self.autosave.start)
+            if job.profile:
+                patches.when_imported("torch._dynamo", lambda: self._time_eager(patches))
+
+    def _time_eager(self, patches: Patches) -> None:
+        with hub.contained("Timing eager mode"):
+            from inspector.profiling.job import BesideEager
+
+            self._beside_eager = patches.enter_context(BesideEager(self.journal))
 
     @property
     def _is_wanted(self) -> bool:
@@ -55,6 +66,8 @@ class _Process:
         return self._is_main or bool(self.journal.calls or self.journal.compilations)
 
     def _update(self) -> None:
+        if self._beside_eager:
+            self._beside_eager.look()
         if not self._is_wanted:
             return
         if not (self._is_main or self._is_begun):
@@ -75,9 +88,13 @@ class _Process:
         if self._is_finished:
             return
         self._is_finished = True
+        seconds = time.time() - self.journal.began
         self.autosave.save()
         self.autosave.stop()
         self._stack.close()
+        if self._beside_eager and self.journal.compilations:
+            with hub.contained("Splitting the job's time"):
+                self.journal.job = self._beside_eager.job(seconds)
         if self._is_main:
             with children.collected(Path(self.job.target), self.job.id) as documents:
                 self.has_children = bool(documents)

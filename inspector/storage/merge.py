@@ -32,6 +32,7 @@ def merge(parts: list[Journal]) -> Journal:
         whole.watched += part.watched
         whole.tunings += part.tunings
         whole.tuned_patch = whole.tuned_patch or part.tuned_patch
+        whole.job = whole.job or part.job
         whole.repair = whole.repair or part.repair
         whole.limits += (limit for limit in part.limits if limit not in whole.limits)
         whole.environment = part.environment | whole.environment

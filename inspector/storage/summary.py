@@ -55,6 +55,7 @@ def summary(journal: Journal) -> dict[str, Any]:
         ],
         "breaks": [asdict(site) for site in journal.breaks],
         "profiles": [asdict(each) | {"is_tie": each.is_tie} for each in profiles(journal)],
+        "job": journal.job and asdict(journal.job) | {"other_seconds": journal.job.other_seconds},
         "checks": [{name: getattr(each, name) for name in _OF_CHECKS} for each in journal.watched],
         "tunings": list(map(_tuning, journal.tunings)),
         "tuned_patch": journal.tuned_patch,

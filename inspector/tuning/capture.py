@@ -1,5 +1,6 @@
 """Keeps a program's compiled calls, and what `tune` must know of the code around them."""
 
+import inspect
 import sys
 import threading
 from collections import defaultdict
@@ -15,7 +16,7 @@ import torch
 
 from inspector.compat.torch import distributed, private
 from inspector.errors import InspectorError
-from inspector.observe import hub
+from inspector.observe import hub, sources
 from inspector.observe.patches import Patches
 from inspector.rerun.capture import (
     Capture,
@@ -54,6 +55,10 @@ class WholeCapture(Capture):
             mixin = sys.modules["transformers.generation.utils"].GenerationMixin
             patches.enter_context(patch.object(mixin, "generate", self._noting(mixin.generate)))
 
+        # Making the first optimizer is often what loads the compiler, and so brings us here.
+        for frame in sources.frames(sys._getframe()):
+            if frame.f_code is torch.optim.Optimizer.__init__.__code__:
+                self._note_optimizer(inspect.getargvalues(frame).locals["self"], frame)
         # A hook on `step` would be traced into a compiled step, and so change its graph.
         made = self._noting_optimizer(torch.optim.Optimizer.__init__)
         with super().watching(), Patches() as patches:
@@ -65,11 +70,13 @@ class WholeCapture(Capture):
         @wraps(original)
         def __init__(optimizer: Any, *args: Any, **kwargs: Any) -> None:
             original(optimizer, *args, **kwargs)
-            frame = users_caller(sys._getframe(1))
-            if frame and len(self.optimizers) < _MOST_OPTIMIZERS:
-                self.optimizers[optimizer] = frame.f_code.co_filename, frame.f_lineno
+            self._note_optimizer(optimizer, sys._getframe(1))
 
         return __init__
+
+    def _note_optimizer(self, optimizer: Any, inner: FrameType) -> None:
+        if (frame := users_caller(inner)) and len(self.optimizers) < _MOST_OPTIMIZERS:
+            self.optimizers[optimizer] = frame.f_code.co_filename, frame.f_lineno
 
     def _noting(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(original)
@@ -100,7 +107,8 @@ class WholeCapture(Capture):
     def _before_backward(self) -> None:
         super()._before_backward()
         self.backward_passes += 1
-        weights = (each.param_groups[0]["params"][0] for each in self.optimizers)
+        groups = (group for each in self.optimizers for group in getattr(each, "param_groups", ()))
+        weights = (weight for group in groups for weight in group["params"] if weight.is_leaf)
         self.keeps_gradients |= not self.optimizers or any(w.grad is not None for w in weights)
 
     def ended(self, wrapper: FrameType, call: hub.OpenCall, error: str) -> None:

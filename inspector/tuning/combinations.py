@@ -27,7 +27,8 @@ class Combinations:
     def __init__(self, facts: Facts, start: Settings, accepts: Callable[[Settings], bool]) -> None:
         """Every trial has the settings of `start`. `accepts` can refuse a combination."""
         self._facts, self._start, self._accepts = facts, start, accepts
-        promises = {kind: kind.promise(facts) for kind in Setting.known.values()}
+        new = (kind for kind in Setting.known.values() if not facts.has_options(kind.options))
+        promises = {kind: kind.promise(facts) for kind in new}
         self._kinds = sorted(filter(promises.get, promises), key=lambda kind: -promises[kind])
         self._likely = [kind for kind in self._kinds if promises[kind] == Promise.HIGH]
 

@@ -36,6 +36,8 @@ class _Applied:
         precision = torch.backends.cuda.matmul.fp32_precision
         try:
             applied = cls(recipe.run())
+            if recipe.keywords is not None:
+                _move_step_counts(call)
             for table, before in tables:
                 if new := {k: v for k, v in table.items() if before.get(k, table) is not v}:
                     applied.entries.append((table, new))
@@ -69,6 +71,14 @@ def _tables(call: CapturedCall) -> Iterator[dict[Any, Any]]:
         yield from (vars(module), *private.registries(module))
     for optimizer in call.state.of_type(torch.optim.Optimizer):
         yield from (vars(optimizer), *optimizer.param_groups, *optimizer.state.values())
+
+
+def _move_step_counts(call: CapturedCall) -> None:
+    """Dynamo does this once and then guards on the new tensors, so it must not be undone."""
+    for optimizer in call.state.of_type(torch.optim.Optimizer):
+        for parameter, state in optimizer.state.items():
+            if torch.is_tensor(state.get("step")):
+                state["step"] = state["step"].to(parameter.device)
 
 
 def _set_data(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
@@ -108,9 +118,15 @@ class Contender(Variant):
             with self._applied[id(call.callee)].in_place():
                 yield
 
+    def called(self, call: CapturedCall) -> Callable[..., Any]:
+        """What the recipe makes of the call's function."""
+        if id(call.callee) not in self._applied:
+            with staged(call, self):
+                pass
+        return self._applied[id(call.callee)].called
+
     def converting(self, call: CapturedCall, fn: Callable[..., Any]) -> Callable[..., Any]:
-        with staged(call, self):
-            return self._edits.converting(call, self._applied[id(call.callee)].called)
+        return self._edits.converting(call, self.called(call))
 
     def as_before(self, name: str, value: Any) -> Any:
         return self._edits.as_before(name, value)
@@ -119,7 +135,8 @@ class Contender(Variant):
         """The call under this recipe, uncompiled. Its sandbox knows what to undo."""
         if call not in self._eager:
             recipe = self._recipe_for(call)
-            is_own = self._edits.changes_program or recipe.changes_eager
+            moves_steps = call.device != "cpu" and call.state.of_type(torch.optim.Optimizer)
+            is_own = self._edits.changes_program or recipe.changes_eager or moves_steps
             with apart():
                 self._eager[call] = EagerRun(call, self) if is_own else self._originals[call]
         if error := self._eager[call].outcome.error:

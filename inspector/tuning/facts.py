@@ -1,6 +1,7 @@
 """What the baseline's run shows of a workload, for choosing the settings to try."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from inspector.tuning.subject import Subject
 
@@ -43,6 +44,11 @@ class Facts:
     has_symbols: bool = False
     #: Dynamo's flags that would remove some of its graph breaks.
     break_flags: set[str] = field(default_factory=set)
+
+    def has_options(self, options: dict[str, Any]) -> bool:
+        """Whether it is compiled with these options of inductor's already."""
+        present = (self.subject.keywords or {}).get("options", {})
+        return bool(options) and all(present.get(name) == value for name, value in options.items())
 
     @property
     def is_cuda(self) -> bool:

@@ -65,9 +65,13 @@ class TunedScript(Script):
         if fixed and self._capture:
             from inspector.tuning import program
 
+            said = set()
+
             def on_change() -> None:
-                for status in (each.status for each in journal.tunings if each.status):
-                    say(status)
+                for each in (each for each in journal.tunings if each.status):
+                    if (step := (each, len(each.trials), each.status[:6])) not in said:
+                        said.add(step)
+                        say(f"`{each.function}`: {each.status}")
 
             fixes = self._difference(fixed.original, fixed.edited)
             journal.repair = replace(fixed.repair, patch=_text(fixes) or None)

@@ -50,6 +50,7 @@ class Search:
         self._reserve = 0.1 * self._left
         #: The trial that each other is timed beside: the baseline, if that runs.
         self._yardstick: Trial | None = None
+        self._is_final = False
 
     @property
     def _left(self) -> float:
@@ -62,6 +63,7 @@ class Search:
             self._open()
             self._explore()
             self._confirm()
+            self._is_final = True
         except KeyboardInterrupt:
             tuning.was_interrupted = True
             for trial in tuning.trials:
@@ -90,7 +92,7 @@ class Search:
             for trial in built[1:] or built:
                 self._attempt(trial, self._left, self._time)
         slowest = max(each.seconds or 0.0 for each in trials)
-        self._reserve = min(2 * self._reserve, 2 * (_FINAL_SECONDS + _CALLS_IN_ROUND * slowest))
+        self._reserve = min(2 * self._reserve, 3 * (_FINAL_SECONDS + _CALLS_IN_ROUND * slowest))
 
     def _explore(self) -> None:
         tuning = self._tuning
@@ -176,6 +178,9 @@ class Search:
         tuning = self._tuning
         if tuning.trials:
             tuning.chosen = tunings.winner(tuning, tuning.calls)
+            if self._is_final and not tuning.best.is_confirmed:
+                confirmed = tunings.winner(tuning, tuning.calls, among=lambda t: t.is_confirmed)
+                tuning.chosen = confirmed or tuning.chosen
             if tuning.baseline.seconds and tuning.best.seconds:
                 ratio, low, high = tunings.gain(tuning.best, tuning.baseline, tuning.calls)
                 tuning.speedup, tuning.spread = ratio, (low, high)

@@ -1,7 +1,8 @@
 """For a function that is served: the calls that warm it up, and the quickest way to restart."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
+from itertools import product
 from time import perf_counter
 from typing import Any
 
@@ -16,8 +17,10 @@ from inspector.rerun.interrupts import OutOfTime, limited
 from inspector.rerun.isolation import Caches
 from inspector.rerun.variant import staged
 from inspector.tuning import restarts
+from inspector.tuning.contender import Contender
 from inspector.tuning.contest import TorchContest
 from inspector.tuning.recipe import literal
+from inspector.tuning.settings import Edits
 
 #: A longer string may be the user's data.
 _LONGEST_WORD = 16
@@ -38,24 +41,28 @@ def is_served(contest: TorchContest) -> bool:
 def add(
     contest: TorchContest, tuning: Tuning, deadline: float, on_change: Callable[[], None]
 ) -> None:
-    """Gives the tuning its warm-up and its restarts, for the best trial that compiles."""
+    """Gives the tuning its warm-up and its restarts."""
     compiling = [each for each in tuning.trials if contest.cold_calls.get(id(each))]
-    if (trial := tuning.best if tuning.best in compiling else tuning.baseline) not in compiling:
+    # The patch has the fixes whichever trial wins.
+    fixed = (each for each in compiling if each.settings == {Edits.key: True})
+    present = next(fixed, tuning.baseline)
+    trial = tuning.best if tuning.best in compiling and tuning.chosen else present
+    if trial not in compiling or trial.problem:
         return
-    if trial is not tuning.best:
+    if tuning.chosen and trial is not tuning.best:
         tuning.notes.append("The warm-up and the restarts are for the present settings.")
     tuning.status = "Timing restarts in new processes"
     on_change()
+    # A fix may mark the real arguments as dynamic, and made-up ones then need the calls of old.
+    colds = [[*dict.fromkeys(contest.cold_calls[id(each)])] for each in (trial, tuning.baseline)]
+    calls = colds[0]
     try:
-        calls = list(dict.fromkeys(contest.cold_calls[id(trial)]))
         with limited(deadline - perf_counter()):
             try:
-                tuning.warm_up = _warm_up(contest, contest.contender(trial), calls)
+                tuning.warm_up, calls = _warm_up(contest, contest.contender(trial), colds)
             except _Unwritable as reason:
                 tuning.notes.append(f"No warm-up calls were written: {reason}.")
-        for restart in restarts.timed(contest.workload, trial, calls, deadline):
-            tuning.restarts.append(restart)
-            on_change()
+        tuning.restarts += restarts.timed(contest.workload, trial, calls, deadline)
     except OutOfTime:
         tuning.notes.append("There was no time to try every way to restart. Raise `seconds`.")
     except Exception as error:
@@ -64,36 +71,40 @@ def add(
         tuning.status = ""
 
 
-def _warm_up(contest: TorchContest, contender: Any, cold: list[CapturedCall]) -> str:
-    """Made-up calls after which none of the real ones compiles. That is tried, on cold caches."""
-    name = contest.workload.shown.result
+def _warm_up(
+    contest: TorchContest, contender: Contender, colds: list[list[CapturedCall]]
+) -> tuple[str, list[CapturedCall]]:
+    """The code of made-up calls after which no real one compiles, and the calls that it mimics."""
     # A branch on the data may need a mask of ones, or an index of zero.
-    for fill in ("ones", "zeros"):
-        codes = [_call_code(call, fill) for call in cold]
-        with (
-            closing(Caches()) as caches,
-            observed() as journal,
-            hub.only(journal),
-            torch.compiler.set_stance(force_backend="eager"),
-        ):
-            try:
-                for call, code in zip(cold, codes, strict=True):
-                    sandbox, fn = contender.eager(call).sandbox, contender.converting(call, None)
-                    with staged(call, contender), caches.in_use(), sandbox.trial():
-                        eval(f"fn({code})", {"torch": torch, "fn": fn})
-            except Exception:
-                continue
-            built = len(journal.compilations)
-            for call in contest.workload.calls:
-                contender.run(call, caches)
-        if len(journal.compilations) == built:
-            return "\n".join(_lines(name, cold, codes))
+    for cold, fill in product(colds, ("ones", "zeros")):
+        codes = {call: _call_code(call, fill) for call in cold}
+        with suppress(Exception):
+            if _covers(codes, contest.workload.calls, contender):
+                return "\n".join(_lines(contest.workload.shown.result, codes)), cold
     raise _Unwritable("made-up tensors of the same sizes do not build every graph")
 
 
-def _lines(name: str, calls: list[CapturedCall], codes: list[str]) -> Iterator[str]:
+def _covers(codes: dict[CapturedCall, str], real: list[CapturedCall], contender: Contender) -> bool:
+    """Tries it from cold caches. Dynamo alone decides, so no kernel is built."""
+    with (
+        closing(Caches()) as caches,
+        observed() as journal,
+        hub.only(journal),
+        torch.compiler.set_stance(force_backend="eager"),
+    ):
+        for call, code in codes.items():
+            sandbox, fn = contender.eager(call).sandbox, contender.called(call)
+            with staged(call, contender), caches.in_use(), sandbox.trial():
+                eval(f"fn({code})", {"torch": torch, "fn": fn})
+        built = len(journal.compilations)
+        for call in real:
+            contender.run(call, caches)
+        return len(journal.compilations) == built
+
+
+def _lines(name: str, codes: dict[CapturedCall, str]) -> Iterator[str]:
     last = None
-    for call, code in zip(calls, codes, strict=True):
+    for call, code in codes.items():
         settings = call.settings
         mode = "inference_mode" if settings.is_inference else "no_grad" * (not settings.has_grad)
         contexts = [f"torch.{mode}()"] * bool(mode)

@@ -114,8 +114,11 @@ class Compile(Setting):
     @classmethod
     def promise(cls, facts: Facts) -> Promise:
         # A rate that is a Python number is a constant of the graph.
+        is_generation = facts.subject.is_generation
         is_steady = not facts.habits.changes_learning_rate
-        return _promise(facts.subject.keywords is None and is_steady, facts.subject.is_generation)
+        # On a GPU, transformers compiles `forward` by itself for a static cache.
+        is_needed = facts.subject.keywords is None and not (is_generation and facts.is_cuda)
+        return _promise(is_needed and is_steady, is_generation)
 
     @classmethod
     def requires(cls, facts: Facts) -> Settings:
@@ -200,6 +203,8 @@ class CudaGraphs(Setting):
         is_safe = facts.has_plain_results and not facts.changes_python_state
         is_safe &= not (facts.has_backward and facts.habits.keeps_gradients)
         suits = facts.is_cuda and is_safe and facts.habits.sizes and not facts.subject.is_in_place
+        # Transformers records its own for a static cache.
+        suits = suits and not facts.subject.is_generation
         return _promise(suits, facts.seconds_per_launch < _SHORT_ON_GPU)
 
     @classmethod
@@ -215,7 +220,11 @@ class CppWrapper(Setting):
     @classmethod
     def promise(cls, facts: Facts) -> Promise:
         is_short = facts.seconds_per_launch < _SHORT_ON_CPU
-        return _promise(is_short or not facts.is_cuda, is_short and not facts.is_cuda)
+        if facts.is_cuda:
+            # CUDA graphs save more, and build in a fraction of the time.
+            has_graphs = facts.has_options(CudaGraphs.options) or CudaGraphs.promise(facts)
+            return _promise(is_short and not has_graphs)
+        return _promise(True, is_short)
 
 
 class Autotune(Setting):

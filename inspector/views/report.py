@@ -22,6 +22,7 @@ def report(journal: Journal) -> str:
     sections = [
         [wording.totals(journal) + (f" ({setting})" if setting else "")],
         [tunings.report(journal)] if journal.tunings else [],
+        [wording.job_split(job), wording.job_verdict(job)] if (job := journal.job) else [],
         _section("Findings", [_finding(each) for each in findings(journal)]),
         _repair(journal.repair),
         _section("Profiles", [list(_profile(each)) for each in profiles(journal)]),
@@ -33,7 +34,7 @@ def report(journal: Journal) -> str:
     ]
     if journal.tunings and not journal.calls:
         # The rest is about the baseline's compile, which the user never made.
-        sections = sections[1:3]
+        sections = sections[1:4]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 

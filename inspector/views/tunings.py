@@ -21,7 +21,7 @@ def verdict(tuning: Tuning, index: int, calls: int | None) -> str:
     if trial is baseline:
         tried = sum(tunings.is_allowed(each, tuning) for each in tuning.trials[1:])
         why = "no other trial is faster beyond the noise" if tried else "no other can be chosen"
-        return f"Leave {name} as it is{over}: {why}."
+        return f"Leave the settings of {name} as they are{over}: {why}."
     is_eager = trial.settings.get("compile") is False
     others = trial.name.removeprefix("the fixes, ").partition(", ")[2]
     advice = f"Do not compile {name}" if is_eager else f"Run {name} with {trial.name}"

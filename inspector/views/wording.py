@@ -7,7 +7,7 @@ from inspector.analysis.units import OVERHEADS as OVERHEADS
 from inspector.analysis.units import amount, precise
 from inspector.analysis.units import counted as counted
 from inspector.analysis.units import duration as duration
-from inspector.model import Journal, Outcome, Profile, Watched
+from inspector.model import Job, Journal, Outcome, Profile, Watched
 from inspector.model.calls import Run
 from inspector.model.profiles import Backend
 
@@ -121,12 +121,43 @@ def profile_facts(profile: Profile) -> list[str]:
         facts.append(f"speed-up {profile.spread[0]:.2f} to {profile.spread[1]:.2f}")
     if profile.speedup is not None and profile.compile_seconds:
         pays = profile.break_even and f"pays after {counted(profile.break_even, 'call')}"
-        facts.append(f"{duration(profile.compile_seconds)} of compiling {pays or 'never pays'}")
+        pays = pays or ("never pays" if profile.never_pays else "shows no gain beyond the noise")
+        facts.append(f"{duration(profile.compile_seconds)} of compiling {pays}")
     if profile.peak_bytes is not None:
         theirs = profile.eager_peak_bytes
         beside = "" if theirs is None else f", eager {amount(theirs)}"
         facts.append(f"peak memory {amount(profile.peak_bytes)}{beside}")
     return facts
+
+
+def job_parts(job: Job) -> dict[str, float]:
+    parts = {"compiling": job.compile_seconds, "compiled calls": job.call_seconds}
+    parts |= {"the rest": job.other_seconds, "timing eager mode": job.measuring_seconds}
+    return {name: seconds for name, seconds in parts.items() if seconds}
+
+
+def job_split(job: Job) -> str:
+    parts = (f"{name} {duration(s)} ({s / job.seconds:.0%})" for name, s in job_parts(job).items())
+    return f"The job took {duration(job.seconds)}: {', '.join(parts)}."
+
+
+def job_verdict(job: Job) -> str:
+    """Whether compiling paid for this run."""
+    if job.eager_seconds is None or job.eager_spread is None:
+        return f"Whether compiling paid is not known: {job.note}."
+    ours, (low, high) = job.compile_seconds + job.call_seconds, job.eager_spread
+    eager = f"in eager mode the calls would have taken about {duration(job.eager_seconds)}"
+    if low > ours:
+        return f"Compiling paid, and saved about {duration(job.eager_seconds - ours)}: {eager}."
+    if high >= ours:
+        return f"Compiling about broke even: {eager}."
+    lost = f"Compiling did not pay, and cost about {duration(ours - job.eager_seconds)}: {eager}."
+    if low > job.call_seconds:
+        longer = job.compile_seconds / (job.eager_seconds - job.call_seconds)
+        return f"{lost} It would pay in a run with {float(f'{longer:.2g}'):,g} times as many calls."
+    if high <= job.call_seconds:
+        return f"{lost} It never pays, since the compiled calls are slower."
+    return f"{lost} The compiled calls show no gain beyond the noise."
 
 
 def backend_cells(backend: Backend) -> list[str]:

@@ -161,8 +161,10 @@ def _never_pays(journal: Journal, profile: Profile) -> Finding | None:
     if profile.speedup is None or not cost or (needed is not None and not 0 < seen < needed):
         return None
     message = f"Compiling `{profile.function}` took {duration(cost)}, "
-    if needed is None:
-        message += "and never pays, since its calls are no faster than eager."
+    if profile.never_pays:
+        message += "and never pays, since its calls are slower than eager."
+    elif needed is None:
+        message += "and its calls show no gain over eager beyond the noise."
     else:
         message += f"and pays only after {needed:,} calls. {seen:,} were seen."
         cost *= 1 - seen / needed

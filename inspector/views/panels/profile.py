@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from inspector.analysis.profiles import profiles
 from inspector.analysis.units import amount, precise
-from inspector.model import Allocation, Journal, Profile, Timing
+from inspector.model import Allocation, Job, Journal, Profile, Timing
 from inspector.observe.cells import as_typed
 from inspector.observe.privacy import shorten
 from inspector.views import wording
@@ -38,8 +38,19 @@ def _count(journal: Journal) -> int:
 def profile(journal: Journal) -> list[Element]:
     found = profiles(journal)
     nothing = "Nothing was timed. Use `%%inspect --profile` or `inspector.profile`."
-    cards = [_card(each, journal) for each in found[:_MOST_PROFILES]]
+    cards = [_job(journal.job)] if journal.job else []
+    cards += (_card(each, journal) for each in found[:_MOST_PROFILES])
     return cards + left_out(found, _MOST_PROFILES, "profile") or [message(nothing)]
+
+
+def _job(job: Job) -> Element:
+    parts = [Timing(name, None, seconds) for name, seconds in wording.job_parts(job).items()]
+    return el(
+        ".card",
+        prose(wording.job_verdict(job), "p.verdict.plain"),
+        el(".heading.topic", el("h4", f"Where the job's {precise(job.seconds)} went")),
+        *_bars(parts, "part", Journal()),
+    )
 
 
 def _card(profile: Profile, journal: Journal) -> Element:

@@ -110,7 +110,7 @@ def _chart(tuning: Tuning) -> Child:
             data_trial=index,
         )
         for index, trial in enumerate(tuning.trials)
-        if any(trial is each for each in timed)
+        if trial in timed
     )
     ticks = [
         *(
