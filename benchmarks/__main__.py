@@ -10,6 +10,7 @@ NAMES = (
     "profiles",
     "fixes",
     "checks",
+    "tuning",
     "layout",
     "linker",
     "models",

@@ -28,7 +28,7 @@ def cost(trial: Trial, calls: int | None) -> float:
 def gain(trial: Trial, baseline: Trial, calls: int | None) -> Gain:
     """How many times as fast as the baseline it is. Both must have been timed."""
     before, after = cost(baseline, calls), cost(trial, calls)
-    low, high = trial.spread or (1.0, 1.0)
+    low, high = trial.spread if trial.spread and min(trial.spread) > 0 else (1.0, 1.0)
     if calls is None or trial is baseline:
         return Gain(before / after, low, high)
     compiling = trial.compile_seconds or 0.0
@@ -39,7 +39,7 @@ def gain(trial: Trial, baseline: Trial, calls: int | None) -> Gain:
 
 
 def is_sound(trial: Trial) -> bool:
-    return trial.seconds is not None and not trial.problem
+    return (trial.seconds or 0) > 0 and not trial.problem
 
 
 def is_allowed(trial: Trial, tuning: Tuning) -> bool:

@@ -64,12 +64,8 @@ class Version(Variant):
         self._settings: list[tuple[str, CodeType]] = []
         for each in self.of_kind(changes.Statement):
             self._take(each)
-        self._conversions = [
-            (each, compile(each.code, "<conversion>", "exec"))
-            for each in self.of_kind(changes.Conversion)
-        ]
         self._rates: dict[Any, torch.Tensor] = {}
-        is_converted = self._conversions or self.of_kind(changes.InTensor | changes.TensorRate)
+        is_converted = self.of_kind(changes.Conversion | changes.InTensor | changes.TensorRate)
         self.changes_program = bool(self._swaps or is_converted)
 
     def of_kind(self, kind: Any) -> list[Any]:
@@ -129,9 +125,13 @@ class Version(Variant):
         )
         return {"dynamic": True} if is_dynamic else {}
 
+    def conversions(self, call: CapturedCall) -> list[tuple[str, str]]:
+        own = (each for each in self.of_kind(changes.Conversion) if each.position == call.position)
+        return [(each.name, each.code) for each in own]
+
     def converting(self, call: CapturedCall, fn: Callable[..., Any]) -> Callable[..., Any]:
         own = [
-            (each.name, code) for each, code in self._conversions if each.position == call.position
+            (name, compile(code, "<conversion>", "exec")) for name, code in self.conversions(call)
         ]
         if not own:
             return fn

@@ -91,6 +91,10 @@ class Tuning:
     status: str = ""
     was_interrupted: bool = False
 
+    def __post_init__(self) -> None:
+        if self.chosen and self.chosen not in range(len(self.trials)):
+            raise ValueError("the best trial is not among the trials")
+
     @property
     def baseline(self) -> Trial:
         return self.trials[0]

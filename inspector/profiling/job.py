@@ -118,21 +118,24 @@ class BesideEager(ExitStack):
         journal = self._journal
         compiling = sum(each.seconds for each in journal.compilations)
         by_function = dict(self._call_seconds())
-        total = sum(by_function.values())
+        # Past the recompile limit a call runs eagerly anyway.
+        uncompiled = sum(map(journal.eager_seconds, by_function))
+        total = sum(by_function.values()) + uncompiled
         # On a GPU the calls overlap the other work.
         calling = min(total, max(seconds - compiling - self._spent, 0.0))
-        eager = [0.0, 0.0, 0.0]
+        eager = [uncompiled] * 3
         for name, own in by_function.items():
             found = self._found.get(name, "it made too few calls for their length")
             if isinstance(found, str) and (own > _NEGLIGIBLE * total or not total):
                 note = f"`{name}` was not timed in eager mode, since {found}"
                 return Job(seconds, compiling, calling, self._spent, note=note)
             ratios = (1.0, 1.0, 1.0) if isinstance(found, str) else (found.ratio, *found.spread)
-            share = own * calling / total
-            eager = [old + share * ratio for old, ratio in zip(eager, ratios, strict=True)]
-        return Job(seconds, compiling, calling, self._spent, eager[0], (eager[1], eager[2]))
+            eager = [old + own * ratio for old, ratio in zip(eager, ratios, strict=True)]
+        middle, low, high = (each * calling / (total or 1) for each in eager)
+        return Job(seconds, compiling, calling, self._spent, middle, (low, high))
 
     def _call_seconds(self) -> Iterator[tuple[str, float]]:
+        """By function, the time of the calls that ran a graph, without compiling."""
         timed = {each.function: each for each in self._journal.profiles}
         for name in dict.fromkeys(run.call.function for run in self._journal.calls.runs):
             runs = [run for run in self._journal.calls.runs if run.call.function == name]
@@ -141,4 +144,4 @@ class BesideEager(ExitStack):
             # A recorded call ends before its backward pass, and before a GPU has done its work.
             if name in timed and (timed[name].backward or runs[0].call.is_launch_time):
                 each = max(each, timed[name].seconds or 0.0)
-            yield name, each * sum(run.count for run in runs)
+            yield name, each * sum(run.count for run in runs if run.call.outcome != Outcome.EAGER)

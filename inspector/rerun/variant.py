@@ -33,6 +33,10 @@ class Variant:
         """The options of `torch.compile` that it changes."""
         return {}
 
+    def conversions(self, call: CapturedCall) -> list[tuple[str, str]]:
+        """By an argument's name, each statement that runs on it, as `_0`, before the call."""
+        return []
+
     def converting(self, call: CapturedCall, fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn`, behind what the caller now does to the arguments."""
         return fn

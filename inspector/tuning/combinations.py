@@ -53,11 +53,11 @@ class Combinations:
             yield self._joined(fastest if is_compiled else bold, own[:1])
         centre: Settings
         for centre in (best, fastest):
-            yield from (self._joined(centre, [kind]) for kind in allowed)
+            yield from (self._swapped_in(centre, kind) for kind in allowed)
         for centre in (best, fastest, bold):
             yield from (self._without(centre, kind) for kind in reversed(each_of(centre)))
         yield self._joined(bold, (kind for kind in trades if kind in self._likely))
-        yield from (self._joined(fastest, [kind]) for kind in trades)
+        yield from (self._swapped_in(fastest, kind) for kind in trades)
 
     def _needs(self, kind: Kind) -> set[str]:
         return {each.needs for each in (kind, *each_of(kind.requires(self._facts)))} - {""}
@@ -75,6 +75,13 @@ class Combinations:
                 new = self._compiling(new)
             settings = new if self._is_coherent(new) else settings
         return settings
+
+    def _swapped_in(self, settings: Settings, new: Kind) -> Settings:
+        """With a setting, in the place of those that it cannot go with."""
+        fitting = (k for k in each_of(settings) if k.key not in new.excludes)
+        rest = {kind.key: kind.value for kind in fitting if new.key not in kind.excludes}
+        joined = self._joined(rest, [new])
+        return settings if joined is rest else joined
 
     def _compiling(self, given: Settings) -> dict[str, bool]:
         """With what it takes for inductor to compile the subject."""

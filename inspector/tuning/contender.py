@@ -125,6 +125,9 @@ class Contender(Variant):
                 pass
         return self._applied[id(call.callee)].called
 
+    def conversions(self, call: CapturedCall) -> list[tuple[str, str]]:
+        return self._edits.conversions(call)
+
     def converting(self, call: CapturedCall, fn: Callable[..., Any]) -> Callable[..., Any]:
         return self._edits.converting(call, self.called(call))
 

@@ -250,7 +250,7 @@ class TorchContest(ExitStack):
             for call, *runs in zip(self._calls, *rounds, strict=True)
             if call in cold
         )
-        trial.compile_seconds = max(sum(spent), 0.0)
+        trial.compile_seconds = max(0.0, sum(spent))
         return rounds[-1]
 
     def _judge(

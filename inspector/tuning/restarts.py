@@ -1,5 +1,6 @@
 """Times the warm-up of a function in new processes, with each cache that torch can keep."""
 
+import copy
 import io
 import os
 import pickle
@@ -23,7 +24,7 @@ from inspector.observe import sources
 from inspector.observe.values import error_text
 from inspector.rerun.capture import CapturedCall
 from inspector.rerun.interrupts import OutOfTime
-from inspector.rerun.variant import staged
+from inspector.rerun.variant import Variant, staged
 from inspector.tuning.settings import recipe_for
 from inspector.tuning.subject import Subject
 from inspector.tuning.workload import Workload
@@ -77,9 +78,9 @@ def timed(
 ) -> Iterator[Restart]:
     """Each way to start, with the time of `calls` under the trial. Raises `OutOfTime`."""
     with tempfile.TemporaryDirectory(prefix="inspector-") as folder:
-        first = calls[0]
+        first, edits = calls[0], workload.edits_for(trial.settings)
         with (
-            staged(first, workload.edits_for(trial.settings)),
+            staged(first, edits),
             open(Path(folder, "job"), "wb") as file,
         ):
             pickle.dump(sys.path, file)
@@ -88,7 +89,7 @@ def timed(
                     "function": first.target,
                     "keywords": workload.subject(trial.settings, first).keywords,
                     "settings": trial.settings,
-                    "calls": [(each.args, each.kwargs, each.settings) for each in calls],
+                    "calls": [(*_arguments(each, edits), each.settings) for each in calls],
                     "threads": torch.get_num_threads(),
                 }
             )
@@ -106,6 +107,12 @@ def timed(
             is_same = len(results) == len(expected) and all(map(_agree, results, expected))
             if way.name:
                 yield Restart(way.name, seconds, way.code, "" if is_same else "its results differ")
+
+
+def _arguments(call: CapturedCall, edits: Variant) -> Any:
+    """As the fixes pass them. A mark goes on an alias, so that the kept tensor has none."""
+    args, kwargs = pytree.tree_map_only(torch.Tensor, copy.copy, (call.args, call.kwargs))
+    return edits.converting(call, lambda *args, **kwargs: (args, kwargs))(*args, **kwargs)
 
 
 def _agree(ours: torch.Tensor, theirs: torch.Tensor) -> bool:

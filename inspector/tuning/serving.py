@@ -1,10 +1,10 @@
 """For a function that is served: the calls that warm it up, and the quickest way to restart."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from itertools import product
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -30,6 +30,14 @@ class _Unwritable(Exception):
     """The message is the reason, as a clause."""
 
 
+class _Code(NamedTuple):
+    before: list[str]
+    arguments: str
+
+    def lines(self, called: str) -> list[str]:
+        return [*self.before, f"{called}({self.arguments})"]
+
+
 def is_served(contest: TorchContest) -> bool:
     """Whether its calls change nothing, so that made-up ones can do no harm."""
     subject, facts = contest.workload.shown, contest.facts
@@ -53,13 +61,11 @@ def add(
         tuning.notes.append("The warm-up and the restarts are for the present settings.")
     tuning.status = "Timing restarts in new processes"
     on_change()
-    # A fix may mark the real arguments as dynamic, and made-up ones then need the calls of old.
-    colds = [[*dict.fromkeys(contest.cold_calls[id(each)])] for each in (trial, tuning.baseline)]
-    calls = colds[0]
+    calls = [*dict.fromkeys(contest.cold_calls[id(trial)])]
     try:
         with limited(deadline - perf_counter()):
             try:
-                tuning.warm_up, calls = _warm_up(contest, contest.contender(trial), colds)
+                tuning.warm_up = _warm_up(contest, contest.contender(trial), calls)
             except _Unwritable as reason:
                 tuning.notes.append(f"No warm-up calls were written: {reason}.")
         tuning.restarts += restarts.timed(contest.workload, trial, calls, deadline)
@@ -71,20 +77,20 @@ def add(
         tuning.status = ""
 
 
-def _warm_up(
-    contest: TorchContest, contender: Contender, colds: list[list[CapturedCall]]
-) -> tuple[str, list[CapturedCall]]:
-    """The code of made-up calls after which no real one compiles, and the calls that it mimics."""
+def _warm_up(contest: TorchContest, contender: Contender, cold: list[CapturedCall]) -> str:
+    """The code of made-up calls after which no real one compiles."""
     # A branch on the data may need a mask of ones, or an index of zero.
-    for cold, fill in product(colds, ("ones", "zeros")):
-        codes = {call: _call_code(call, fill) for call in cold}
+    for fill in ("ones", "zeros"):
+        codes = {call: _call_code(call, contender.conversions(call), fill) for call in cold}
         with suppress(Exception):
             if _covers(codes, contest.workload.calls, contender):
-                return "\n".join(_lines(contest.workload.shown.result, codes)), cold
+                return "\n".join(_lines(contest.workload.shown.result, codes))
     raise _Unwritable("made-up tensors of the same sizes do not build every graph")
 
 
-def _covers(codes: dict[CapturedCall, str], real: list[CapturedCall], contender: Contender) -> bool:
+def _covers(
+    codes: dict[CapturedCall, _Code], real: list[CapturedCall], contender: Contender
+) -> bool:
     """Tries it from cold caches. Dynamo alone decides, so no kernel is built."""
     with (
         closing(Caches()) as caches,
@@ -95,14 +101,14 @@ def _covers(codes: dict[CapturedCall, str], real: list[CapturedCall], contender:
         for call, code in codes.items():
             sandbox, fn = contender.eager(call).sandbox, contender.called(call)
             with staged(call, contender), caches.in_use(), sandbox.trial():
-                eval(f"fn({code})", {"torch": torch, "fn": fn})
+                exec("\n".join(code.lines("fn")), {"torch": torch, "fn": fn})
         built = len(journal.compilations)
         for call in real:
             contender.run(call, caches)
         return len(journal.compilations) == built
 
 
-def _lines(name: str, codes: dict[CapturedCall, str]) -> Iterator[str]:
+def _lines(name: str, codes: dict[CapturedCall, _Code]) -> Iterator[str]:
     last = None
     for call, code in codes.items():
         settings = call.settings
@@ -112,12 +118,20 @@ def _lines(name: str, codes: dict[CapturedCall, str]) -> Iterator[str]:
         if contexts and contexts != last:
             yield f"with {', '.join(contexts)}:"
         last = contexts
-        yield f"{'    ' * bool(contexts)}{name}({code})"
+        yield from ("    " * bool(contexts) + line for line in code.lines(name))
 
 
-def _call_code(call: CapturedCall, fill: str) -> str:
-    keywords = (f"{name}={_code(value, fill)}" for name, value in call.kwargs.items())
-    return ", ".join([*(_code(each, fill) for each in call.args), *keywords])
+def _call_code(call: CapturedCall, conversions: list[tuple[str, str]], fill: str) -> _Code:
+    """Made-up arguments get the marks and conversions that the fixes give the real ones."""
+    given = dict(zip(call.positional, call.args, strict=True)) | call.kwargs
+    codes, before = {name: _code(value, fill) for name, value in given.items()}, []
+    for name, statement in (each for each in conversions if each[0] in codes):
+        variable = "made_up_" + re.sub(r"\W", "", name)
+        before += [f"{variable} = {codes[name]}"] * (codes[name] != variable)
+        before.append(re.sub(r"\b_0\b", variable, statement))
+        codes[name] = variable
+    listed = (f"{name}={code}" if name in call.kwargs else code for name, code in codes.items())
+    return _Code(before, ", ".join(listed))
 
 
 def _code(value: Any, fill: str) -> str:

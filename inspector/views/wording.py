@@ -137,7 +137,9 @@ def job_parts(job: Job) -> dict[str, float]:
 
 
 def job_split(job: Job) -> str:
-    parts = (f"{name} {duration(s)} ({s / job.seconds:.0%})" for name, s in job_parts(job).items())
+    parts = (
+        f"{name} {duration(s)} ({s / (job.seconds or s):.0%})" for name, s in job_parts(job).items()
+    )
     return f"The job took {duration(job.seconds)}: {', '.join(parts)}."
 
 
@@ -152,7 +154,7 @@ def job_verdict(job: Job) -> str:
     if high >= ours:
         return f"Compiling about broke even: {eager}."
     lost = f"Compiling did not pay, and cost about {duration(ours - job.eager_seconds)}: {eager}."
-    if low > job.call_seconds:
+    if min(low, job.eager_seconds) > job.call_seconds:
         longer = job.compile_seconds / (job.eager_seconds - job.call_seconds)
         return f"{lost} It would pay in a run with {float(f'{longer:.2g}'):,g} times as many calls."
     if high <= job.call_seconds:

@@ -25,6 +25,7 @@ from inspector.compat.torch import caches, configs, hits
 from inspector.observe import hub
 from inspector.observe.upstream import MissingUpstream, Private
 from inspector.rerun.capture import Capture
+from inspector.tuning.settings import Eager, Setting
 
 for module in pkgutil.walk_packages(inspector.compat.__path__, "inspector.compat."):
     importlib.import_module(module.name)
@@ -251,6 +252,12 @@ def profile():
     return inspector.profile(compiled, X)
 
 
+def tune():
+    """The search takes a missing name for a trial's failure, and says so in its row."""
+    with mock.patch.object(Setting, "known", {("compile", False): Eager}):
+        return inspector.tune(torch.compile(lambda x: x + 1, backend="eager"), X).tunings
+
+
 def fresh():
     with inspector.record(fresh=True) as rec:
         torch.compile(lambda x: x + 1, backend="eager")(X)
@@ -316,7 +323,7 @@ RECORDINGS += [
     record_check,
 ]
 TOOLS = [trace, jit, check, predict, functional_op, compare_in_pytensor, profile]
-TOOLS += [fresh, budget, capture_for_a_proof, bisect, work_around]
+TOOLS += [fresh, budget, capture_for_a_proof, bisect, work_around, tune]
 
 
 @pytest.fixture(scope="module")

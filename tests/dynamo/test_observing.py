@@ -374,7 +374,7 @@ print(rec.calls[0].outcome, rec.notes)
 def test_the_public_surface():
     records = "Break Call Cause Check Compilation Dispatch Finding Location Mutation Node OpSchema"
     functions = "record last peek load would_recompile mode check trace jit schema explore"
-    functions += " profile Profile Timing Proof compare Comparison"
+    functions += " profile Profile Timing Proof compare Comparison tune Trial Tuning"
     others = "register_functional_op Recording Stage InspectorError"
     assert sorted(inspector.__all__) == sorted(f"{records} {functions} {others}".split())
     assert all(callable(getattr(inspector, name)) for name in inspector.__all__)

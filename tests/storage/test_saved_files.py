@@ -19,12 +19,14 @@ from inspector.model import (
     Compilation,
     Finding,
     Hazard,
+    Job,
     Journal,
     Limit,
     Outcome,
     Profile,
     Repair,
     Skip,
+    Tuning,
     Watched,
 )
 from inspector.model.compilation import Detail
@@ -85,7 +87,10 @@ def invent(rng, hint, pool, depth=0):
 def invent_record(rng, kind, pool, depth=0):
     hints = typing.get_type_hints(kind)
     names = [each.name for each in dataclasses.fields(kind) if not each.metadata.get("is_data")]
-    return kind(**{name: invent(rng, hints[name], pool, depth + 1) for name in names})
+    values = {name: invent(rng, hints[name], pool, depth + 1) for name in names}
+    if kind is Tuning:
+        values["chosen"] = max(len(values["trials"]) - 1, 0)
+    return kind(**values)
 
 
 def invent_recording(rng):
@@ -112,6 +117,8 @@ def invent_recording(rng):
     journal.skips = invent(rng, list[Skip], [])
     journal.hazards = invent(rng, list[Hazard], [])
     journal.watched = invent(rng, list[Watched], [])
+    journal.job, journal.tuned_patch = invent(rng, Job | None, []), invent(rng, str, [])
+    journal.tunings = invent(rng, list[Tuning], [])
     journal.profiles = invent(rng, list[Profile], [])
     journal.reported = invent(rng, list[Finding], [])
     journal.notes = invent(rng, list[str], [])
@@ -157,6 +164,7 @@ def test_every_field_of_every_record_is_in_the_round_trip():
     assert {each.name for each in dataclasses.fields(Journal)} == {
         *("calls", "compilations", "breaks", "limits", "reported", "notes"),
         *("skips", "hazards", "profiles", "origin", "environment", "repair", "began", "watched"),
+        *("job", "tunings", "tuned_patch"),
         # These are about the recording itself, and not the program.
         *("compiling", "live", "raised", "samples"),
     }
