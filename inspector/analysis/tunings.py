@@ -46,6 +46,14 @@ def is_allowed(trial: Trial, tuning: Tuning) -> bool:
     return is_sound(trial) and set(trial.needs) <= set(tuning.allow)
 
 
+def is_decided(trial: Trial, baseline: Trial, calls: int | None) -> bool:
+    """A baseline that was stopped has lost only to a trial that would have ended before that."""
+    if baseline.stopped_after is None:
+        return True
+    spent = baseline.stopped_after if baseline.compile_seconds is None else baseline.compile_seconds
+    return calls is not None and cost(trial, calls) < spent
+
+
 def winner(
     tuning: Tuning,
     calls: int | None,

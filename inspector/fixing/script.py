@@ -87,7 +87,7 @@ class Script:
         sys.argv = [self._name, *arguments]
         try:
             with Patches() as patches, self._bar, self._watchdog():
-                patches.when_imported("torch._dynamo", lambda: self._watch(patches))
+                self._before_script(patches)
                 program.execute(home, False)
                 _wait_for_threads()
         except _Stalled:
@@ -109,6 +109,9 @@ class Script:
                 f"{self._name} failed, so no {self._SOUGHT} was looked for"
             ) from None
         return 0
+
+    def _before_script(self, patches: Patches) -> None:
+        patches.when_imported("torch._dynamo", lambda: self._watch(patches))
 
     def _watch(self, patches: Patches) -> None:
         self._capture = self._new_capture()

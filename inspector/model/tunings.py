@@ -47,6 +47,8 @@ class Trial:
     shares_kernels: bool = False
     #: True if it was timed again, in a new round, after it had come out best.
     is_confirmed: bool = False
+    #: The seconds after which it was stopped, if it did not end in time.
+    stopped_after: float | None = None
 
     def __post_init__(self) -> None:
         #: The options that the function was compiled with. A file does not hold them.

@@ -17,6 +17,8 @@ from inspector.rerun.runs import is_out_of_memory
 # A cast to float8 is meant to round, so it is left to do that.
 _WIDE = dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64)
 _WIDE |= dict.fromkeys((torch.complex32, torch.complex64), torch.complex128)
+#: On CUDA, a fused optimizer's kernel reads these as float32 whatever their type is.
+_READ_AS_FLOAT32 = ("state_steps", "lr", "grad_scale", "found_inf")
 
 
 class Float64(TorchDispatchMode):  # type: ignore[misc]
@@ -60,7 +62,7 @@ class Float64(TorchDispatchMode):  # type: ignore[misc]
         written = list(filter(is_plain, writes.tensors_in([arguments.get(n) for n in names])))
         for each in written:
             self._add_twin(each)
-        wide = None if draws(op, arguments) else self._widely(op, args, kwargs, operands)
+        wide = None if draws(op, arguments) else self._widely(op, arguments, operands)
         result = op(*args, **kwargs)
         given = set(map(writes.storage_of, operands))
         for each in written:
@@ -71,12 +73,16 @@ class Float64(TorchDispatchMode):  # type: ignore[misc]
                 self._store(narrow, twin)
         return result
 
-    def _widely(self, op: Any, args: Any, kwargs: Any, operands: list[Any]) -> list[Any] | None:
+    def _widely(self, op: Any, arguments: dict[str, Any], operands: list[Any]) -> list[Any] | None:
         # Another library's operator may do more than compute, and must not run twice.
         if op.namespace in ("aten", "prims") and all(map(is_plain, operands)):
             try:
-                args, kwargs = pytree.tree_map(self.of, (args, kwargs))
-                return writes.tensors_in(op(*args, **kwargs))
+                kept = _READ_AS_FLOAT32 if op.name().startswith("aten::_fused_") else ()
+                wide = {
+                    name: value if name in kept else pytree.tree_map(self.of, value)
+                    for name, value in arguments.items()
+                }
+                return writes.tensors_in(op(**wide))
             except Exception as error:
                 if is_out_of_memory(error):
                     raise

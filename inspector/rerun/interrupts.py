@@ -39,7 +39,8 @@ class Interrupts:
         outer = set(sources.frames(sys._getframe()))
 
         def quiet_emit(handler: logging.Handler, record: logging.LogRecord) -> None:
-            if threading.get_ident() != thread:
+            # The autotuner logs each kernel that does not fit, from threads of its own.
+            if threading.get_ident() != thread and not record.name.endswith(".select_algorithm"):
                 emit(handler, record)
 
         def on_interrupt(_: int, frame: FrameType | None) -> None:

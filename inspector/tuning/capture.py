@@ -25,6 +25,7 @@ from inspector.rerun.capture import (
     position_of,
     users_caller,
 )
+from inspector.tuning.goal import GENERATION
 
 _MOST_SIZES, _MOST_GENERATIONS, _MOST_OPTIMIZERS = 64, 3, 8
 
@@ -41,30 +42,33 @@ class WholeCapture(Capture):
     def __init__(self, on_call: Callable[[int], None] = lambda number: None) -> None:
         super().__init__(on_call)
         #: By function, the sizes of its arguments, each with how often it came.
-        self.sizes: dict[str, dict[object, int]] = defaultdict(dict)
+        self.sizes: dict[str, dict[Any, int]] = defaultdict(dict)
         #: Each optimizer, with the file and the line that made it.
         self.optimizers: dict[torch.optim.Optimizer, tuple[str, int]] = {}
         self.generations: dict[int, Generation] = defaultdict(Generation)
         self.backward_passes, self.keeps_gradients = 0, False
         self._generating: Generation | None = None
+        self._patches, self._watches_generate = Patches(), False
         self._sums: dict[torch.Tensor, torch.Tensor] = {}
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        def watch_generate() -> None:
-            mixin = sys.modules["transformers.generation.utils"].GenerationMixin
-            patches.enter_context(patch.object(mixin, "generate", self._noting(mixin.generate)))
-
         # Making the first optimizer is often what loads the compiler, and so brings us here.
         for frame in sources.frames(sys._getframe()):
             if frame.f_code is torch.optim.Optimizer.__init__.__code__:
                 self._note_optimizer(inspect.getargvalues(frame).locals["self"], frame)
         # A hook on `step` would be traced into a compiled step, and so change its graph.
         made = self._noting_optimizer(torch.optim.Optimizer.__init__)
-        with super().watching(), Patches() as patches:
+        with super().watching(), self._patches as patches:
             patches.enter_context(patch.object(torch.optim.Optimizer, "__init__", made))
-            patches.when_imported("transformers.generation.utils", watch_generate)
+            patches.when_imported(GENERATION, self.watch_generate)
             yield
+
+    def watch_generate(self) -> None:
+        mixin = getattr(sys.modules[GENERATION], "GenerationMixin", None)
+        if mixin and not self._watches_generate:
+            self._watches_generate, noting = True, self._noting(mixin.generate)
+            self._patches.enter_context(patch.object(mixin, "generate", noting))
 
     def _noting_optimizer(self, original: Callable[..., None]) -> Callable[..., None]:
         @wraps(original)

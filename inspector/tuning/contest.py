@@ -29,7 +29,7 @@ from inspector.tuning.combinations import Combinations, slowdown
 from inspector.tuning.contender import Contender
 from inspector.tuning.facts import Facts
 from inspector.tuning.recipe import Recipe
-from inspector.tuning.settings import Eager, Edits, Settings, each_of
+from inspector.tuning.settings import Autotune, Eager, Edits, Settings, each_of
 from inspector.tuning.workload import Workload
 
 #: Lower precision may cost this much of a result, against float64.
@@ -157,7 +157,11 @@ class TorchContest(ExitStack):
             if settings not in seen and (trial := self._trial(settings)).code not in codes:
                 seen.append(trial.settings)
                 is_compiled = self.workload.recipe(settings).keywords is not None
-                yield trial, 2 + is_compiled * compiling * slowdown(settings)
+                guess = compiling * slowdown(settings)
+                if Autotune.key in settings:
+                    stopped = (e.stopped_after for e in tuning.trials if Autotune.key in e.settings)
+                    guess = max([guess, *(2 * each for each in stopped if each)])
+                yield trial, 2 + is_compiled * guess
 
     def _trial(self, settings: Settings) -> Trial:
         kinds, shown = each_of(settings), self.workload.shown
@@ -263,11 +267,12 @@ class TorchContest(ExitStack):
                 original = self._originals[call]
                 if is_compiled and _run_of(original).is_random:
                     run = self._with_eagers_draws(trial, contender, call, twin) or run
-                if self.workload.shown.is_generation:
-                    # The model keeps notes on its cache, which no caller sees.
-                    run = replace(run, values={name: run.values[name] for name in run.results})
                 # As `check` would on the changed program: against eager in the same precision.
                 reference = contender.eager(call) if is_lower else original
+                if self.workload.shown.is_generation:
+                    # The model keeps notes on its cache, which no caller sees.
+                    results = {name: run.values[name] for name in run.results}
+                    run = replace(run, values=_run_of(reference).values | results)
                 with apart():
                     compared = reference.verdict(run, Variant() if is_lower else contender)
                     if is_lower or call is self._main:

@@ -10,6 +10,8 @@ from inspector.model.tunings import TRADES
 from inspector.observe.values import describe
 
 DEFAULT_SECONDS = 300.0
+#: The module that defines `generate`.
+GENERATION = "transformers.generation.utils"
 
 
 @dataclass(frozen=True)

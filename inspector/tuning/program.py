@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from inspector.analysis.tunings import is_decided
 from inspector.compat.torch import callables
 from inspector.errors import InspectorError
 from inspector.fixing import sites as places
@@ -78,11 +79,16 @@ def tune(
     return _with_winners(fixed.edited, parts)
 
 
+def _has_new_settings(tuning: Tuning) -> bool:
+    is_new = bool(tuning.best.settings.keys() - {Edits.key})
+    return is_new and is_decided(tuning.best, tuning.baseline, tuning.calls)
+
+
 def _with_winners(project: Project, parts: list[_Part]) -> Project:
     flags: dict[str, list[Tuning]] = defaultdict(list)
     for part in sorted(parts, key=lambda each: getattr(each.site, "order", ("", 0)), reverse=True):
         tuning = part.tuning
-        if tuning and tuning.trials and tuning.best.settings.keys() - {Edits.key}:
+        if tuning and tuning.trials and _has_new_settings(tuning):
             recipe = part.workload.recipe(tuning.best.settings)
             try:
                 project = part.site.written(project, recipe)
@@ -151,11 +157,13 @@ class _Finder:
     def _habits(self, calls: list[CapturedCall]) -> Habits:
         counts = [self._capture.sizes[name] for name in {each.function for each in calls}]
         kept = {(each.function, outline_of(each.args, each.kwargs)) for each in calls}
-        sizes = sum(map(len, counts))
+        graphs = sum(map(len, counts))
         # Where most sizes came only once, a longer run would bring more.
-        is_closed = sizes <= len(kept) and sum(sum(each.values()) for each in counts) >= 2 * sizes
+        is_closed = graphs <= len(kept) and sum(sum(e.values()) for e in counts) >= 2 * graphs
+        # An outline starts with the grad mode.
+        is_one_size = all(len({outline[1:] for outline in each}) == 1 for each in counts)
         return Habits(
-            sizes if is_closed or sizes == 1 else None,
+            1 if is_one_size else graphs if is_closed else None,
             self._changes_weights or self._capture.changed_weights(calls),
             self._capture.keeps_gradients,
         )

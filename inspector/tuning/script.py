@@ -11,14 +11,16 @@ from typing import TYPE_CHECKING
 from inspector.errors import InspectorError
 from inspector.fixing.script import NOTHING_COMPILED, Script, say
 from inspector.model import Journal
+from inspector.observe.patches import Patches
 from inspector.storage import files
 from inspector.storage.summary import summary
-from inspector.tuning.goal import Goal
+from inspector.tuning.goal import GENERATION, Goal
 from inspector.views import tunings
 
 if TYPE_CHECKING:
     from inspector.fixing.search import Fixed
     from inspector.rerun.capture import Capture
+    from inspector.tuning.capture import WholeCapture
 
 
 class TunedScript(Script):
@@ -37,6 +39,7 @@ class TunedScript(Script):
     ) -> None:
         super().__init__(name, patch, most_calls, timeout)
         self._goal, self._as_json = goal, as_json
+        self._whole: WholeCapture | None = None
         self._recording = Path(recording).expanduser().absolute() if recording else None
         if self._recording:
             if not os.access(self._recording.parent, os.W_OK) or self._recording.is_dir():
@@ -51,10 +54,20 @@ class TunedScript(Script):
                 os.dup2(2, 1)
             return super()._run(arguments)
 
+    def _before_script(self, patches: Patches) -> None:
+        # It may be this import that loads the compiler, and the capture then finds it half done.
+        patches.when_imported(GENERATION, self._watch_generate)
+        super()._before_script(patches)
+
+    def _watch_generate(self) -> None:
+        if self._whole:
+            self._whole.watch_generate()
+
     def _new_capture(self) -> "Capture":
         from inspector.tuning.capture import WholeCapture
 
-        return WholeCapture(self._on_call)
+        self._whole = WholeCapture(self._on_call)
+        return self._whole
 
     def _search(self, journal: Journal, seconds: float | None = None) -> "Fixed | None":
         self._goal = self._goal.begun()
@@ -69,7 +82,9 @@ class TunedScript(Script):
 
             def on_change() -> None:
                 for each in (each for each in journal.tunings if each.status):
-                    if (step := (each, len(each.trials), each.status[:6])) not in said:
+                    if (
+                        step := (each, each.status.rpartition(", with")[0] or each.status)
+                    ) not in said:
                         said.add(step)
                         say(f"`{each.function}`: {each.status}")
 

@@ -47,7 +47,7 @@ class Search:
         """It fills in `tuning`, and ends by `deadline` on `perf_counter`'s clock."""
         self._contest, self._tuning = contest, tuning
         self._deadline, self._on_change = deadline, on_change
-        self._reserve = 0.1 * self._left
+        self._reserve = max(self._left / 10, min(self._left / 3, 2.0))
         #: The trial that each other is timed beside: the baseline, if that runs.
         self._yardstick: Trial | None = None
         self._is_final = False
@@ -132,7 +132,8 @@ class Search:
                     step(trial)
             return True
         except OutOfTime:
-            trial.problem = f"it was stopped after {duration(max(seconds, 0))}"
+            trial.stopped_after = max(seconds, 0)
+            trial.problem = f"it was stopped after {duration(trial.stopped_after)}"
         except Exception as error:
             self._interrupts.check()
             told = error_text(error, lines=2).rstrip(".:")

@@ -187,11 +187,14 @@ class Optimizing(Site):
         if source is None or call is None:
             return super().written(project, recipe)
         edits: dict[Any, Any] = {}
-        if recipe.before:
+        after = recipe.compiling() if recipe.keywords is not None else []
+        if self._name and any(each.star == "**" for each in call.args):
+            after = [*recipe.before, *after]  # The dict may hold `fused` already.
+        elif recipe.before:
             edits[call] = with_keyword(without_keyword(call, "foreach"), "fused", "True") or call
-        if recipe.keywords is not None:
+        if after:
             statement = source.statement(call)
-            edits[statement] = [statement, *_statements(recipe.compiling())]
+            edits[statement] = [statement, *_statements(after)]
         return project.edited({self.order[0]: edits})
 
 

@@ -12,6 +12,7 @@ import torch
 
 from inspector.compat.torch import callables, private
 from inspector.tracing.arguments import function_name
+from inspector.tuning.goal import GENERATION
 
 #: The code itself uses these.
 _TAKEN = ("torch", "functools", "tuned", "block", "group", "state", "parameter")
@@ -112,7 +113,7 @@ def _with_forward(subject: Subject, module: Any) -> Subject:
 
 
 def _is_generate(fn: Any) -> bool:
-    generation = sys.modules.get("transformers.generation.utils")
+    generation = sys.modules.get(GENERATION)
     is_method = generation and isinstance(getattr(fn, "__self__", None), generation.GenerationMixin)
     return bool(is_method and fn.__name__ == "generate")
 

@@ -22,6 +22,11 @@ def verdict(tuning: Tuning, index: int, calls: int | None) -> str:
         tried = sum(tunings.is_allowed(each, tuning) for each in tuning.trials[1:])
         why = "no other trial is faster beyond the noise" if tried else "no other can be chosen"
         return f"Leave the settings of {name} as they are{over}: {why}."
+    if not tunings.is_decided(trial, baseline, calls):
+        return (
+            f"There is no answer for {name}. With {baseline.name}, {baseline.problem}, so it is "
+            "not known whether another way is faster. Raise `seconds`."
+        )
     is_eager = trial.settings.get("compile") is False
     others = trial.name.removeprefix("the fixes, ").partition(", ")[2]
     advice = f"Do not compile {name}" if is_eager else f"Run {name} with {trial.name}"
@@ -125,7 +130,7 @@ def _lines(tuning: Tuning) -> Iterator[str]:
     best = tuning.best
     yield verdict(tuning, tuning.chosen, tuning.calls)
     yield f"  {basis(tuning, tuning.chosen, tuning.calls)}"
-    if best is not tuning.baseline:
+    if best is not tuning.baseline and tunings.is_decided(best, tuning.baseline, tuning.calls):
         yield from _code(best.code)
         yield from (f"  Condition: {each}" for each in best.conditions)
     yield from (f"  {each}" for each in (*other_ways(tuning), *tuning.notes))
@@ -134,7 +139,8 @@ def _lines(tuning: Tuning) -> Iterator[str]:
     rows = [[*COLUMNS[1:-1], COLUMNS[0]]]
     for trial in tuning.trials:
         *numbers, outcome = cells(trial, tuning)
-        rows.append([*numbers, f"{trial.name} ({'best; ' * (trial is best)}{outcome})"])
+        is_best = trial is best and tunings.is_sound(best)
+        rows.append([*numbers, f"{trial.name} ({'best; ' * is_best}{outcome})"])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for *numbers, words in rows:
         yield "  " + "  ".join([*map(str.rjust, numbers, widths), words])

@@ -203,14 +203,36 @@ def test_a_script_gets_one_patch_that_runs(command, tmp_path, need):
     subprocess.run([sys.executable, "train.py"], cwd=tmp_path, check=True)
 
 
-def test_an_optimizer_is_fused_where_it_is_made():
-    source = b"import torch\ndef make(p):\n    return torch.optim.Adam(p, foreach=True)\n"
-    project = Project({"a.py": source}, "a.py")
+@pytest.mark.slow
+def test_generate_is_seen_when_its_own_import_loads_the_compiler(command, tmp_path):
+    pytest.importorskip("transformers")
+    (tmp_path / "chat.py").write_text(
+        "from transformers.generation.utils import GenerationMixin\n"
+        "import torch, transformers\n"
+        "config = transformers.GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=1)\n"
+        "model = transformers.GPT2LMHeadModel(config).eval()\n"
+        f"model.generate(torch.tensor([[1]]), max_new_tokens=2){QUICK}"
+    )
+    done = command("tune", "chat.py")
+    assert done.returncode == 0 and "`GPT2LMHeadModel.generate`" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return torch.optim.Adam(p, foreach=True)",
+        "made = torch.optim.Adam(p, **{'foreach': True, 'fused': False})\n    return made",
+    ],
+)
+def test_an_optimizer_is_fused_where_it_is_made(body):
+    project = Project({"a.py": f"import torch\ndef make(p):\n    {body}\n".encode()}, "a.py")
     site, optimizer = sites.Optimizing(project, "a.py", 3, "Adam"), torch.optim.Adam([CONV.bias])
     subject = site.spelt(Subject.of(optimizer.step))
-    assert not site.accepts(s.recipe_for(subject, {"compile": True}))
+    assert site.accepts(s.recipe_for(subject, {"compile": True})) == body.startswith("made")
     patched = site.written(project, s.recipe_for(subject, {"fused_optimizer": True}))
-    assert b"Adam(p, fused=True)" in patched.texts["a.py"]
+    exec(patched.texts["a.py"], scope := {})
+    (group,) = scope["make"]([CONV.bias]).param_groups
+    assert group["fused"] and not group["foreach"]
 
 
 @pytest.mark.slow

@@ -105,6 +105,16 @@ def test_a_trial_that_fails_hangs_or_fills_the_memory_is_a_row(add, napping, mon
     assert signal.getitimer(signal.ITIMER_REAL)[0] == 0
 
 
+@pytest.mark.parametrize(
+    ("calls", "advice"), [(None, "no answer"), (10**6, "no answer"), (5, "Do not compile")]
+)
+def test_a_baseline_that_was_stopped_loses_only_to_a_run_that_would_have_ended(
+    only, napping, calls, advice
+):
+    compiled = torch.compile(slow, backend=napping(0, compiling=1000))
+    assert advice in str(inspector.tune(compiled, X, calls=calls, seconds=5))
+
+
 def test_ctrl_c_keeps_the_best_so_far(add, napping):
     def interrupted(module, inputs):
         os.kill(os.getpid(), signal.SIGINT)

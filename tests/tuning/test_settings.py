@@ -159,6 +159,7 @@ def test_an_optimizers_step_is_fused_or_compiled_on_copies(only, device):
     assert optimizer.state_dict()["param_groups"] == before["param_groups"]
     torch.testing.assert_close(optimizer.state_dict()["state"], before["state"], rtol=0, atol=0)
     trials["fused_optimizer"].apply(optimizer.step)()
+    assert inspector.tune(optimizer.step).tunings[0].baseline.error < 1e-4
     assert optimizer.param_groups[0]["fused"] and optimizer.state[model.linear.bias]["step"] == 2
 
 

@@ -67,9 +67,10 @@ def _card(tuning: Tuning) -> Element:
 
 def _answer(tuning: Tuning, calls: int | None, stop: int, is_shown: bool) -> Element:
     index = tuning.chosen if is_shown else tunings.winner(tuning, calls)
+    is_gain = index and tunings.is_decided(tuning.trials[index], tuning.baseline, calls)
     return el(
         "div",
-        prose(words.verdict(tuning, index, calls), f"p.verdict.{'hit' if index else 'plain'}"),
+        prose(words.verdict(tuning, index, calls), f"p.verdict.{'hit' if is_gain else 'plain'}"),
         el("p.dim", words.basis(tuning, index, calls)),
         data_stop=stop,
         data_winner=index,
