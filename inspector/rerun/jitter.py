@@ -34,7 +34,7 @@ class Jitter(TorchDispatchMode):  # type: ignore[misc]
 
     def __init__(self, seed: int) -> None:
         super().__init__()
-        self._generator = torch.Generator().manual_seed(seed)
+        self._generator = cache(lambda device: torch.Generator(device).manual_seed(seed))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -72,11 +72,13 @@ class Jitter(TorchDispatchMode):  # type: ignore[misc]
         return tensor.mul_(1 + self._errors(tensor, precision))
 
     def _errors(self, like: Any, precision: str = "") -> Any:
+        # On the tensor's device, since the CPU takes minutes to draw for a GPU's batch.
+        generator = self._generator(like.device)
         draws = torch.randn(
-            like.shape, generator=self._generator, dtype=torch.float32, device="cpu"
+            like.shape, generator=generator, dtype=torch.float32, device=like.device
         )
         wide = torch.promote_types(like.real.dtype, torch.float32)
-        return draws.to(like.device, wide) * PRECISIONS[precision or precision_of(like.dtype)][1]
+        return draws.to(wide) * PRECISIONS[precision or precision_of(like.dtype)][1]
 
 
 def _is_inexact(value: Any) -> bool:

@@ -16,6 +16,8 @@ class Habits:
     #: True if gradients stay from one backward pass to the next.
     keeps_gradients: bool = False
     changes_learning_rate: bool = False
+    #: True if a compiled module must stay a module, since other code may use it as one.
+    needs_module: bool = False
 
 
 @dataclass

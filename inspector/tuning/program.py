@@ -166,6 +166,7 @@ class _Finder:
             1 if is_one_size else graphs if is_closed else None,
             self._changes_weights or self._capture.changed_weights(calls),
             self._capture.keeps_gradients,
+            needs_module=True,
         )
 
     def _part(self, calls: list[CapturedCall], site: sites.Site, subject_of: Any) -> _Part:

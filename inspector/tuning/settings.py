@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any, ClassVar
 
@@ -246,11 +247,13 @@ class Autotune(Setting):
 class CompileForward(Setting):
     key, words, excludes = "forward", "`forward` compiled directly", ("blocks",)
     condition = "Hooks that are later put on the inner module itself do not run."
+    gives_module: ClassVar[bool] = True
 
     @classmethod
     def promise(cls, facts: Facts) -> Promise:
         module = facts.subject.models.get(facts.subject.given)
-        if module is None or not facts.subject.is_module:
+        is_usable = facts.subject.is_module and facts.habits.needs_module == cls.gives_module
+        if module is None or not is_usable:
             return Promise.NONE
         hooks = [*(vars(module)[each] for each in private.HOOKS), *private.global_hooks().values()]
         is_plain = type(module).__call__ is torch.nn.Module.__call__ and not any(hooks)
@@ -259,6 +262,18 @@ class CompileForward(Setting):
     @classmethod
     def change(cls, recipe: Recipe) -> None:
         recipe.compiles_forward = True
+
+
+class AsFunction(CompileForward):
+    """It also saves the calls through `nn.Module`, which are a tenth of a short call."""
+
+    key, words, gives_module = "function", "`forward` as a function", False
+    condition = "Call `forward` in the place of `model`. Hooks on `model` itself do not run."
+
+    @classmethod
+    def change(cls, recipe: Recipe) -> None:
+        names = {"given": "model.forward", "result": "forward", "entry": "forward"}
+        recipe.subject = replace(recipe.subject, **names)  # type: ignore[arg-type]
 
 
 class EagerRandom(Setting):

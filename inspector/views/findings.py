@@ -28,7 +28,9 @@ def findings_list(findings: Sequence[Finding], journal: Journal) -> list[Element
         rows += [prose(each, "p.unmended") for each in repairs.skipped(repair)]
     if repair and repair.patch and repair.proof:
         return [*mended, _proof(repair, repair.patch, repair.proof), *rows]
-    return [*rows, *([prose(f"No patch. {repair.note}", "p.unmended")] if repair else [])]
+    if repair and not journal.tunings:
+        rows.append(prose(f"No patch. {repair.note}", "p.unmended"))
+    return rows
 
 
 def _row(finding: Finding, journal: Journal, first_calls: dict[str, int]) -> Element:

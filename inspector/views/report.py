@@ -24,7 +24,7 @@ def report(journal: Journal) -> str:
         [tunings.report(journal)] if journal.tunings else [],
         [wording.job_split(job), wording.job_verdict(job)] if (job := journal.job) else [],
         _section("Findings", [_finding(each) for each in findings(journal)]),
-        _repair(journal.repair),
+        [] if journal.tunings else _repair(journal.repair),
         _section("Profiles", [list(_profile(each)) for each in profiles(journal)]),
         _section("Checks", [list(_watched(each)) for each in journal.watched]),
         _section("Calls", [list(_lane(lane)) for lane in lanes(journal)]),

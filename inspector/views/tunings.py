@@ -10,6 +10,7 @@ from inspector.model.tunings import TRADES
 from inspector.views import repairs
 
 COLUMNS = ("settings", "compile", "one call", "speed-up", "memory", "error", "result")
+SHARED = "≥ marks a compile that reused an earlier trial's kernels. A cold one takes longer."
 
 
 def verdict(tuning: Tuning, index: int, calls: int | None) -> str:
@@ -144,6 +145,7 @@ def _lines(tuning: Tuning) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for *numbers, words in rows:
         yield "  " + "  ".join([*map(str.rjust, numbers, widths), words])
+    yield from [f"  {SHARED}"] * any(each.shares_kernels for each in tuning.trials)
     traded = {name for each in tuning.trials for name in each.needs} - set(best.needs)
     yield from (f"  `{name}`: {risk}" for name, risk in TRADES.items() if name in traded)
     if tuning.warm_up:

@@ -68,7 +68,8 @@ def test_likely_settings_are_tried_together_and_then_apart():
         ({"counts_compiling": True}, "blocks"),
         ({"has_symbols": True}, "dynamic"),
         ({"is_random": True}, "fallback_random"),
-        ({"seconds": 1e-5}, "forward"),
+        ({"seconds": 1e-5}, "function"),
+        ({"seconds": 1e-5, "habits": Habits(needs_module=True)}, "forward"),
         ({"break_flags": {"capture_scalar_outputs"}}, "capture_data_dependent"),
         ({"device": "cuda", "is_float32": False}, "cuda_graphs"),
     ],
@@ -92,6 +93,19 @@ def test_a_setting_is_tried_only_where_it_can_help(changes, key):
 def test_a_setting_that_would_harm_is_not_tried_even_if_allowed(changes, key):
     found = proposals(allow=("frozen_weights",), is_float32=False, **changes)
     assert key not in " ".join(found).split()
+
+
+@pytest.mark.parametrize("kind", [Block, lambda: nn.Sequential(nn.Linear(8, 8), nn.Tanh())])
+def test_forward_as_a_function_is_compiled_and_sees_new_weights(only, kind):
+    only(s.AsFunction)
+    model = kind()
+    trial = by_settings(inspector.tune(torch.compile(model, backend="eager"), X))["function"]
+    assert trial.code == 'forward = torch.compile(model.forward, backend="eager")'
+    with inspector.record() as recording, torch.no_grad():
+        (forward := trial.apply(model))(X)
+        next(model.parameters()).add_(1)
+        torch.testing.assert_close(forward(X), model(X))
+    assert len(recording.compilations) == 1
 
 
 @torch.no_grad()

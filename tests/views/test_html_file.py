@@ -12,7 +12,7 @@ from view_browser import SLOW, voila
 from view_samples import HOSTILE, blocks, compilation, hostile, journal, op, profiled, stage, tangle
 
 import inspector
-from inspector.model import Break, BreakKind, Call, Outcome, Stage
+from inspector.model import Break, BreakKind, Call, Journal, Outcome, Stage, Trial, Tuning
 from inspector.views import static_copy
 from inspector.views.graph import layout
 from inspector.views.graph.listing import Listing
@@ -358,3 +358,28 @@ def test_the_values_tab_opens_first_and_its_nodes_share_the_selection(page, show
     panel.get_by_role("button", name="shifted", exact=True).click()
     tab(page, "Graph")
     expect(page.locator("[data-shows=source] .ci-lit")).to_contain_text("shifted = x + 1")
+
+
+def test_the_number_of_calls_moves_the_winner_and_a_trial_shows_its_kernels(page, show):
+    trials = [
+        Trial({}, 10.0, 2e-3, 9, name="plain torch.compile", kernels={"fused: add": 2}),
+        Trial({"compile": False}, 0.0, 3e-3, 5, name="eager", code="# eager", spread=(0.6, 0.7)),
+        Trial({"x": True}, 30.0, 1e-3, 7, name="quick", code=HOSTILE, spread=(1.9, 2.1)),
+        Trial({"y": True}, name="broken", problem=f"it raises {HOSTILE}"),
+    ]
+    trials[2].kernels = {"template: mm": 1}
+    show(Journal(tunings=[Tuning("step", trials, chosen=2)]))
+    panel = page.get_by_role("tabpanel")
+    verdict, code = panel.locator(".ci-verdict:visible"), panel.locator(".ci-pasteable:visible pre")
+    expect(verdict).to_contain_text("with quick: 2.00×")
+    expect(code).to_have_text([HOSTILE])
+    expect(panel.locator(".ci-details:visible ins")).to_have_text("template: mm")
+    panel.get_by_role("slider").press("Home")
+    expect(verdict).to_contain_text("Do not compile step")
+    expect(code).to_have_text(["# eager"])
+    panel.get_by_role("button", name="memory").click()
+    expect(panel.locator(".ci-trials .ci-link")).to_have_text(
+        ["plain torch.compile", "quick", "eager", "broken"]
+    )
+    panel.locator(".ci-trials").get_by_role("button", name="broken").press("Enter")
+    expect(panel.locator(".ci-details:visible")).to_contain_text(f"It raises {HOSTILE[:12]}")

@@ -191,6 +191,24 @@ def test_a_long_cell_shows_what_is_being_compiled(lab, folder):
     expect(cell.locator(".ci-dashboard .ci-totals")).to_contain_text("1 call")
 
 
+def test_the_trials_of_a_search_show_as_they_end(lab, folder):
+    cell = lab.start(
+        "def waiting(graph, inputs):\n"
+        "    while not pathlib.Path('tune').exists():\n"
+        "        time.sleep(0.05)\n"
+        "    raise KeyboardInterrupt\n"
+        "inspector.tune(torch.compile(lambda x: x * 3, backend=waiting), torch.ones(2))"
+    )
+    try:
+        expect(cell.locator(".ci-tuning")).to_contain_text("Trying present settings")
+        expect(cell.locator(".ci-trials tr", has_text="eager")).to_contain_text("none")
+    finally:
+        (folder / "tune").touch()
+    lab.finish(cell)
+    expect(cell.locator(".ci-dashboard")).to_have_count(1)
+    expect(cell.get_by_role("tabpanel")).to_contain_text("The search was interrupted")
+
+
 def test_inspect_on_updates_one_dashboard_across_cells(lab):
     dashboard = lab.run("%inspect on").locator(".ci-dashboard")
     expect(dashboard).to_contain_text("Waiting for a compiled call")

@@ -60,6 +60,7 @@ def _card(tuning: Tuning) -> Element:
         el("label.slider", "Calls that you will make", slider, *labels),
         _chart(tuning),
         _table(tuning),
+        el("p.dim", words.SHARED) if any(each.shares_kernels for each in tuning.trials) else None,
         *(_details(tuning, index) for index in range(len(tuning.trials))),
         *_serving(tuning),
     )
@@ -72,6 +73,7 @@ def _answer(tuning: Tuning, calls: int | None, stop: int, is_shown: bool) -> Ele
         "div",
         prose(words.verdict(tuning, index, calls), f"p.verdict.{'hit' if is_gain else 'plain'}"),
         el("p.dim", words.basis(tuning, index, calls)),
+        *(_code(tuning.trials[index]) if is_gain else ()),
         data_stop=stop,
         data_winner=index,
         hidden="hidden" * (not is_shown),
@@ -169,18 +171,18 @@ def _table(tuning: Tuning) -> Element:
 def _details(tuning: Tuning, index: int) -> Element:
     trial = tuning.trials[index]
     return el(
-        ".details",
+        ".details" + ".winner" * (index == tuning.chosen != 0),
         el(".heading.topic", el("h4", prose(f"{index + 1}. {trial.name}"))),
         prose(f"{trial.problem[0].upper()}{trial.problem[1:]}.", "p") if trial.problem else None,
-        _pasteable(trial.code),
-        *(prose(f"Condition: {each}", "p") for each in trial.conditions),
-        el("p.dim", "An earlier trial had built some of its kernels, so a cold compile is longer.")
-        if trial.shares_kernels
-        else None,
+        el(".own", *_code(trial)),
         *_kernels(trial, tuning.baseline),
         data_details=index,
         hidden="hidden" * (index != tuning.chosen),
     )
+
+
+def _code(trial: Trial) -> list[Element]:
+    return [_pasteable(trial.code), *(prose(f"Condition: {e}", "p") for e in trial.conditions)]
 
 
 def _pasteable(code: str) -> Element:

@@ -13,7 +13,10 @@ export function tunable(element) {
     slider.setAttribute("aria-valuetext", card.querySelector(`b[data-stop="${stop}"]`).textContent);
     const { winner } = card.querySelector(`[data-winner][data-stop="${stop}"]`).dataset;
     const shown = trial ?? winner;
-    for (const each of card.querySelectorAll("[data-details]")) each.hidden = each.dataset.details !== shown;
+    for (const each of card.querySelectorAll("[data-details]")) {
+      each.hidden = each.dataset.details !== shown;
+      each.classList.toggle("ci-winner", each.dataset.details === winner && winner !== "0");
+    }
     for (const each of card.querySelectorAll("[data-trial]")) {
       each.classList.toggle("ci-winner", each.dataset.trial === winner);
       each.setAttribute("aria-current", each.dataset.trial === shown);
