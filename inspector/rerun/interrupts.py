@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import warnings
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
@@ -18,6 +19,8 @@ from inspector.observe import sources
 
 #: A time limit that had to wait, or that the compiler swallowed, is raised again after this long.
 _RETRY_SECONDS = 0.2
+#: A clean-up that is overdue and waits at one place for this long is stopped too.
+_STUCK_SECONDS = 2.0
 
 
 class OutOfTime(BaseException):
@@ -70,8 +73,13 @@ def limited(seconds: float) -> Iterator[None]:
         return
 
     def on_alarm(_: int, frame: FrameType | None) -> None:
+        places.append((id(frame), frame.f_lasti) if frame else None)
+        is_ours = frame and frame.f_globals.get("__name__", "").startswith("inspector.")
+        # A clean-up may wait for ever, as for a pool of compilers that was left half stopped.
+        is_stuck = places.count(places[-1]) == places.maxlen and not is_ours
         # While one is on its way out, another would cut short the `finally` blocks.
-        if not (_is_restoring(frame, outer) or isinstance(sys.exception(), OutOfTime)):
+        if is_stuck or not (_is_restoring(frame, outer) or isinstance(sys.exception(), OutOfTime)):
+            places.clear()
             raise OutOfTime
 
     def unraisable(event: Any, report: Any = sys.unraisablehook) -> None:
@@ -79,6 +87,7 @@ def limited(seconds: float) -> Iterator[None]:
         if event.exc_type is not OutOfTime:
             report(event)
 
+    places: deque[object] = deque(maxlen=round(_STUCK_SECONDS / _RETRY_SECONDS))
     private.skip_with_callees(on_alarm)
     outer = set(sources.frames(sys._getframe()))
     began, handler = perf_counter(), signal.signal(signal.SIGALRM, on_alarm)

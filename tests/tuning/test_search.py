@@ -3,7 +3,9 @@
 import json
 import os
 import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ import torch
 import inspector
 from inspector import InspectorError, Trial, Tuning
 from inspector.analysis import tunings
+from inspector.rerun.interrupts import OutOfTime, limited
 from inspector.rerun.timing import Paired
 from inspector.tuning.contest import TorchContest
 
@@ -113,6 +116,15 @@ def test_a_baseline_that_was_stopped_loses_only_to_a_run_that_would_have_ended(
 ):
     compiled = torch.compile(slow, backend=napping(0, compiling=1000))
     assert advice in str(inspector.tune(compiled, X, calls=calls, seconds=5))
+
+
+def test_a_clean_up_that_waits_for_ever_is_stopped_too():
+    never = threading.Event()
+    try:
+        with pytest.raises(OutOfTime), limited(0.1), ThreadPoolExecutor() as pool:
+            pool.submit(never.wait).result()
+    finally:
+        never.set()
 
 
 def test_ctrl_c_keeps_the_best_so_far(add, napping):
