@@ -47,7 +47,8 @@ class _Stalled(BaseException):
 class Script:
     """Making one checks the arguments, so that nothing fails after hours of work."""
 
-    _VERB, _SOUGHT = "fix", "fix"
+    _VERB = "fix"
+    _SOUGHT = "fix"
 
     def __init__(
         self, name: str, output: str | None, most_calls: int | None, timeout: int | None

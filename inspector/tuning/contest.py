@@ -23,7 +23,7 @@ from inspector.rerun.isolation import Caches, apart
 from inspector.rerun.replay import PLAIN_BACKENDS, calls_to_time, time_pair
 from inspector.rerun.runs import Run
 from inspector.rerun.timing import Paired, averaged
-from inspector.rerun.variant import EagerRun, Variant, staged
+from inspector.rerun.variant import EagerRun, Outcome, Variant, staged
 from inspector.tuning import measures
 from inspector.tuning.combinations import Combinations, slowdown
 from inspector.tuning.contender import Contender
@@ -38,6 +38,10 @@ _LARGEST_ERROR = 0.05
 _QUICK_SECONDS = 0.05
 #: What a compile is expected to take, at the least.
 _COMPILE_SECONDS = 3.0
+_OWN_DRAWS = (
+    "It draws random numbers, and the present settings differ from eager even with the same seed. "
+    "So it was compared only with those. `inspector.check` says where they differ."
+)
 
 
 @contextmanager
@@ -74,6 +78,8 @@ class TorchContest(ExitStack):
         self._start: Settings = {Edits.key: True} if workload.edits else {}
         self._contenders: dict[int, Contender] = {}
         self._kernels_built: set[object] = set()
+        #: The baseline's runs of the calls in which it would not draw eager's random numbers.
+        self._own_draws: dict[CapturedCall, Run] = {}
         #: What the baseline compiled, and the calls in which each trial compiled.
         self.journal = Journal()
         self.cold_calls: dict[int, list[CapturedCall]] = {}
@@ -277,14 +283,32 @@ class TorchContest(ExitStack):
                     compared = reference.verdict(run, Variant() if is_lower else contender)
                     if is_lower or call is self._main:
                         errors.append(measures.error(run, original.in_float64()))
+                if is_compiled and _run_of(original).is_random and compared.how:
+                    compared = self._beside_baseline(trial, call, run) or compared
                 found.how = found.how or compared.how
                 found.is_equal &= compared.is_equal and not is_lower
+        errors = [] if is_compiled and self._own_draws else errors
         trial.error = max((each for each in errors if each is not None), default=None)
         if is_lower and (trial.error or 0) > _LARGEST_ERROR:
             found.how = found.how or f"its results are off by {trial.error:.0%}"
         trial.verdict = Verdict.EQUAL if found.is_equal else Verdict.ROUNDING
+        if is_compiled and self._own_draws:
+            trial.verdict = Verdict.NOT_COMPARED
+            trial.conditions += (_OWN_DRAWS,)
         if found.how:
             trial.verdict, trial.problem = Verdict.WRONG, f"it differs from eager: {found.how}"
+
+    def _beside_baseline(self, trial: Trial, call: CapturedCall, run: Run) -> Compared | None:
+        """Other draws look like a wrong result, so they cannot count against present settings."""
+        if not trial.settings:
+            self._own_draws[call] = run
+        if call not in self._own_draws:
+            return None
+        with apart():
+            how = self._originals[call].difference(
+                Outcome(run), self.contender(trial), printed=False, instead=self._own_draws[call]
+            )
+        return Compared(how, is_equal=False)
 
     def _with_eagers_draws(
         self, trial: Trial, contender: Contender, call: CapturedCall, twin: Caches

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
 
 class TunedScript(Script):
-    _VERB, _SOUGHT = "tune", "setting"
+    _VERB = "tune"
+    _SOUGHT = "setting"
 
     def __init__(
         self,

@@ -85,6 +85,22 @@ def test_a_wrong_baseline_gives_way_to_a_slower_right_one(only, napping):
     assert "With present settings, it differs from eager" in str(recording)
 
 
+def test_other_random_numbers_are_no_reason_to_stop_compiling(add, napping):
+    def noisy(x):
+        return slow(x) + torch.rand_like(x)
+
+    def drawing_first(backend):
+        return lambda *given: lambda *args, run=backend(*given): (torch.rand(1), run(*args))[1]
+
+    add("alike", drawing_first(napping(0)))
+    add("wrong", drawing_first(napping(0, after=torch.neg)))
+    compiled = torch.compile(noisy, backend=drawing_first(napping(0.005)))
+    (tuning,) = inspector.tune(compiled, X).tunings
+    assert [each.name for each in tuning.trials if each.problem] == ["wrong"]
+    assert tuning.best.name == "alike" and tuning.best.verdict == "not_compared"
+    assert "random numbers" in tuning.best.conditions[0]
+
+
 def test_a_trade_is_shown_and_wins_only_if_allowed(add, napping):
     add("stale", napping(0), needs="frozen_weights")
     tuning, trials = tuned(napping(0.005))
