@@ -4,7 +4,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import import_module
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
@@ -152,7 +152,8 @@ def record(
     global _newest
     with observed(fresh=fresh, profile=profile, check=check) as journal:
         _newest = Recording(journal)
-        yield _newest
+        with _reading_history(journal):
+            yield _newest
         if reused := all_reused(journal):
             journal.note(reused)
 
@@ -198,6 +199,14 @@ def _cold(journal: Journal) -> Iterator[None]:
         finally:
             if any(each.backend == "jax" for each in journal.compilations):
                 journal.note("JAX's caches cannot be set aside, so they were as warm as before.")
+
+
+def _reading_history(journal: Journal) -> AbstractContextManager[None]:
+    if "torch._dynamo" not in sys.modules:
+        return nullcontext()  # Nothing has been compiled, so there is no earlier run.
+    from inspector.dynamo.hidden_recompiles import watching
+
+    return watching(journal)
 
 
 @contextmanager

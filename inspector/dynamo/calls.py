@@ -15,7 +15,7 @@ from typing import Any, Protocol
 import torch
 
 from inspector.compat.torch import callables, cudagraphs, entries, frames, hits, modules, private
-from inspector.dynamo import bypasses, skips
+from inspector.dynamo import bypasses, hidden_recompiles, skips
 from inspector.dynamo.bypasses import Bypasses
 from inspector.dynamo.compiles import Compiles, translate
 from inspector.dynamo.hazards import report_ignored_hooks
@@ -289,9 +289,12 @@ class Calls:
             skip = self._skip(call, frame, callee, bool(codes or error))
         logged = hub.log(call, thread.state.began, nanoseconds, error)
         runs = [(each.calls, run) for each, run in logged]
+        is_read = False
+        with hub.contained(hidden_recompiles.FEATURE):
+            is_read = hidden_recompiles.read(call, codes, frame)
         # What switched compiling off may end before the next call, which then has another reason.
         is_passing = skip is not None and skip.kind != SkipKind.AFTER_DISPATCH_MODE
-        repeats = not (built or error or is_passing or watchers)
+        repeats = not (built or error or is_passing or watchers or is_read)
         repeats = repeats and not (call.causes and (codes or not thread.misses))
         if repeats and len(thread.codes) <= _LONGEST_PLAN:
             hooks = torch.utils.hooks.RemovableHandle.next_id

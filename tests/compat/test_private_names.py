@@ -127,6 +127,14 @@ def record_earlier_entry_and_limit():
     return rec
 
 
+def record_second_run():
+    compiled = torch.compile(lambda x: x + 1, backend="eager")
+    compiled(X), compiled(X[:3])
+    with inspector.record() as rec:
+        assert compiled(X).sum() + compiled(X[:2]).sum() == 12
+    return rec
+
+
 def record_skip_and_overlap():
     def write(a, b):
         return a.add_(1) + b.add_(1)
@@ -313,6 +321,7 @@ def compare_in_pytensor():
 RECORDINGS = [record_torch, record_earlier_entry_and_limit, record_inductor]
 RECORDINGS += [
     record_skip_and_overlap,
+    record_second_run,
     record_without_the_callback,
     record_profile,
     record_pytensor,

@@ -56,7 +56,7 @@ def _fix_of(group: Group) -> object:
         # Changes that came together and cannot be avoided are one reason for those compiles.
         return tuple(group.compilations)
     is_for_library = caller and caller.library and not remedy.names_target
-    kind = _kind(_leading(group))
+    kind = kind_of(_leading(group))
     return "" if is_for_library else group.function, type(remedy), kind, group.instances, *words
 
 
@@ -75,7 +75,7 @@ def _finding(journal: Journal, alike: list[Group]) -> Finding:
     message = " ".join(sentences) + earlier_run(journal, [c for g in alike for c in g.compilations])
     remedy, fix = _advice(alike)
     return Finding(
-        _kind(leading),
+        kind_of(leading),
         message,
         fix,
         seconds,
@@ -146,7 +146,7 @@ def _shared_caches(journal: Journal) -> Iterator[Finding]:
         yield AcceptSharedCache(None).finding("shared_cache", message, compilation=last.id)
 
 
-def _kind(history: list[Cause]) -> str:
+def kind_of(history: list[Cause]) -> str:
     cause = history[0]
     if cause.kind == CauseKind.SHAPE:
         if cause.use == Use.OTHER and cause.path.role in (Role.PARAMETER, Role.BUFFER):
