@@ -6,17 +6,24 @@ from dataclasses import dataclass, field
 from pathlib import PureWindowsPath
 
 from inspector.analysis.diff import Change, NodeChange, graph_changes
+from inspector.analysis.findings.changes import FRESH
+from inspector.analysis.findings.spared import was_spared
 from inspector.analysis.profiles import profiles
 from inspector.analysis.remedies.base import listed
 from inspector.analysis.units import amount, counted, duration, precise
 from inspector.model import Break, Cause, Compilation, Journal, Node, NodeKind, Outcome, Profile
 from inspector.model.comparison import Comparison, Difference
+from inspector.model.compilation import MATMUL_PRECISION
+from inspector.model.values import show_setting
+from inspector.torch_trace.parsers.guards import parse_state
 
 _ORDER = ("version", "config", "functions", "graphs", "breaks", "recompiles", "kernels", "memory")
 _FIRST_STAGES = ("rewritten", "traced", "exported", "dynamo")
 _MOST_LISTED, _MOST_GRAPHS = 4, 3
 #: Times and sizes that are nearer than this share count as equal.
 _TIME_NOISE, _MEMORY_NOISE = 0.25, 0.05
+#: `fresh` turns these off. The time of a compile says whether the disk cache served it.
+_CACHE_SWITCHES = ("inductor.fx_graph_cache", "inductor.fx_graph_remote_cache")
 
 
 @dataclass
@@ -29,6 +36,8 @@ class _Function:
     causes: list[Cause] = field(default_factory=list)
     outcomes: Counter[Outcome] = field(default_factory=Counter)
     profile: Profile | None = None
+    #: Whether it met graphs of an earlier run, or sizes that torch remembers from one.
+    is_warm: bool = False
 
     @property
     def home(self) -> tuple[str, int] | None:
@@ -52,13 +61,32 @@ def compare(first: Journal, second: Journal) -> Comparison:
             found.append(Difference("functions", f"Only the {which} run has `{name}`.", name))
     sees_hits = "log" not in (first.origin, second.origin)
     times: list[Difference] = []
+    warm: list[Difference] = []
+    spare_graphs = spare_breaks = 0
     for was, name in pairs.items():
         before, after = old[was], new[name]
         told = [*_graphs(before, after), *_breaks(before, after), *_memory(before, after)]
-        told += _outcomes(before, after, sees_hits)
+        told += [*_recompiles(before, after, sees_hits), *_outcomes(before, after, sees_hits)]
+        if before.is_warm or after.is_warm:
+            warm.append(Difference("warm", _began_warm(name, before, after), name))
+            spare_graphs += _from_warm_up(before, after, len(after.built) - len(before.built))
+            spare_breaks += _from_warm_up(before, after, len(after.breaks) - len(before.breaks))
         found += (Difference(kind, f"`{name}` {words}.", name) for kind, words in told)
-        times += (Difference("time", f"`{name}` {words}.", name) for words in _times(before, after))
-    return Comparison(sorted(found, key=lambda each: _ORDER.index(each.kind)), *totals, times)
+        timed = [*_compile_time(before, after, has_changed=bool(told)), *_call_time(before, after)]
+        times += (Difference("time", f"`{name}` {words}.", name) for words in timed)
+    found.sort(key=lambda each: _ORDER.index(each.kind))
+    return Comparison(found, *totals, times, warm, (spare_graphs, spare_breaks))
+
+
+def _began_warm(name: str, before: _Function, after: _Function) -> str:
+    runs = "the first run" if before.is_warm else "the second run"
+    runs = "both runs" if before.is_warm and after.is_warm else runs
+    return f"`{name}` began warm in {runs}, so not all of its compiles can be compared. {FRESH}"
+
+
+def _from_warm_up(before: _Function, after: _Function, growth: int) -> int:
+    """The growth of a count, if the run that has less was warm. Otherwise it is real, and 0."""
+    return growth if (before if growth > 0 else after).is_warm else 0
 
 
 def _functions(journal: Journal) -> dict[str, _Function]:
@@ -71,9 +99,14 @@ def _functions(journal: Journal) -> dict[str, _Function]:
         for each in run.call.compilations:
             owners.setdefault(each, run.call.function)
     for each in journal.compilations:
-        function = found[owners.get(each, each.function)]
-        function.graphs.append(each)
-        function.built += [each] * (not journal.is_earlier(each))
+        function, is_earlier = found[owners.get(each, each.function)], journal.is_earlier(each)
+        function.is_warm |= is_earlier
+        if not is_earlier:
+            function.built.append(each)
+        if not is_earlier or each in owners:  # An earlier graph may only have been missed.
+            function.graphs.append(each)
+    for name, function in found.items():
+        function.is_warm |= was_spared(journal, name)
     for site in journal.breaks:
         found[site.function].breaks.append(site)
     for profile in profiles(journal):
@@ -104,28 +137,60 @@ def _versions(first: Journal, second: Journal) -> Iterator[Difference]:
 
 
 def _settings(pairs: list[tuple[_Function, _Function]]) -> Iterator[Difference]:
-    """A setting that only one version of torch has is passed over."""
-    changes: dict[tuple[str, str, str], None] = {}
+    """A setting that is known for only one of the runs is passed over."""
+    sentences: dict[str, None] = {}
     for before, after in pairs:
-        for old, new in zip(before.graphs, after.graphs, strict=False):
-            for name in ("backend", "device"):
-                values = getattr(old, name), getattr(new, name)
-                changes |= {(f"The {name}", *values): None} if all(values) else {}
-            if old.config != new.config:
-                shared = (key for key in old.config if key in new.config)
-                changes |= {(f"`{k}`", old.config[k], new.config[k]): None for k in shared}
-    for name, was, now in changes:
-        if was != now:
-            yield Difference("config", f"{name} went from `{was}` to `{now}`.")
+        old, new = _values_by_setting(before), _values_by_setting(after)
+        changed = [name for name in old if name in new and old[name].keys() != new[name].keys()]
+        for name in changed:
+            if name != "TF32 matmul" or MATMUL_PRECISION not in changed:
+                was, now = (_some(f"`{value}`" for value in run[name]) for run in (old, new))
+                subject = name if name.startswith("cuDNN") else name[0].upper() + name[1:]
+                sentences[f"{subject} went from {was} to {now}."] = None
+    return (Difference("config", sentence) for sentence in sentences)
+
+
+def _values_by_setting(function: _Function) -> dict[str, dict[str, None]]:
+    """The values that each setting had for the function's graphs, in order."""
+    found: dict[str, dict[str, None]] = defaultdict(dict)
+    for graph in function.graphs:
+        known = {"the backend": graph.backend, "the device": graph.device} | graph.settings
+        for guard in graph.guards:
+            if guard.name == "settings":
+                state = parse_state(guard.raw)
+                known |= {name: show_setting(value) for (_, name), value in state.items()}
+        known |= {f"`{k}`": v for k, v in graph.config.items() if k not in _CACHE_SWITCHES}
+        for name, value in known.items():
+            if value:
+                found[name][value] = None
+    return found
+
+
+def _counterparts(before: _Function, after: _Function) -> list[tuple[Compilation, Compilation]]:
+    if not (before.is_warm or after.is_warm):
+        # Once the counts differ, a graph's counterpart may be anywhere, so only the first has one.
+        is_aligned = len(before.graphs) == len(after.graphs)
+        return list(zip(before.graphs, after.graphs, strict=False))[: None if is_aligned else 1]
+    # A warm run may go straight to the symbolic graph, which is no counterpart of a static one.
+    old, new = (_by_role(each.graphs) for each in (before, after))
+    return [(old[role], new[role]) for role in old if role in new]
+
+
+def _by_role(graphs: list[Compilation]) -> dict[object, Compilation]:
+    """The first graph of each frame with each set of symbolic sizes."""
+    found: dict[object, Compilation] = {}
+    for graph in graphs:
+        line = graph.location.line if graph.location else 0
+        found.setdefault((line, frozenset(graph.symbols.values())), graph)
+    return found
 
 
 def _graphs(before: _Function, after: _Function) -> Iterator[tuple[str, str]]:
-    if len(before.built) != len(after.built):
+    growth = len(after.built) - len(before.built)
+    if growth != _from_warm_up(before, after, growth):
         now = counted(len(after.built), "graph")
         yield "graphs", f"compiles {now} instead of {len(before.built)}"
-    # Once the counts differ, a graph's counterpart may be anywhere, so only the first has one.
-    is_aligned = len(before.graphs) == len(after.graphs)
-    pairs = list(zip(before.graphs, after.graphs, strict=False))[: None if is_aligned else 1]
+    pairs = _counterparts(before, after)
     told = [
         (kind, f"{words} in graph {new.id}" if len(after.graphs) > 1 else words)
         for old, new in pairs
@@ -198,7 +263,7 @@ def _breaks(before: _Function, after: _Function) -> Iterator[tuple[str, str]]:
         for site in ours.breaks:
             if same := next((each for each in unmatched if _is_same(site, each)), None):
                 unmatched.remove(same)
-            else:
+            elif not theirs.is_warm:  # Only tracing shows a break.
                 at = site.location
                 code = f" (`{at.code}`)" if at and at.code else ""
                 yield "breaks", f"{verb} graph break" + (f" at {at}{code}" if at else "")
@@ -212,7 +277,12 @@ def _is_same(one: Break, other: Break) -> bool:
     return a.code == b.code if a.code and b.code else a.line == b.line
 
 
-def _outcomes(before: _Function, after: _Function, sees_hits: bool) -> Iterator[tuple[str, str]]:
+def _recompiles(before: _Function, after: _Function, sees_hits: bool) -> Iterator[tuple[str, str]]:
+    # In a warm run, a first compile can count as a recompile, and a recompile as a hit.
+    if before.is_warm or after.is_warm:
+        growth = len(after.built) - len(before.built)
+        if growth == _from_warm_up(before, after, growth):
+            return
     was, now = before.outcomes[Outcome.RECOMPILE], after.outcomes[Outcome.RECOMPILE]
     known = {(each.kind, each.name) for each in before.causes}
     fresh = _some(str(each) for each in after.causes if (each.kind, each.name) not in known)
@@ -221,6 +291,9 @@ def _outcomes(before: _Function, after: _Function, sees_hits: bool) -> Iterator[
         yield "recompiles", f"recompiles {counted(now, 'time')} instead of {was}{why}"
     elif fresh and sees_hits:
         yield "recompiles", f"recompiles for another reason: {fresh}"
+
+
+def _outcomes(before: _Function, after: _Function, sees_hits: bool) -> Iterator[tuple[str, str]]:
     for outcome, verb in ((Outcome.EAGER, "runs eagerly"), (Outcome.ERROR, "raises")):
         was, now = before.outcomes[outcome], after.outcomes[outcome]
         if sees_hits and bool(was) != bool(now):
@@ -233,13 +306,23 @@ def _memory(before: _Function, after: _Function) -> Iterator[tuple[str, str]]:
         yield "memory", f"peaks at {amount(now)} instead of {amount(was)}"
 
 
-def _times(before: _Function, after: _Function) -> Iterator[str]:
+def _compile_time(before: _Function, after: _Function, has_changed: bool) -> Iterator[str]:
     was, now = (sum(graph.seconds for graph in each.built) for each in (before, after))
-    if _are_apart(was, now, _TIME_NOISE) and abs(now - was) > 0.1:
-        hits = [sum(graph.disk_cache == "hit" for graph in each.built) for each in (before, after)]
-        cache = f", with {counted(hits[1], 'hit')} of the disk cache instead of {hits[0]}"
-        cache *= hits[0] != hits[1]
-        yield f"compiles in {duration(now)} instead of {duration(was)}{cache}"
+    slower, faster = (before, after) if was > now else (after, before)
+    if faster.is_warm or not _are_apart(was, now, _TIME_NOISE) or abs(now - was) <= 0.1:
+        return
+    words = f"compiles in {duration(now)} instead of {duration(was)}"
+    hits = [sum(graph.disk_cache == "hit" for graph in each.built) for each in (before, after)]
+    if hits[0] != hits[1]:
+        words += f", with {counted(hits[1], 'hit')} of the disk cache instead of {hits[0]}"
+    starts = [any(graph.starts_up for graph in each.built) for each in (slower, faster)]
+    if starts != [True, False]:
+        yield words
+    elif has_changed or hits[0] != hits[1]:
+        yield f"{words}; the longer time includes torch's start-up"
+
+
+def _call_time(before: _Function, after: _Function) -> Iterator[str]:
     was_call, now_call = (
         each.profile.seconds if each.profile else None for each in (before, after)
     )

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -56,6 +57,8 @@ class Running:
     hazards: list[tuple[int, Hazard]] = field(default_factory=list)
     dispatches: list[tuple[int, Dispatch]] = field(default_factory=list)
     graph_module: Any = None
+    #: How many modules were imported when it began.
+    modules: int = field(default_factory=lambda: len(sys.modules))
 
 
 class _Thread(threading.local):
@@ -162,6 +165,8 @@ class Compiles:
                 self._assembler, *found, name, values()
             )
             self._register(compilation)
+            if not self.thread.running:  # Otherwise the entry was missed, and did not run.
+                _note_settings(compilation)
             if captured.state is None:
                 hub.note(earlier_entries.UNSEEN)
             for site in captured.breaks:
@@ -188,6 +193,7 @@ class Compiles:
             return None
         with hub.contained("Reading the settings of a call"):
             captured.state = global_state.current()
+        _note_settings(compile_.compilation)
         with hub.contained("Naming arguments"):
             scope = Scope(frame.locals, frame.globals)
             captured.aliases = frame_aliases(frame.code, scope, frame.caller)
@@ -271,6 +277,7 @@ class Compiles:
     def _finish(self, running: Running) -> None:
         compile_, captured = running.compile, running.captured
         compilation, call = compile_.compilation, hub.current() or hub.OpenCall()
+        compilation.starts_up = len(sys.modules) > running.modules
         compilation.dispatches = captured.dispatches = [
             d for attempt, d in running.dispatches if attempt == running.attempt
         ]
@@ -354,6 +361,11 @@ def translate(found: list[Cause]) -> tuple[Cause, ...]:
         with hub.contained("Telling a cause in PyTensor's names"):
             return tuple(map(call.frontend.translate_cause, found))
     return tuple(found)
+
+
+def _note_settings(compilation: Compilation) -> None:
+    with hub.contained("Reading the settings of a call"):
+        compilation.settings = global_state.unguarded(hub.local.state.frame)
 
 
 def _left_uncompiled(running: Running, site: Break, stack: list[tuple[str, int]]) -> str:

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
 
 from inspector.causes.values import Settings, described, setting_changes
-from inspector.compat.torch import private
+from inspector.compat.torch import callables, frames, private
 from inspector.model import Cause, CauseKind, Path, Root
+from inspector.model.compilation import MATMUL_PRECISION
 from inspector.torch_trace.parsers.guards import RawGuard, parse_state, parse_tensor
 from inspector.torch_trace.parsers.names import MODE
 
@@ -34,6 +36,24 @@ def current() -> GlobalState:
     settings = parse_state(f" against {private.state_guard().__getstate__()}")
     inference, default = torch.is_inference_mode_enabled(), repr(private.default_device.get())
     return GlobalState(settings, inference, mode_names(), default, "".join(devices[-1:]))
+
+
+def unguarded(wrapper: FrameType | None) -> dict[str, str]:
+    """The settings of a running call that `current` leaves out, or does not tell apart."""
+    backends: Any = torch.backends
+    try:
+        precision = torch.get_float32_matmul_precision()
+    except RuntimeError:  # It was set for each backend apart.
+        on_cuda, on_cpu = (each.matmul.fp32_precision for each in (backends.cuda, backends.mkldnn))
+        precision = f"{on_cuda} on CUDA, {on_cpu} on the CPU"
+    found = {
+        MATMUL_PRECISION: precision,
+        "`torch.backends.cudnn.benchmark`": str(backends.cudnn.benchmark),
+        "cuDNN's float32 precision": backends.cudnn.conv.fp32_precision,
+    }
+    if wrapper is not None:
+        found["`fullgraph`"] = str(callables.options_of(frames.compiled_callable(wrapper))[1])
+    return found
 
 
 class Fingerprints:

@@ -21,6 +21,8 @@ _USUAL_ORDER = (
 
 #: The backends of compiles that are made ahead of any call.
 EXPORT, AOT_INDUCTOR = "export", "aot_inductor"
+#: A key of `Compilation.settings`.
+MATMUL_PRECISION = "the float32 matmul precision"
 #: The repr of each of torch's settings, under a name such as `inductor.pattern_matcher`.
 Config = Mapping[str, str]
 
@@ -126,6 +128,10 @@ class Compilation:
     #: The collectives in the order that they are launched, forward and then backward.
     collectives: tuple[str, ...] = ()
     specializations: list[Specialization] = field(default_factory=list)
+    #: By name, the settings of its first call in the recording that no guard holds.
+    settings: dict[str, str] = field(default_factory=dict)
+    #: True if the compile imported modules, so that its time holds some of torch's start-up.
+    starts_up: bool = False
 
     def __post_init__(self) -> None:
         #: From a log: the printed guards, to compare ranks without building the detail.

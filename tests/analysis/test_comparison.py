@@ -1,5 +1,7 @@
 """Two runs compared."""
 
+import sys
+
 import pytest
 import torch
 
@@ -44,6 +46,91 @@ def test_settings_lead_and_then_come_graphs_breaks_and_recompiles():
     assert ("config", "`dynamo.recompile_limit` went from `8` to `5`.") in found
     assert "dimension 0 of x went from 4 to 6" in dict(found)["recompiles"]
     assert "no longer has the graph break" in dict(told(worse, run()))["breaks"]
+
+
+@pytest.fixture
+def precision():
+    yield torch.set_float32_matmul_precision
+    torch.set_float32_matmul_precision("highest")
+
+
+def define(source="y = x.sin()", **options):
+    text = f"def step(x):\n    {source}\n    return y + 1\n"
+    exec(compile(text, "model.py", "exec"), namespace := {"torch": torch})
+    return torch.compile(namespace["step"], backend="eager", **options)
+
+
+def again(compiled, sizes=(4, 6, 8), **options):
+    with inspector.record(**options) as rec:
+        for size in sizes:
+            compiled(torch.ones(size))
+    return rec
+
+
+@pytest.mark.portable
+def test_options_and_global_settings_are_differences(precision, tmp_path):
+    plain = run()
+    run(fullgraph=True).save(tmp_path / "whole")
+    assert told(plain, tmp_path / "whole") == [
+        ("config", "`fullgraph` went from `False` to `True`.")
+    ]
+    with torch.no_grad():
+        assert told(plain, run()) == [("config", "Grad mode went from `on` to `off`.")]
+    precision("high")
+    high = run()
+    precision("medium")
+    for first, second, change in (
+        (plain, high, "highest` to `high"),
+        (high, run(), "high` to `medium"),
+    ):
+        assert told(first, second) == [
+            ("config", f"The float32 matmul precision went from `{change}`.")
+        ]
+
+
+@pytest.mark.portable
+def test_a_setting_is_the_only_difference_of_a_warm_run(precision):
+    compiled = define()
+    first = again(compiled, [4])
+    whole = torch.compile(compiled.__wrapped__, backend="eager", fullgraph=True)
+    assert [words for _, words in told(first, again(whole, [4]))] == [
+        "`fullgraph` went from `False` to `True`."
+    ]
+    precision("high")
+    assert [kind for kind, _ in told(first, again(compiled, [4]))] == ["config"]
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("source", ["y = x.sin()", "print(); y = x.sin()"])
+def test_warm_up_is_no_difference(source):
+    compiled = define(source)
+    cold = again(compiled)
+    for warm in (again(compiled), again(define(source))):
+        for pair, which in (((cold, warm), "second"), ((warm, cold), "first")):
+            comparison = inspector.compare(*pair)
+            assert not (comparison.differences or comparison.times or comparison.is_worse)
+            assert "alike, warm-up aside" in str(comparison)
+            assert f"`step` began warm in the {which} run" in str(comparison)
+    assert not told(cold, again(compiled, fresh=True))
+
+
+def test_a_warm_run_that_compiles_more_is_worse():
+    compiled = define()
+    cold = again(compiled, [4])
+    comparison = inspector.compare(cold, again(compiled, [4, 6, (2, 2)]))
+    assert comparison.is_worse and "compiles 2 graphs instead of 1" in str(comparison)
+
+
+def test_the_start_up_of_torch_is_no_difference_in_time(monkeypatch):
+    def importing(graph, inputs):
+        monkeypatch.setitem(sys.modules, "loaded_late", sys)
+        return graph
+
+    first, second = run(backend=importing), run(backend=importing)
+    first.compilations[0].seconds, second.compilations[0].seconds = 5.0, 0.1
+    assert not inspector.compare(first, second).times
+    second.compilations[0].seconds = 50.0
+    assert "compiles in" in str(inspector.compare(first, second).times[0])
 
 
 def test_kernels_and_memory():

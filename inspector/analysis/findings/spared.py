@@ -24,8 +24,9 @@ def spared_findings(
     for cause in causes:
         alike[cause.use, cause.name if cause.kind == CauseKind.VALUE else ""].append(cause)
     for history in alike.values():
+        changes = changes_text(Journal(), function, history)
         message = (
-            f"On a first run, `{function}` recompiles: {changes_text(Journal(), function, history)}. "
+            f"On a first run, `{function}` recompiles: {changes}. "
             "It did not here only because torch remembers an earlier run."
         )
         remedy = remedy_for(Change(history, graph)) if has_advice else RunFresh(None)
@@ -48,6 +49,12 @@ def is_reported(journal: Journal, function: str, cause: Cause) -> bool:
         for call in calls
         for known in call.causes
     )
+
+
+def was_spared(journal: Journal, function: str) -> bool:
+    """Whether the function has such a finding."""
+    starts = tuple(f"{function}: {kind} of " for kind in (CauseKind.SHAPE, CauseKind.VALUE))
+    return any(name.startswith(starts) for each in journal.reported for name in each.subjects)
 
 
 def _subject(function: str, cause: Cause) -> str:
