@@ -87,7 +87,7 @@ def snapshot(compile_: Compile, event: Event) -> Any:
     graph_module = None
     with hub.contained("Linking stages exactly"):
         if stage.endswith("kernels"):
-            artifacts.schedules[stage] = graphs.schedule()
+            graphs.snapshot_kernels(artifacts, stage)
         elif (graph_module := frames.logged_graph(stage)) is not None:
             graphs.snapshot(artifacts, stage, graph_module)
     return graph_module

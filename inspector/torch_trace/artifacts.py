@@ -44,9 +44,9 @@ class Artifacts:
     disk_cache: str = ""
     #: The source of each symbolic size or number.
     symbols: dict[str, str] = field(default_factory=dict)
-    #: By stage, then node. Only a live compile has these.
+    #: By stage, then node. Only a live compile has these, or one whose links it kept.
     facts: dict[str, dict[str, NodeFacts]] = field(default_factory=dict)
-    #: By kernel stage. Only a live compile has these too.
+    #: By kernel stage, from the same sources.
     schedules: dict[str, list[Step]] = field(default_factory=dict)
     #: The user's names for sources that do not show them, such as `L['args'][0]`.
     aliases: dict[str, str] = field(default_factory=dict)

@@ -6,9 +6,9 @@ aligned with it.
 """
 
 from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 
 from inspector.model import Location, Node, NodeKind, Stage
 from inspector.torch_trace.parsers.graphs import op_name
@@ -46,6 +46,8 @@ class NodeFacts:
     is_parameter: bool = False
     #: Autograd's number, which a forward node shares with the nodes of its gradient.
     sequence: int | None = None
+    #: Dynamo's names for the call behind the node, after those of the higher-order ones around it.
+    call: tuple[str, ...] = ()
 
 
 def operations(stage: Stage) -> list[Node]:
@@ -56,8 +58,48 @@ def inputs(stage: Stage) -> list[Node]:
     return [node for node in stage.nodes if node.kind == NodeKind.INPUT and "." not in node.name]
 
 
-def align_forward(aten: Stage, dynamo: Stage, input_origins: Mapping[str, str]) -> dict[str, str]:
-    """Assigns each ATen operation to a dynamo operation, keeping both in order (a beam search)."""
+def align_forward(
+    aten: Stage, dynamo: Stage, input_origins: Mapping[str, str], backward: Stage | None
+) -> dict[str, str]:
+    """Assigns each ATen operation to a dynamo operation."""
+    early = _early_gradients(aten, backward) if backward else []
+    moved = {node.name for node in early}
+    forward = replace(aten, nodes=[node for node in aten.nodes if node.name not in moved])
+    origins = _align_in_order(forward, dynamo, input_origins)
+    for name, of in align_backward(replace(aten, nodes=early), forward).items():
+        if of in origins:
+            origins[name] = origins[of]
+    return from_operands(early, origins)
+
+
+def _early_gradients(aten: Stage, backward: Stage) -> list[Node]:
+    """The parts of gradients that the partitioner put at the end of the forward graph."""
+    outputs = (n for n in aten.nodes if n.kind == NodeKind.OUTPUT and "." not in n.name)
+    returned = Counter(name for output in outputs for name in output.inputs)
+    only_saved = {node.name for node in inputs(backward) if returned[node.name] == 1}
+    early: list[Node] = []
+    for node in reversed(operations(aten)):
+        if node.name in only_saved or (
+            not returned[node.name] and any(node.name in each.inputs for each in early)
+        ):
+            early.append(node)
+        elif node.op != "aten.copy_.default":  # The copies that close mutations come later still.
+            break
+    return early[::-1]
+
+
+def from_operands(nodes: Iterable[Node], origins: Mapping[str, str]) -> dict[str, str]:
+    """Adds that a part of a gradient with no line of its own goes with its last operand."""
+    found = dict(origins)
+    for node in nodes:
+        known = [found[name] for name in node.inputs if name in found]
+        if known and node.location is None and not node.type.startswith("Sym"):
+            found.setdefault(node.name, known[-1])
+    return found
+
+
+def _align_in_order(aten: Stage, dynamo: Stage, input_origins: Mapping[str, str]) -> dict[str, str]:
+    """A beam search, which keeps both graphs in their order."""
     # Inner graphs count too: AOTAutograd inlines some, such as a checkpointed function's.
     calls = [n for n in dynamo.nodes if n.kind == NodeKind.OP and not n.type.startswith("Sym")]
     ops = [node for node in operations(aten) if not node.type.startswith("Sym")]
@@ -132,16 +174,21 @@ def replacements(aten: Stage, dynamo: Stage, origins: Mapping[str, str]) -> dict
         replaced += [vanished[name] for name in made_from if name in vanished]
         if replaced and not op.type.startswith("Sym"):
             found[op.name] = replaced[0]
+    # Of any other pattern, such as softmax's, only the result has a line.
+    served: dict[str, set[str | None]] = defaultdict(set)
+    for op in reversed(operations(aten)):
+        if len(calls := served[op.name]) == 1 and not (op.location or op.type.startswith("Sym")):
+            found.update({op.name: call for call in calls if call and op.name not in found})
+        for name in op.inputs:
+            served[name].add(found.get(op.name))
     return found
 
 
-def align_backward(
-    backward: Stage, aten: Stage, cited: Mapping[str, Location | None]
-) -> dict[str, str]:
+def align_backward(backward: Stage, aten: Stage) -> dict[str, str]:
     """Assigns each backward operation to a forward one that cites the same line.
 
-    `cited` holds what the forward text cites. A gradient reads the values that its forward
-    operation read, which tells apart the calls on one line and the runs of that line.
+    A gradient reads the values that its forward operation read, which tells apart the calls on
+    one line and the runs of that line.
     """
     forward = operations(aten)
     position = {node.name: index for index, node in enumerate(forward)}
@@ -149,7 +196,7 @@ def align_backward(
     users: dict[str, list[int]] = defaultdict(list)
     sizes = {node.name for node in aten.nodes if node.type.startswith("Sym")}
     for index, node in enumerate(forward):
-        on_line[cited[node.name]].append(index)
+        on_line[node.location].append(index)
         for name in set(node.inputs) - sizes:
             users[name].append(index)
     found: dict[str, int] = {}
@@ -163,7 +210,7 @@ def align_backward(
         results = [position[name] for name in op.inputs if name in position and name not in sizes]
         handed_on = [found[name] for name in op.inputs if name in found]
         on_this_line = (
-            [index for index in group if cited[forward[index].name] == op.location]
+            [index for index in group if forward[index].location == op.location]
             for group in (readers, results, handed_on)
         )
         if candidates := next(filter(None, on_this_line), None):

@@ -102,7 +102,9 @@ class _Builder:
         if first and (dynamo := stages.get("dynamo")):
             paired = _pair_inputs(first, dynamo)
             origins = self._origins(
-                first, dynamo, lambda: graph_links.align_forward(first, dynamo, paired)
+                first,
+                dynamo,
+                lambda: graph_links.align_forward(first, dynamo, paired, stages.get("backward")),
             )
             for node in graph_links.operations(first):
                 # The copy that closes a mutation comes of no call, but of the value it stores.
@@ -112,11 +114,13 @@ class _Builder:
             links[first.name] = "dynamo", graph_links.replacements(first, dynamo, origins | paired)
         if {"aten", "backward"} <= stages.keys():
             aten, backward = stages["aten"], stages["backward"]
-            cited = {node.name: node.location for node in aten.nodes}
             origins = self._origins(
-                backward, aten, lambda: graph_links.align_backward(backward, aten, cited)
+                backward, aten, lambda: graph_links.align_backward(backward, aten)
             )
-            saved = {n.name: n.name for n in graph_links.inputs(backward) if n.name in cited}
+            if self.artifacts.facts.get("backward"):
+                origins = graph_links.from_operands(graph_links.operations(backward), origins)
+            forward = {node.name for node in aten.nodes}
+            saved = {n.name: n.name for n in graph_links.inputs(backward) if n.name in forward}
             links["backward"] = "aten", origins | saved
         for after, before in (("inductor", "aten"), ("backward_inductor", "backward")):
             if {after, before} <= stages.keys():
@@ -132,9 +136,9 @@ class _Builder:
         known = {name: each.origin for name, each in facts.items() if each.origin in names}
         known.pop("output", None)
         if stage.name == "backward":
-            # A node that sums gradients has a leftover sequence number, but the right line.
-            cited = {node.name: node.location for node in (*earlier.nodes, *stage.nodes)}
-            known = {name: of for name, of in known.items() if cited.get(name) == cited[of]}
+            # A sequence number may be left over from another node, but a cited line is right.
+            ours, theirs = ({n.name: n.location for n in each.nodes} for each in (stage, earlier))
+            known = {name: of for name, of in known.items() if ours.get(name) in (theirs[of], None)}
         if not facts:
             stage.note = _MATCHED
         if known and all(op.name in known for op in graph_links.operations(stage) if op.location):
@@ -165,6 +169,8 @@ class _Builder:
         """Links each node to its origin, which knows today's line and the module."""
         by_name = {node.name: node for node in earlier.nodes}
         current = {node.location.code: node for node in earlier.nodes if node.location}
+        calls = self.stages["dynamo"].nodes if "dynamo" in self.stages else []
+        traced = {n.location.code: n for n in calls if n.location and n.kind == NodeKind.OP}
         renumbered: dict[str, str] = {}
         for node in stage.nodes:
             cited = node.location
@@ -173,9 +179,13 @@ class _Builder:
                 origin = origin or by_name.get(node.name)
             if origin is None and cited and "." in node.name:
                 origin = current.get(cited.code)
+            at = earlier.name
+            if origin is None and cited and stage.name == "backward":
+                # No forward node is on the lines of a custom `backward`, or of a dropped call.
+                at, origin = "dynamo", traced.get(cited.code)
             node.location = origin.location if origin else None
             if origin is not None:
-                node.origins = ((earlier.name, origin.name),)
+                node.origins = ((at, origin.name),)
                 node.module = node.module or origin.module * (node.kind != NodeKind.OUTPUT)
                 if node.kind == NodeKind.INPUT:
                     node.label, node.mark = origin.label, origin.mark

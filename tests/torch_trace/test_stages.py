@@ -1,6 +1,8 @@
-"""Stages and their links on the real inductor, cold and from its disk cache."""
+"""Stages and their links on the real inductor, cold and from a cache that has no links kept."""
 
 import importlib.util
+import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ import torch
 from torch._inductor.utils import clear_caches
 
 import inspector
+from inspector.torch_trace.kept_links import FOLDER
 
 SOURCE = """
 import torch
@@ -31,13 +34,18 @@ class Model(torch.nn.Module):
 """
 
 
+def restart():
+    torch._dynamo.reset()
+    clear_caches()
+    shutil.rmtree(Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], FOLDER), ignore_errors=True)
+
+
 def train_from(path, source):
     path.write_text(source)
     spec = importlib.util.spec_from_file_location(path.stem, path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    torch._dynamo.reset()
-    clear_caches()
+    restart()
     with inspector.record() as rec:
         torch.compile(module.Model())(torch.ones(2, 3, 8)).backward()
     assert rec.notes == []
@@ -194,8 +202,7 @@ def accumulated(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("in_place")))
         for _ in range(2):
-            torch._dynamo.reset()
-            clear_caches()
+            restart()
             with inspector.record() as rec:
                 torch.compile(_accumulate)(torch.ones(6, 4), torch.arange(6), torch.ones(4, 4))
             found[rec.compilations[0].disk_cache] = rec.compilations[0]
@@ -234,8 +241,7 @@ def test_a_write_into_an_input_has_its_kernel_on_a_warm_cache_too(fn, tmp_path, 
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     fused = {}
     for _ in range(2):
-        torch._dynamo.reset()
-        clear_caches()
+        restart()
         with inspector.record() as rec:
             torch.compile(fn)(torch.zeros(64, 16), torch.tensor([3]), torch.ones(1, 16))
         (compilation,) = rec.compilations

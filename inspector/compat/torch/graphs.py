@@ -1,13 +1,16 @@
 """Snapshots of live FX graphs and of inductor's scheduler, taken while torch prints them."""
 
+from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from inspector.compat.torch import node_stacks
-from inspector.compat.torch.private import schema_of
+from inspector.compat.torch.private import disk_cache_folder, schema_of
 from inspector.observe import sources
 from inspector.observe.upstream import Private
+from inspector.torch_trace import kept_links
 from inspector.torch_trace.artifacts import Artifacts
 from inspector.torch_trace.graph_links import NodeFacts
 from inspector.torch_trace.kernel_links import Step
@@ -23,26 +26,68 @@ def printed(module: Any) -> str:
 
 def snapshot(artifacts: Artifacts, stage: str, graph_module: Any) -> None:
     facts = artifacts.facts[stage] = {}
-    forward = {f.sequence: name for name, f in reversed(artifacts.facts.get("aten", {}).items())}
+    provenance = _Provenance(artifacts.facts, stage)
     for prefix, module in graph_module.named_modules():
         for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
-            meta = node.meta
-            sequence = meta.get("seq_nr") if node.op == "call_function" else None
-            if stage == "dynamo":
-                known = _dynamo_facts(node)
-            elif stage == "aten":
-                made_from = meta.get("from_node") or ()
-                known = NodeFacts(origin=made_from[0].name if made_from else "", sequence=sequence)
-            else:
-                recomputed = node.name in artifacts.facts.get("aten", {})
-                matching = "" if sequence is None else forward.get(sequence, "")
-                known = NodeFacts(origin=node.name if recomputed else matching)
-            facts[f"{prefix}.{node.name}".lstrip(".")] = known
+            name = f"{prefix}.{node.name}".lstrip(".")
+            facts[name] = _dynamo_facts(node) if stage == "dynamo" else provenance.of(name, node)
     if stage == "dynamo":
         traces = {each.stack_trace for each in facts.values()}
         stacks = list(map(frames, traces))
         chosen = [*map(sources.users_frame, stacks), *(stack[0] for stack in stacks if stack)]
         artifacts.keep_sources({frame[0] for frame in chosen if frame})
+
+
+class _Provenance:
+    """Finds the origins of the nodes of `aten` or of `backward`, which must come in their order."""
+
+    def __init__(self, facts: dict[str, dict[str, NodeFacts]], stage: str) -> None:
+        self._is_backward = stage == "backward"
+        self._dynamo, self._aten = facts.get("dynamo", {}), facts.get("aten", {})
+        self._by_call: dict[tuple[str, ...], list[str]] = defaultdict(list)
+        for name, known in self._dynamo.items():
+            self._by_call[known.call].append(name)
+        #: The first forward node of each call, and of each of autograd's steps in it.
+        self._forward: dict[tuple[tuple[str, ...], int | None], str] = {}
+        for name, known in self._aten.items():
+            self._add_forward(name, known)
+
+    def _add_forward(self, name: str, known: NodeFacts) -> None:
+        if known.sequence is not None:
+            self._forward.setdefault((known.call, known.sequence), name)
+        if known.call:
+            self._forward.setdefault((known.call, None), name)
+
+    def of(self, name: str, node: Any) -> NodeFacts:
+        meta, call = node.meta, _call(node)
+        sequence = meta.get("seq_nr") if node.op == "call_function" else None
+        # A node that sums gradients has a leftover sequence number, but no call.
+        forward = self._forward.get((call, sequence)) or self._forward.get((call, None), "")
+        if self._is_backward:
+            return NodeFacts(origin=name if name in self._aten else forward)
+        made_from = meta.get("from_node")
+        if made_from and len(call) < 2:
+            origin = made_from[0].name
+        elif forward and not made_from:
+            # The partitioner moved this part of a gradient into the forward graph.
+            origin = self._aten[forward].origin
+        else:
+            origin = self._inner_origin(call, meta.get("stack_trace"))
+        known = NodeFacts(origin=origin, sequence=sequence, call=call)
+        self._add_forward(name, known)
+        return known
+
+    def _inner_origin(self, call: tuple[str, ...], stack_trace: str | None) -> str:
+        """`from_node` does not say which graph a name is in, and inner graphs reuse names."""
+        alike = self._by_call[call] if call else []
+        if len(alike) > 1:
+            alike = [name for name in alike if self._dynamo[name].stack_trace == stack_trace]
+        return alike[0] if len(alike) == 1 else ""
+
+
+def _call(node: Any) -> tuple[str, ...]:
+    stack = node.meta.get("fwd_source_fn_stack") or node.meta.get("source_fn_stack") or ()
+    return tuple(name for name, _ in stack) if node.op.startswith("call_") else ()
 
 
 def _dynamo_facts(node: Any) -> NodeFacts:
@@ -54,7 +99,15 @@ def _dynamo_facts(node: Any) -> NodeFacts:
         return NodeFacts(source=source, is_parameter=is_parameter)
     modules = meta.get("nn_module_stack")
     innermost = next(reversed(modules.values()))[0] if modules else ""
-    return NodeFacts(meta.get("stack_trace") or node_stacks.printed(node), innermost)
+    stack_trace = meta.get("stack_trace") or node_stacks.printed(node)
+    return NodeFacts(stack_trace, innermost, call=_call(node))
+
+
+def snapshot_kernels(artifacts: Artifacts, stage: str) -> None:
+    """On a hit of the disk cache there is no scheduler, but an earlier run may have seen it."""
+    artifacts.schedules[stage] = schedule()
+    folder = Path(disk_cache_folder()).with_name(kept_links.FOLDER)
+    kept_links.exchange(artifacts, stage, folder)
 
 
 def schedule() -> list[Step]:
