@@ -1,8 +1,10 @@
 """The explorer's controls, and what its buttons do."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import ipywidgets as widgets
@@ -13,6 +15,7 @@ from inspector.adapters.base import adapter_for
 from inspector.compat.torch.fake_tensors import errors_unlogged
 from inspector.errors import InspectorError
 from inspector.explorer.inputs import Example, Form
+from inspector.explorer.rehearsal import Rehearsal, is_safe, rehearse
 from inspector.explorer.subjects import Options, Subject
 from inspector.model import Call, CauseKind, Compilation, Forecast, Journal, Outcome
 from inspector.observe.privacy import shorten
@@ -52,12 +55,23 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         self._entries: dict[str, Compilation] = {}
         #: The runs that raised or ran no graph, of which a cache keeps no trace.
         self._uncached: dict[object, Outcome] = {}
+        #: Those of them from before the last cell, which may have removed the reason.
+        self._doubted: set[object] = set()
+        #: Those of them that raised before any compiler was asked.
+        self._fails_eagerly: set[object] = set()
+        #: What the inputs do in eager mode, by situation and by what the guards said of it.
+        self._rehearsals: dict[object, Rehearsal] = {}
+        self._worked: set[object] = set()
+        #: The error that the result shows, so that the forecast need not repeat it.
+        self._shown_error = ""
 
         self._device = _dropdown("device", devices.present(), str(_first_device(subject)))
         self._backend = _dropdown("backend", _BACKENDS)
         self._dynamic = _dropdown("dynamic", list(_DYNAMIC))
         self._grad_mode = _dropdown("grad mode", list(_GRAD_MODES))
         self._inputs = [_InputRow(example) for example in subject.arguments.examples]
+        #: The most elements that inputs are known to work with.
+        self._most_run = self._elements
         self._buttons = [
             _button("Run", "Compile if need be, and call", self.run, "primary"),
             _button("Reset", "Empty this widget's own cache", self.reset),
@@ -77,7 +91,12 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         traitlets.link((dashboard, "selection"), (self, "selection"))
         self._predict()
         # A cell may change what the guards read, as `model.eval()` does.
-        after_each_cell(self._predict)
+        after_each_cell(self._after_cell)
+
+    def _after_cell(self) -> None:
+        self._doubted = set(self._uncached)
+        self._rehearsals = {key: each for key, each in self._rehearsals.items() if not each.error}
+        self._predict()
 
     def _ipython_display_(self, **_: object) -> None:
         self.recording._shown().show(self._dashboard, within=self)
@@ -89,7 +108,8 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         """Calls the function as the controls say. An error is shown, not raised."""
         for button in self._buttons:
             button.disabled = True
-        self._result.value = ""
+        self._result.value = self._shown_error = ""
+        self._doubted.discard(self._situation)
         before = len(self._journal.calls)
         try:
             self._result.value = _said(*self._run())
@@ -113,10 +133,13 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         with self._prepared() as prepared, ExitStack() as stack:
             try:
                 call = stack.enter_context(self._subject.trial(*prepared))
-            except Exception:
+            except Exception as error:
+                self._shown_error = Rehearsal.failed(error).error
                 self._uncached[self._situation] = Outcome.ERROR
+                self._fails_eagerly.add(self._situation)
                 self._journal.calls.add(Call(self._subject.name, Outcome.ERROR))
                 raise
+            self._fails_eagerly.discard(self._situation)
             seen = stack.enter_context(self._observed())
             try:
                 with errors_unlogged():
@@ -129,6 +152,9 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
                 self._merge(seen)
                 return [el("span", "It raised. See the finding below.")]
         self._merge(seen)
+        self._most_run = max(self._most_run, self._elements)
+        self._worked.add(self._situation)
+        self._rehearsals.clear()
         if all(call.outcome == Outcome.EAGER for call in seen.calls):
             self._uncached[self._situation] = Outcome.EAGER
         else:
@@ -139,14 +165,23 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
     def _situation(self) -> object:
         controls = self._device, self._backend, self._dynamic, self._grad_mode
         forms = tuple(row.form for row in self._inputs)
-        return *(each.value for each in controls), forms, self._subject.modes()
+        return (
+            *(each.value for each in controls),
+            forms,
+            self._subject.modes(),
+            self._subject.layout(),
+        )
+
+    @property
+    def _elements(self) -> int:
+        return sum(math.prod(row.form[0]) for row in self._inputs)
 
     def reset(self) -> None:
         """Empties this widget's cache, and no other. The calls so far stay in the lanes."""
         self._subject.reset()
         self._entries.clear()
         self._uncached.clear()
-        self._result.value = ""
+        self._result.value = self._shown_error = ""
         self._predict()
 
     @contextmanager
@@ -211,11 +246,38 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         try:
             with self._prepared() as (compiled, args, kwargs):
                 forecast = adapter_for(compiled).forecast(args, kwargs)
+                rehearsal = self._rehearsed(forecast, compiled, args, kwargs)
         except Exception as error:
-            reason = str(error) if isinstance(error, InspectorError) else error_text(error, lines=1)
+            reason = Rehearsal.failed(error).error
             self._forecast.value = _said(chip("will fail", "error"), prose(reason))
         else:
-            self._forecast.value = _said(*_told(forecast, self._uncached.get(self._situation)))
+            self._forecast.value = _said(*self._expected(forecast, rehearsal))
+
+    def _rehearsed(self, forecast: Forecast, *call: Any) -> Rehearsal:
+        """A cell that changes what a guard reads may also change whether the call raises."""
+        key = self._situation, forecast[0], tuple(forecast[1])
+        if key not in self._rehearsals:
+            device = devices.resolve(self._device.value)
+            if not is_safe(device, self._elements, self._most_run):
+                return Rehearsal(is_tried=False)
+            self._rehearsals[key] = rehearse(partial(self._subject.rehearse, *call))
+        return self._rehearsals[key]
+
+    def _expected(self, forecast: Forecast, rehearsal: Rehearsal) -> list[Child]:
+        situation = self._situation
+        if rehearsal.error:
+            is_shown = rehearsal.error == self._shown_error
+            why = "it raises in eager mode too" if is_shown else rehearsal.error
+            return [chip("will fail", "error"), prose(why)]
+        last_time = self._uncached.get(situation)
+        if rehearsal.is_tried and situation in self._fails_eagerly:
+            last_time = None
+        if last_time == Outcome.ERROR and situation in self._doubted:
+            return [chip("may fail", "plain"), prose("it raised before the last cell ran")]
+        told = _told(forecast, last_time)
+        if not (rehearsal.is_tried or last_time or situation in self._worked):
+            told.append(el("span.dim", "These inputs were not tried, and may raise."))
+        return told
 
 
 def _told(forecast: Forecast, last_time: Outcome | None) -> list[Child]:

@@ -19,6 +19,7 @@ import torch
 from inspector.compat.torch import callables, private
 from inspector.errors import InspectorError
 from inspector.explorer.inputs import Examples
+from inspector.explorer.rehearsal import Deadline
 from inspector.observe import hub, sources
 from inspector.observe.functions import copy_function
 from inspector.rerun import random_state
@@ -66,6 +67,14 @@ class Subject:
         """The training flag of each module."""
         return ()
 
+    def layout(self) -> object:
+        """Equal for as long as the module has the same layers, sizes and dtypes."""
+        return ()
+
+    def rehearse(self, compiled: Any, args: Any, kwargs: Any) -> None:
+        """Makes the call without a compiler and under a `Deadline`, and undoes it."""
+        raise NotImplementedError
+
     def trial(self, compiled: Any, args: Any, kwargs: Any) -> AbstractContextManager[Call]:
         """Gives the call to make, and undoes it after.
 
@@ -101,6 +110,7 @@ class TorchSubject(Subject):
         super().reset()
         self._moved: dict[torch.device, Any] = {}
         self._wrappers: dict[object, Any] = {}
+        self._copied_layout = self.layout()
 
     def _fresh_entry(self) -> FunctionType:
         """A function with the name and the parameters of `fn`, whatever kind of callable that is.
@@ -124,28 +134,51 @@ class TorchSubject(Subject):
         return _copy_of(function, self.name)
 
     def compiled(self, options: Options) -> Any:
+        if (layout := self.layout()) != self._copied_layout:
+            self._copied_layout, self._moved, self._compiled = layout, {}, {}
         compiled = super().compiled(options)
         for moved in self._moved.values():
             for module, training in zip(moved.modules(), self.modes(), strict=False):
                 module.training = training
         return compiled
 
-    def modes(self) -> tuple[bool, ...]:
+    def _modules(self) -> list[torch.nn.Module]:
         owner = getattr(self._fn, "__self__", self._fn)
-        modules = owner.modules() if isinstance(owner, torch.nn.Module) else ()
-        return tuple(each.training for each in modules)
+        return list(owner.modules()) if isinstance(owner, torch.nn.Module) else []
+
+    def modes(self) -> tuple[bool, ...]:
+        return tuple(module.training for module in self._modules())
+
+    def layout(self) -> object:
+        return tuple(map(_layout_of, self._modules()))
+
+    def rehearse(self, compiled: Any, args: Any, kwargs: Any) -> None:
+        fn = callables.wrapped(compiled)
+
+        def in_time(*args: Any, **kwargs: Any) -> Any:
+            with Deadline():
+                return fn(*args, **kwargs)
+
+        with self._muted():
+            Sandbox(fn, args, kwargs, tensors_only=True).eager(in_time, gradients=False)
 
     @contextmanager
     def trial(self, compiled: Any, args: Any, kwargs: Any) -> Iterator[Call]:
         fn = callables.wrapped(compiled)
-        try:
-            with hub.muted():
-                sandbox = Sandbox(fn, args, kwargs, tensors_only=True)
-                sandbox.eager(fn)
-        except Refused as refusal:
-            raise InspectorError(f"`{self.name}` was not run: {refusal}.") from None
+        with self._muted():
+            sandbox = Sandbox(fn, args, kwargs, tensors_only=True)
+            sandbox.eager(fn)
         with sandbox.trial():
             yield partial(compiled, *args, **kwargs)
+
+    @contextmanager
+    def _muted(self) -> Iterator[None]:
+        """For a call in a sandbox, which no recording sees and which the sandbox may refuse."""
+        try:
+            with hub.muted():
+                yield
+        except Refused as refusal:
+            raise InspectorError(f"`{self.name}` was not run: {refusal}.") from None
 
     def _owner(self, device: torch.device) -> Any:
         fn = self._fn
@@ -195,6 +228,18 @@ class PyTensorSubject(Subject):
         # A function that cannot be linked to torch is refused now, not at the first run.
         self.compiled(Options(torch.device("cpu"), "inductor", None))
 
+    def rehearse(self, compiled: Any, args: Any, kwargs: Any) -> None:
+        from inspector.pytensor.functions import updates_undone
+
+        with (
+            random_state.restored(),
+            hub.muted(),
+            updates_undone(compiled),
+            torch.compiler.set_stance("force_eager"),
+            Deadline(),
+        ):
+            compiled(*args, **kwargs)
+
     @contextmanager
     def trial(self, compiled: Any, args: Any, kwargs: Any) -> Iterator[Call]:
         from inspector.pytensor.functions import updates_undone
@@ -235,6 +280,12 @@ def subject_for(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Subj
             f"got a {type(fn).__name__}"
         )
     return TorchSubject(fn, args, kwargs)
+
+
+def _layout_of(module: torch.nn.Module) -> object:
+    held = itertools.chain(module.parameters(recurse=False), module.buffers(recurse=False))
+    sized = (tensor for tensor in held if not torch.nn.parameter.is_lazy(tensor))
+    return type(module), *((t.shape, t.dtype, t.device, t.requires_grad) for t in sized)
 
 
 def _copy_of(function: FunctionType, name: str) -> FunctionType:

@@ -13,6 +13,7 @@ from torch import nn
 
 import inspector
 from inspector import InspectorError
+from inspector.explorer import rehearsal
 
 
 class Driver:
@@ -151,7 +152,7 @@ def test_a_bad_size_is_not_also_logged_with_a_traceback(caplog):
     logger = logging.getLogger("torch._subclasses.fake_tensor")
     logger.addHandler(caplog.handler)
     try:
-        assert driver.run("will compile").outcome == "error"
+        assert driver.run("will fail").outcome == "error"
     finally:
         logger.removeHandler(caplog.handler)
     assert "Traceback" not in caplog.text and not logger.filters
@@ -160,7 +161,8 @@ def test_a_bad_size_is_not_also_logged_with_a_traceback(caplog):
 def test_errors_appear_in_the_widget():
     driver = Driver(Net(), torch.ones(2, 3))
     driver.set("dim 1", 4)
-    assert driver.run("will compile").outcome == "error"
+    assert "mat1 and mat2 shapes cannot be multiplied (2x4 and 3x3)" in driver.text
+    assert driver.run("will fail").outcome == "error"
     assert driver.text.count("mat1 and mat2 shapes cannot be multiplied (2x4 and 3x3)") == 1
     assert "will fail" in driver.text
     assert "FakeTensor" not in driver.text + str(driver.widget.recording)
@@ -212,7 +214,7 @@ def test_inputs_that_cannot_work_take_up_no_room_in_the_cache():
         driver.set("dynamic", "False")
         for size in (2, 3, 4, 5):
             driver.set("dim 0", size)
-            assert driver.run("will compile").outcome == "error"
+            assert driver.run("will fail").outcome == "error"
             assert "will fail" in driver.text
         driver.set("dim 0", 9)
         assert driver.run("will compile").outcome == "compile"
@@ -277,6 +279,49 @@ def test_the_forecast_follows_what_a_cell_changes(device):
     finally:
         InteractiveShell.clear_instance()
         sys.modules["__main__"] = main
+
+
+def test_inputs_that_will_raise_are_not_promised_a_recompile_or_a_hit():
+    driver = Driver(Net(), torch.ones(2, 3))
+    driver.run("will compile")
+    driver.set("dtype", "float64")
+    assert "same dtype" in driver.text and driver.run("will fail").outcome == "error"
+    driver = Driver(lambda x, index: x[index], torch.ones(9), torch.tensor([5]))
+    driver.set("dynamic", "True")
+    driver.run("will compile")
+    driver.set("dim 0", 4)
+    assert "out of bounds" in driver.text and driver.run("will fail").outcome == "error"
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_failure_is_forgotten_once_the_module_suits_the_inputs(shell, device):
+    shell.user_ns["model"] = Net()
+    driver = Driver(shell.user_ns["model"], torch.ones(2, 3))
+    driver.set("device", device)
+    driver.set("dim 1", 4)
+    assert driver.run("will fail").outcome == "error"
+    shell.run_cell("model.fc = torch.nn.Linear(4, 3)")
+    assert driver.run("will compile").outcome == "compile"
+    shell.run_cell("model.fc = torch.nn.Linear(5, 3)")
+    assert driver.run("will fail").outcome == "error"
+
+
+def test_a_failure_is_forgotten_once_a_global_suits_the_inputs(shell):
+    shell.run_cell("weight = torch.ones(3)\ndef scale(x): return x * weight")
+    driver = Driver(shell.user_ns["scale"], torch.ones(4))
+    assert driver.run("will fail").outcome == "error"
+    shell.run_cell("weight = torch.ones(4)")
+    assert driver.run("will compile").outcome == "compile"
+
+
+def test_large_or_slow_inputs_are_not_tried_before_run(monkeypatch):
+    driver = Driver(Net(), torch.ones(2, 3))
+    driver.set("dim 1", 10**5)
+    assert driver.run("not tried").outcome == "error"
+    assert "will fail" in driver.text
+    monkeypatch.setattr(rehearsal, "MOST_SECONDS", -1)
+    driver.set("dim 1", 4)
+    assert "not tried" in driver.text and "will fail" not in driver.text
 
 
 def test_reset_leaves_no_finding_in_an_open_recording():
