@@ -224,6 +224,8 @@ def _sampling(journal: Journal) -> Iterator[None]:
     finally:
         with hub.contained("Working out profiles"), hub.muted():
             journal.profiles = profiles(journal, with_limits=True)
+            for finish in list(samples.finishers.values()):
+                finish(journal)
             for name in unprofiled(journal, journal.profiles):
                 journal.note(f"`{name}` has no profile: it needs a call that compiles nothing.")
         journal.samples = None

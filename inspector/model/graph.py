@@ -75,6 +75,15 @@ class Node:
     #: The (file, line) of each frame that made the node, outermost first.
     stack: tuple[tuple[str, int], ...] = field(default=(), repr=False, compare=False)
     kernel: Kernel | None = None
+    #: In the `dynamo` stage, the classes of the modules around it, outermost first.
+    classes: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    #: What to call it in place of `location`, if that is a line that torch's layers share.
+    layer: str = ""
+
+
+def layer_name(module: str, kind: str) -> str:
+    """`kind` is the module's class."""
+    return f"layer {module} ({kind})"
 
 
 @dataclass(slots=True, repr=False)

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 from inspector.model.source import Location
 
@@ -24,6 +25,14 @@ class Timing:
     #: The share of this machine's speed that a kernel reaches, at `memory` or at `compute`.
     of_limit: float | None = None
     limit: str = ""
+    #: How much of `seconds`, from 0 to 1, is an estimated share of kernels that do other work too.
+    estimated: float = 0.0
+    #: As a node's. Such a line is listed once for each layer, under this name.
+    layer: str = ""
+
+    @property
+    def is_estimate(self) -> bool:
+        return self.estimated > 0.1
 
 
 class Overhead(StrEnum):
@@ -53,6 +62,7 @@ class Allocation:
     location: Location | None
     bytes: int
     count: int = 1
+    layer: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -193,3 +203,5 @@ class Samples:
     memory: list[MemorySamples] = field(default_factory=list)
     #: Measures a device, which takes a moment and disturbs a program that is running.
     limits: Callable[[str], Limits | None] = lambda device: None
+    #: What measures more of a function once the recording has ended. Each takes the journal.
+    finishers: dict[int, Callable[[Any], None]] = field(default_factory=dict)

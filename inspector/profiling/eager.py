@@ -1,5 +1,6 @@
 """Where an eager call spends its time and its memory."""
 
+import linecache
 from bisect import bisect_right
 from collections import defaultdict
 from functools import cache
@@ -14,10 +15,12 @@ from inspector.analysis.profiles.beside_eager import Eager
 from inspector.compat.torch import private, profiling
 from inspector.compat.torch.distributed import is_wrapper_subclass
 from inspector.model import Location
+from inspector.model.graph import layer_name
 from inspector.observe import sources
 from inspector.profiling.allocations import Allocations
 from inspector.profiling.clocks import Clock, traced
 from inspector.profiling.trials import Trials, between_passes
+from inspector.torch_trace import handlers
 
 #: A line's file and number, or None outside any; and the innermost module.
 Place = tuple[tuple[str, int] | None, str]
@@ -26,12 +29,13 @@ _OUR_OWN: Place = ("", 0), ""
 
 def measure(trials: Trials, runs: int) -> Eager:
     traces = [_LineTimer(trials).run() for _ in range(runs)] if trials.uses_torch else []
-    lines: dict[Location | None, float] = defaultdict(float)
+    lines: dict[tuple[Location | None, str], float] = defaultdict(float)
     modules: dict[str, float] = defaultdict(float)
     for line, module in {place for each in traces for place in each}:
         seconds = median(each.get((line, module), 0.0) for each in traces)
         at = line and (trials.lines.get(line) if trials.lines else sources.locate(*line))
-        lines[at] += seconds
+        is_torchs = line and module and not trials.lines and not sources.is_users(line[0])
+        lines[at, layer_name(module, trials.kinds[module]) if is_torchs else ""] += seconds
         modules[module] += seconds
     modules.pop("", None)
     memory, saved = _memory(trials) if trials.uses_torch else ([], None)
@@ -47,6 +51,8 @@ class _LineTimer:
         self._lines: list[tuple[str, int] | None] = [None]
         self._modules = [""]
         self._users_frames = 0
+        #: For each `__torch_function__` handler that is running, the line that it serves.
+        self._served: list[tuple[str, int] | None] = []
         #: True in an operator or a backward pass, whose own lines a graph does not have.
         self._is_opaque = False
         self._marks: list[Any] = []
@@ -82,6 +88,8 @@ class _LineTimer:
             return None
         if file in self._files if self._files else sources.is_users(file):
             self._users_frames += 1
+            if frame.f_code.co_name == handlers.HANDLER:
+                self._served.append(self._lines[-1])
             return self._enter_lines()
         if (module := profiling.called_module(frame)) is not None:
             return self._enter_module(frame, module)
@@ -108,9 +116,13 @@ class _LineTimer:
 
     def _on_line(self, frame: FrameType, event: str, _: object) -> Any:
         if event == "line":
-            self._lines[-1] = frame.f_code.co_filename, frame.f_lineno
+            line = frame.f_code.co_filename, frame.f_lineno
+            is_passed_on = self._served and handlers.passes_on(linecache.getline(*line))
+            self._lines[-1] = self._served[-1] if is_passed_on else line
         elif event == "return":
             self._lines.pop()
+            if frame.f_code.co_name == handlers.HANDLER:
+                del self._served[-1:]
             self._users_frames -= not _is_layer(frame.f_code.co_filename)
         self._move()
         return self._on_line

@@ -1,8 +1,11 @@
 """The order in which `profile` measures."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import partial
+from statistics import median
+from time import perf_counter
 
 from inspector.analysis.profiles import beside_eager
 from inspector.compat.torch import profiling
@@ -13,7 +16,7 @@ from inspector.observe import hub
 from inspector.observe.values import error_text
 from inspector.profiling import eager
 from inspector.profiling.trials import Trials
-from inspector.rerun.timing import count_within
+from inspector.rerun.timing import Call, count_within
 
 #: About how long each of the three measurements goes on, where calls are quick enough.
 _SECONDS = 2.5
@@ -31,7 +34,7 @@ def measure(
         except Exception as error:
             reason = error_text(error, lines=4)
             raise InspectorError(f"{trials.name} raises when it is compiled: {reason}") from error
-        whole = timer.median(trials.compiled, _SECONDS / 2, range(5, 26))
+        whole = _median_call(trials)
     if not journal.profiles:
         raise InspectorError(f"{trials.name} compiles again on every call, so it cannot be timed.")
     profile = journal.profiles[0]
@@ -50,6 +53,24 @@ def measure(
     _share(profile, journal)
     profile.trial_calls = len(journal.calls)
     return journal
+
+
+def _median_call(trials: Trials) -> float:
+    """Times each call alone, as a graph's runs are. A batch holds a busy machine's stalls."""
+    seconds: list[float] = []
+
+    def timed(call: Call) -> None:
+        began = perf_counter()
+        call()
+        seconds.append(perf_counter() - began)
+
+    @contextmanager
+    def trial() -> Iterator[Call]:
+        with trials.compiled() as call:
+            yield partial(timed, call)
+
+    trials.timer.median(trial, _SECONDS / 2, range(5, 26))
+    return median(seconds)
 
 
 def _add_unseen_compiles(profile: Profile, journal: Journal) -> bool:

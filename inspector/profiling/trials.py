@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -31,6 +31,8 @@ class Trials:
     lines: Mapping[tuple[str, int], Location | None] | None = None
     #: The name that dynamo's graph has for each module, by the module's `id`.
     modules: Mapping[int, str] | None = None
+    #: The class of the module that has each of those names.
+    kinds: Mapping[str, str] = field(default_factory=dict)
     uses_torch: bool = True
     #: Adds what only this kind of callable has to a measured profile.
     finish: Callable[[Profile, Journal], None] = lambda profile, journal: None
@@ -87,14 +89,15 @@ def _trials(
     device = min({each.device.type for each in tensors} - {"cpu"}, default="cpu")
     if device == "meta":
         raise InspectorError(f"{name} runs on `meta`, where nothing is computed and so timed.")
-    modules = _module_names(plain, modules_of(plain, arguments))
+    modules = _named_modules(plain, modules_of(plain, arguments))
     repeats = _leaves_arguments_alone(sandbox, plain, given) and not sandbox.changes_python_state
     return Trials(
         name,
         lambda: trial(compiled, "default"),
         lambda: trial(plain, "force_eager"),
         Timer(device, repeats, sandbox.largest_over_ranks),
-        modules=modules,
+        modules={id(each): path for path, each in reversed(modules)},
+        kinds={path: type(each).__name__ for path, each in modules},
     )
 
 
@@ -144,15 +147,14 @@ def _leaves_arguments_alone(sandbox: Sandbox, fn: Any, given: list[Any]) -> bool
         return state((args, kwargs)) == before and not torch.is_inference_mode_enabled()
 
 
-def _module_names(fn: Any, roots: Mapping[str, torch.nn.Module]) -> dict[int, str]:
+def _named_modules(fn: Any, roots: Mapping[str, torch.nn.Module]) -> list[tuple[str, Any]]:
     """As the code reaches them: from `self`, an argument, or a variable that it names."""
     code = getattr(fn, "__code__", None)
     seen = {name: fn.__globals__.get(name) for name in code.co_names} if code else {}
     seen |= closure_of(fn) if code else {}
-    names: dict[int, str] = {}
+    named: list[tuple[str, Any]] = []
     for root, module in (*seen.items(), *roots.items()):
         if isinstance(module, torch.nn.Module):
             prefix = "" if module is getattr(fn, "__self__", fn) else root
-            for path, each in private.uncompiled_module(module).named_modules(prefix=prefix):
-                names.setdefault(id(each), path)
-    return names
+            named += private.uncompiled_module(module).named_modules(prefix=prefix)
+    return named

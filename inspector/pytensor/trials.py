@@ -19,7 +19,7 @@ from inspector.observe.values import error_text
 from inspector.profiling.trials import Trials
 from inspector.pytensor import backends, functions, history, node_times
 from inspector.pytensor.functions import Function
-from inspector.pytensor.native import timing
+from inspector.pytensor.native import fused_ops, timing
 from inspector.pytensor.native_stages import backend_of
 from inspector.rerun import random_state
 from inspector.rerun.timing import Call, Timer
@@ -28,7 +28,7 @@ _NOT_AS_WRITTEN = (
     "It was built outside a recording, so a gradient's time may be on the line that asked for "
     "it, and the other backends were given the graph as rewritten for this one."
 )
-_BY_NODE = "Eager is the Python backend. A fused node's time is shared by its Ops' usual costs."
+_BY_NODE = "Eager is the Python backend."
 
 
 def of_function(
@@ -110,9 +110,10 @@ class Subject:
             return [profile.note, "Its lines and Ops are timed uncompiled."]
         with self.compiled() as call, warnings.catch_warnings(action="ignore"):
             timed = timing.by_node(self.fn, call, self.inputs)
-        if timed is None:
-            return ["Its linker gives no way to time single nodes."]
-        node_times.add_measured(profile, source_map, *timed)
+            if timed is None:
+                return ["Its linker gives no way to time single nodes."]
+            inside = fused_ops.measure(self.fn, self.inputs, timed[0])
+        node_times.add_measured(profile, source_map, *timed, inside)
         return [_BY_NODE]
 
     def _add_backends(self, profile: Profile) -> None:

@@ -27,7 +27,7 @@ class Whole:
             if original is not None and node.kind != NodeKind.OUTPUT:
                 node.location, node.module = original.location, original.module
                 node.label, node.mark = original.label or original.name, original.mark
-                node.origins = (("dynamo", original.name),)
+                node.origins, node.layer = (("dynamo", original.name),), original.layer
 
     @staticmethod
     def joined(parts: list[dict[str, Stage]]) -> dict[str, Stage]:

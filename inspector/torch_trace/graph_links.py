@@ -48,6 +48,8 @@ class NodeFacts:
     sequence: int | None = None
     #: Dynamo's names for the call behind the node, after those of the higher-order ones around it.
     call: tuple[str, ...] = ()
+    #: The classes of the modules around it, outermost first.
+    classes: tuple[str, ...] = ()
 
 
 def operations(stage: Stage) -> list[Node]:
@@ -177,8 +179,9 @@ def replacements(aten: Stage, dynamo: Stage, origins: Mapping[str, str]) -> dict
     # Of any other pattern, such as softmax's, only the result has a line.
     served: dict[str, set[str | None]] = defaultdict(set)
     for op in reversed(operations(aten)):
-        if len(calls := served[op.name]) == 1 and not (op.location or op.type.startswith("Sym")):
-            found.update({op.name: call for call in calls if call and op.name not in found})
+        call = next(iter(served[op.name])) if len(served[op.name]) == 1 else None
+        if call and not (op.location or op.type.startswith("Sym")):
+            found.setdefault(op.name, call)
         for name in op.inputs:
             served[name].add(found.get(op.name))
     return found

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from inspector.model import Location, Node, NodeKind, Stage
+from inspector.model.graph import layer_name
 from inspector.observe import sources
 from inspector.observe.privacy import (
     conceal,
@@ -14,7 +15,7 @@ from inspector.observe.privacy import (
     redact_code,
     withheld_strings,
 )
-from inspector.torch_trace import buckets, graph_links, kernel_links, tuning
+from inspector.torch_trace import buckets, graph_links, handlers, kernel_links, tuning
 from inspector.torch_trace.graph_links import NodeFacts
 from inspector.torch_trace.parsers.graphs import op_name, parse_graph
 from inspector.torch_trace.parsers.names import module_path, user_name
@@ -152,8 +153,8 @@ class _Builder:
             facts = {**facts, short: facts.get(name, NodeFacts(source=guarded.get(name, "")))}
         for node in stage.nodes:
             known = facts.get(node.name, NodeFacts())
-            node.stack = tuple(frames(known.stack_trace))
-            if frame := sources.users_frame(node.stack):
+            node.stack, node.classes = tuple(frames(known.stack_trace)), known.classes
+            if frame := handlers.asking_frame(known.stack_trace):
                 node.location = self.artifacts.locate(*frame)
             elif cited := node.location:
                 node.location = self.artifacts.locate(cited.file, cited.line, cited.code)
@@ -164,6 +165,8 @@ class _Builder:
                     node.mark = "parameter"
             elif known.source and node.kind != NodeKind.OUTPUT:
                 node.module = conceal(module_path(known.source, aliases))
+                if node.module and known.classes and frame and not sources.is_users(frame[0]):
+                    node.layer = layer_name(node.module, known.classes[-1])
 
     def _inherit(self, stage: Stage, earlier: Stage, origins: Mapping[str, str]) -> None:
         """Links each node to its origin, which knows today's line and the module."""
@@ -185,7 +188,7 @@ class _Builder:
                 at, origin = "dynamo", traced.get(cited.code)
             node.location = origin.location if origin else None
             if origin is not None:
-                node.origins = ((at, origin.name),)
+                node.origins, node.layer = ((at, origin.name),), origin.layer
                 node.module = node.module or origin.module * (node.kind != NodeKind.OUTPUT)
                 if node.kind == NodeKind.INPUT:
                     node.label, node.mark = origin.label, origin.mark
@@ -217,7 +220,8 @@ class _Builder:
                 made_from.sort(key=lambda each: each.op != "aten.copy_.default")
                 last = made_from[-1]
                 node.type, node.label, node.mark = last.type, last.label, last.mark
-                node.location = next((n.location for n in made_from[::-1] if n.location), None)
+                placed = next((each for each in made_from[::-1] if each.location), last)
+                node.location, node.layer = placed.location, placed.layer
 
 
 def _without_long_values(text: str) -> str:

@@ -86,11 +86,14 @@ def _profile(profile: Profile) -> Iterator[str]:
     for noun in ("line", "module", "op", "kernel"):
         for timing in getattr(profile, f"{noun}s")[:_MOST_TIMINGS]:
             yield _timing(noun, timing)
+    if any(each.is_estimate for each in (*profile.lines, *profile.modules, *profile.ops)):
+        yield wording.ESTIMATES
     for part in profile.outside:
         yield f"outside: {wording.OVERHEADS[part.kind]}: {precise(part.seconds)}"
     for title, found in (("at the peak", profile.at_peak), ("saved", profile.saved_for_backward)):
         for each in found[:3]:
-            yield f"{title}: {amount(each.bytes)} from {each.location or 'no source line'}"
+            made_at = each.layer or each.location or "no source line"
+            yield f"{title}: {amount(each.bytes)} from {made_at}"
     for backend in profile.backends:
         compiling, call, agrees, _ = wording.backend_cells(backend)
         times = f"{compiling} to compile, {call} a call, " if call else ""
@@ -101,13 +104,15 @@ def _profile(profile: Profile) -> Iterator[str]:
 def _timing(noun: str, timing: Timing) -> str:
     is_kernel, at = noun == "kernel", timing.location
     facts = [
-        "" if timing.seconds is None else precise(timing.seconds),
+        "" if timing.seconds is None else wording.time_of(timing),
         f"eager {precise(timing.eager_seconds)}" if timing.eager_seconds and not is_kernel else "",
         amount(timing.bytes) if timing.bytes and is_kernel else "",
         amount(timing.flops, "FLOP") if timing.flops and is_kernel else "",
         f"{timing.of_limit:.0%} of the {timing.limit} limit" if timing.of_limit is not None else "",
     ]
     code = f" ({shorten(at.code, 50)})" if at and at.code and noun == "line" else ""
+    if timing.layer and noun == "line":
+        return f"{shorten(timing.layer)}: {', '.join(filter(None, facts))}"
     return f"{noun}: {shorten(timing.name)}{code}: {', '.join(filter(None, facts))}"
 
 

@@ -7,7 +7,7 @@ from inspector.analysis.units import OVERHEADS as OVERHEADS
 from inspector.analysis.units import amount, precise
 from inspector.analysis.units import counted as counted
 from inspector.analysis.units import duration as duration
-from inspector.model import Job, Journal, Outcome, Profile, Watched
+from inspector.model import Job, Journal, Outcome, Profile, Timing, Watched
 from inspector.model.calls import Run
 from inspector.model.profiles import Backend
 
@@ -16,6 +16,7 @@ HOW_TO_START = (
     "Call something made by `torch.compile`, `pytensor.function` or `inspector.jit` "
     "inside `%%inspect` or `with inspector.record():`."
 )
+ESTIMATES = "≈ marks an estimate: a fused kernel's time is measured, but not how it divides."
 
 _ORDER = (Outcome.HIT, Outcome.COMPILE, Outcome.RECOMPILE, Outcome.EAGER, Outcome.ERROR)
 
@@ -113,6 +114,10 @@ def verdict(profile: Profile) -> str:
     is_faster = profile.speedup > 1
     ratio = profile.speedup if is_faster else 1 / (profile.speedup or 1e-9)
     return f"{name} is {ratio:.2f}× {'faster' if is_faster else 'slower'} than eager: {times}."
+
+
+def time_of(timing: Timing) -> str:
+    return f"{'≈ ' if timing.is_estimate else ''}{precise(timing.seconds or 0.0)}"
 
 
 def profile_facts(profile: Profile) -> list[str]:

@@ -1,6 +1,8 @@
 """Profiles of real compiles. A slow step is planted by moving the clock, so no test is timed."""
 
+import collections
 import copy
+import itertools
 import json
 import sys
 import threading
@@ -16,8 +18,9 @@ from torch import nn
 
 import inspector
 from inspector.dynamo import calls
-from inspector.profiling import clocks, measuring, sampler
+from inspector.profiling import clocks, measuring, sampler, trials
 from inspector.rerun import timing
+from inspector.views.panels import profile as panel
 
 X = torch.ones(64, 32)
 # Its lock marks it as a service, which `profile` does not put back after each call.
@@ -30,8 +33,8 @@ def quick_with_a_movable_clock(monkeypatch):
         return time.perf_counter() + planted.seconds
 
     monkeypatch.setattr(measuring, "_SECONDS", 0.01)
-    monkeypatch.setattr(timing, "perf_counter", now)
-    monkeypatch.setattr(clocks, "perf_counter", now)
+    for module in (timing, clocks, measuring):
+        monkeypatch.setattr(module, "perf_counter", now)
     for module in (calls, sampler):
         monkeypatch.setattr(module, "perf_counter_ns", lambda: int(now() * 1e9))
 
@@ -176,6 +179,39 @@ def test_a_slow_line_ranks_first_in_both_modes_and_both_passes(cache):
     assert {each.name for each in profile.modules} == {"first", "last"}
     assert all(each.seconds and each.eager_seconds for each in profile.modules)
     assert_adds_up(profile)
+
+
+def test_a_share_of_a_fused_kernel_is_marked_as_an_estimate():
+    rec = inspector.profile(layer, X, torch.ones(32, 16))
+    estimated = {each.location.code: each.estimated for each in only(rec).lines if each.seconds}
+    assert estimated == {"product = x @ w": 0, "wave = product.sin()": 1, "return wave + 1": 1}
+    assert "(wave = product.sin()): ≈" in str(rec) and "(product = x @ w): ≈" not in str(rec)
+    assert str(panel.profile(rec._journal)).count("estimated share of fused kernels") == 2
+
+
+def test_calls_that_another_process_holds_up_are_not_autograds_overhead(monkeypatch):
+    count, backward = itertools.count(), trials._WithBackward.__call__
+
+    def held_up(call):
+        planted.seconds += 10.0 if next(count) % 3 == 0 else 0.0
+        return backward(call)
+
+    monkeypatch.setattr(trials._WithBackward, "__call__", held_up)
+    monkeypatch.setattr(timing.Timer, "batch_size", lambda timer, trial: (3, 1.0))
+    x = X.clone().requires_grad_()
+    profile = only(inspector.profile(lambda x: spend(x, 1.0, 1.0), x, backward=True))
+    assert profile.outside_seconds < 0.1 * profile.seconds
+
+
+def test_torchs_own_layers_are_named_and_kept_apart():
+    inner = nn.Sequential(collections.OrderedDict(out=nn.Linear(16, 8)))
+    rec = inspector.profile(nn.Sequential(nn.Linear(32, 16), nn.ReLU(), inner), X)
+    profile, names = only(rec), {"layer 0 (Linear)", "layer 1 (ReLU)", "layer 2.out (Linear)"}
+    assert {each.name for each in profile.lines if each.seconds and each.eager_seconds} == names
+    assert {each.layer for each in profile.kernels} == names
+    assert {each.layer for each in profile.at_peak} <= names and profile.at_peak
+    for shown in (str(rec), str(panel.profile(rec._journal))):
+        assert "linear.py line" not in shown and "layer 2.out (Linear)" in shown
 
 
 def test_our_own_code_around_an_eager_call_is_charged_to_nothing():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from inspector.analysis.profiles.summary import row_of
 from inspector.analysis.remedies.base import Remedy
 from inspector.analysis.units import OVERHEADS, amount, counted, duration, precise
 from inspector.model import Compilation, Finding, Journal, Overhead, Profile, Timing
@@ -94,7 +95,7 @@ def _slower(journal: Journal, profile: Profile) -> Finding | None:
             CompileMore if any(g.backend in ("inductor", "jax") for g in graphs) else UseInductor
         )
     elif worst and behind > min(outside, lost * 0.75):
-        kernel = next((k for k in profile.kernels if k.location == worst.location), None)
+        kernel = next((k for k in profile.kernels if row_of(k) == row_of(worst)), None)
         why, remedy = _slow_line(worst, kernel), _for_slow_kernel(kernel, graphs)
         shown, where = worst.compilation, worst.location
     elif between:
@@ -124,7 +125,7 @@ def _slow_line(line: Timing, kernel: Timing | None) -> str:
     ratio = (kernel.seconds or 0) / line.seconds if kernel and line.seconds else 1.0
     inside = f", in `{kernel.name}`{' and other kernels' * (ratio < 0.95)}," if kernel else ""
     return (
-        f" {line.location} takes {precise(line.seconds or 0)}{inside}"
+        f" {line.name} takes {precise(line.seconds or 0)}{inside}"
         f" and {precise(line.eager_seconds or 0)} in eager mode."
         + " That kernel fuses other lines too, so the line's share is an estimate."
         * (ratio > 1.05)
@@ -148,7 +149,7 @@ def _more_memory(profile: Profile) -> Finding | None:
     message = (
         f"`{profile.function}` peaks at {amount(ours)}, against {amount(theirs)} in eager mode."
     )
-    message += f" {most.location} holds {amount(most.bytes)} of it." if most else ""
+    message += f" {most.layer or most.location} holds {amount(most.bytes)} of it." if most else ""
     saved = sum(each.bytes for each in profile.saved_for_backward)
     remedy = SaveLess if saved > (profile.eager_saved_bytes or 0) else SplitAtPeak
     shown = next(iter(profile.compilations), "")

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from inspector.analysis.profiles.summary import NO_LINE, slowest, thinned
+from inspector.analysis.profiles.summary import new_line, row_of, slowest, thinned
 from inspector.model import Location, Outside, Overhead, Profile, Timing
 
 
@@ -14,7 +14,8 @@ class Eager:
     """The seconds are those of traced runs, and so count only as shares of `total`."""
 
     total: float
-    lines: Mapping[Location | None, float]
+    #: By line, and by layer where the line is torch's own.
+    lines: Mapping[tuple[Location | None, str], float]
     modules: Mapping[str, float]
     memory: list[int]
     saved_bytes: int | None
@@ -55,10 +56,11 @@ def _rescale(profile: Profile, seconds: float) -> None:
 def _pair_up(profile: Profile, eager: Eager, scale: float) -> None:
     # A line that is in no kernel takes no time there, unless the kernels were not seen.
     absent, shown = 0.0 if profile.kernels else None, next(iter(profile.compilations), "")
-    lines = {_place(each.location): each for each in profile.lines}
-    for at, seconds in eager.lines.items():
-        new = Timing(str(at) if at else NO_LINE, at, absent, compilation=shown)
-        lines[_place(at)] = replace(lines.get(_place(at), new), eager_seconds=seconds * scale)
+    lines = {row_of(each): each for each in profile.lines}
+    for (at, layer), seconds in eager.lines.items():
+        new = replace(new_line(at, layer, shown), seconds=absent)
+        row = lines.get(row_of(new), new)
+        lines[row_of(new)] = replace(row, eager_seconds=(row.eager_seconds or 0) + seconds * scale)
     modules = {each.name: each for each in profile.modules}
     for name, seconds in eager.modules.items():
         known = modules.get(name, Timing(name, None, absent))
@@ -67,13 +69,9 @@ def _pair_up(profile: Profile, eager: Eager, scale: float) -> None:
     # A kernel is set against the eager time of its main line, shared as the compiled time is.
     on_line: dict[object, float] = defaultdict(float)
     for kernel in profile.kernels:
-        on_line[_place(kernel.location)] += kernel.seconds or 0
+        on_line[row_of(kernel)] += kernel.seconds or 0
     for index, kernel in enumerate(profile.kernels):
-        line = lines.get(_place(kernel.location))
+        line = lines.get(row_of(kernel))
         if kernel.location and line and line.eager_seconds and kernel.seconds:
-            share = kernel.seconds / on_line[_place(kernel.location)]
+            share = kernel.seconds / on_line[row_of(kernel)]
             profile.kernels[index] = replace(kernel, eager_seconds=line.eager_seconds * share)
-
-
-def _place(at: Location | None) -> object:
-    return at and (at.file, at.line)

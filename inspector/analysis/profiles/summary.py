@@ -1,6 +1,6 @@
 """Works out a function's profile from the samples of its graphs and the times of its calls."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from statistics import fmean, median
@@ -40,7 +40,7 @@ class Summary:
         for call, share, _ in self._runs:
             self._used.update(dict.fromkeys(call.compilations, share))
         self._graphs = [each for each in graphs if each.compilation in self._used]
-        self._lines: dict[Location | None, Timing] = {}
+        self._lines: dict[object, Timing] = {}
         self._modules: dict[str, Timing] = {}
 
     def profile(self, memory: list[MemorySamples]) -> Profile:
@@ -83,7 +83,10 @@ class Summary:
 
     def _note(self, has_kernels: set[Compilation], is_queued: bool) -> str:
         notes = []
-        if backends := {each.backend for each in self._used if each not in has_kernels}:
+        untimed = [each for each in self._used if each not in has_kernels]
+        if any(each.is_native for each in untimed):
+            notes.append("Its nodes were not timed. `inspector.profile` times them.")
+        if backends := {each.backend for each in untimed if not each.is_native}:
             notes += [
                 "Its kernels are launched from C++, or by a CUDA graph, and so were not timed."
                 if backend == "inductor"
@@ -133,20 +136,23 @@ class Summary:
                 stage=graph.stage.name,
             )
             shares = [(costs.nodes[n], share) for n, share in costs.weights(launch).items()]
-            for node, share in shares or [(launch, 1.0)]:
-                self._charge(node, node.location or launch.location, kernel, share)
-            heaviest = max(shares, key=lambda pair: pair[1], default=(launch, 1.0))[0]
-            kernel = replace(kernel, location=heaviest.location or launch.location)
+            shares = [(_placed(node, launch), share) for node, share in shares] or [(launch, 1.0)]
+            self._charge(shares, kernel)
+            heaviest = max(shares, key=lambda pair: pair[1])[0]
+            kernel = replace(kernel, location=heaviest.location, layer=heaviest.layer)
             yield _against(kernel, self._limits(graph.samples.device), moved, flops, once)
 
-    def _charge(self, node: Node, at: Location | None, kernel: Timing, share: float) -> None:
-        line = Timing(str(at) if at else NO_LINE, at, compilation=kernel.compilation)
-        self._lines[at] = _plus(self._lines.get(at, line), kernel, share)
-        if node.module:
-            module = Timing(node.module, at, compilation=kernel.compilation)
-            self._modules[node.module] = _plus(
-                self._modules.get(node.module, module), kernel, share
-            )
+    def _charge(self, shares: list[tuple[Node, float]], kernel: Timing) -> None:
+        """Gives each line and each module its nodes' shares of a kernel."""
+        lines = {row_of(node) for node, _ in shares}
+        modules = {node.module for node, _ in shares}
+        for node, share in shares:
+            at, shown = node.location, kernel.compilation
+            line = self._lines.get(row_of(node)) or new_line(at, node.layer, shown)
+            self._lines[row_of(node)] = _plus(line, kernel, share, len(lines) > 1)
+            if name := node.module:
+                module = self._modules.get(name) or Timing(name, at, compilation=shown)
+                self._modules[name] = _plus(module, kernel, share, len(modules) > 1)
 
     def _add_memory(self, profile: Profile, memory: list[MemorySamples]) -> None:
         own = {each.samples: each for each in self._graphs}
@@ -157,12 +163,26 @@ class Summary:
             held = (
                 (own[g].launches.get(line), size) for g, line, size in worst.at_peak if g in own
             )
-            profile.at_peak = _by_line((n.location if n else None, size) for n, size in held)
+            profile.at_peak = _by_line(held)
         sizes = {name: size for each in own for name, size in each.sizes.items()}
         most_used = {each.id.rpartition("/")[0]: each for each, _ in self._used.most_common()[::-1]}
         profile.saved_for_backward = _by_line(
             p for c in most_used.values() for p in _saved(c, sizes)
         )
+
+
+def row_of(placed: Node | Timing) -> object:
+    """What tells one of a profile's lines from the others."""
+    at = placed.location
+    return placed.layer or (at and (at.file, at.line))
+
+
+def new_line(at: Location | None, layer: str, compilation: str) -> Timing:
+    return Timing(layer or (str(at) if at else NO_LINE), at, compilation=compilation, layer=layer)
+
+
+def _placed(node: Node, launch: Node) -> Node:
+    return node if node.location else replace(node, location=launch.location, layer=launch.layer)
 
 
 def slowest(timings: Iterable[Timing]) -> list[Timing]:
@@ -195,13 +215,19 @@ def _typical(waits: Iterable[float]) -> float:
     return fmean(map(bool, later)) * median([each for each in later if each] or [0.0])
 
 
-def _plus(total: Timing, kernel: Timing, share: float) -> Timing:
+def with_more(total: Timing, seconds: float, is_estimate: bool) -> Timing:
+    """Adds seconds, and keeps count of how many of them are estimated."""
+    whole = (total.seconds or 0.0) + seconds
+    estimated = (total.seconds or 0.0) * total.estimated + (seconds if is_estimate else 0.0)
+    return replace(total, seconds=whole, estimated=min(estimated / whole, 1.0) if whole else 0.0)
+
+
+def _plus(total: Timing, kernel: Timing, share: float, is_estimate: bool) -> Timing:
     def added(own: int | None, more: int | None) -> int | None:
         return own if more is None else (own or 0) + round(more * share)
 
     return replace(
-        total,
-        seconds=(total.seconds or 0.0) + (kernel.seconds or 0.0) * share,
+        with_more(total, (kernel.seconds or 0.0) * share, is_estimate),
         bytes=added(total.bytes, kernel.bytes),
         flops=added(total.flops, kernel.flops),
     )
@@ -218,9 +244,7 @@ def _against(
     return replace(kernel, of_limit=min(least / seconds, 1.0), limit=limit)
 
 
-def _saved(
-    compilation: Compilation, sizes: dict[str, int]
-) -> Iterable[tuple[Location | None, int]]:
+def _saved(compilation: Compilation, sizes: dict[str, int]) -> Iterable[tuple[Node, int]]:
     """The values that the forward graph makes and the backward graph reads."""
     stages = compilation.stages
     if not {"aten", "backward"} <= stages.keys():
@@ -230,12 +254,15 @@ def _saved(
         name for n in stages["backward"].nodes if n.kind == NodeKind.INPUT for _, name in n.origins
     )
     bases = {base.name: base for name in read for base in [costs.base(costs.nodes[name])]}
-    return [(n.location, costs.size(n) or 0) for n in bases.values() if n.kind == NodeKind.OP]
+    return [(n, costs.size(n) or 0) for n in bases.values() if n.kind == NodeKind.OP]
 
 
-def _by_line(buffers: Iterable[tuple[Location | None, int]]) -> list[Allocation]:
-    sizes: dict[Location | None, list[int]] = defaultdict(list)
-    for location, size in buffers:
-        sizes[location] += [size] * (size > 0)
-    found = (Allocation(at, sum(each), len(each)) for at, each in sizes.items() if each)
-    return sorted(found, key=lambda each: -each.bytes)
+def _by_line(buffers: Iterable[tuple[Node | None, int]]) -> list[Allocation]:
+    rows: dict[object, Allocation] = {}
+    for node, size in buffers:
+        if size:
+            row = row_of(node) if node else None
+            at, layer = (node.location, node.layer) if node else (None, "")
+            known = rows.get(row) or Allocation(at, 0, 0, layer)
+            rows[row] = replace(known, bytes=known.bytes + size, count=known.count + 1)
+    return sorted(rows.values(), key=lambda each: -each.bytes)

@@ -8,9 +8,8 @@ import torch
 
 from inspector.compat.torch import node_stacks
 from inspector.compat.torch.private import disk_cache_folder, schema_of
-from inspector.observe import sources
 from inspector.observe.upstream import Private
-from inspector.torch_trace import kept_links
+from inspector.torch_trace import handlers, kept_links
 from inspector.torch_trace.artifacts import Artifacts
 from inspector.torch_trace.graph_links import NodeFacts
 from inspector.torch_trace.kernel_links import Step
@@ -34,7 +33,7 @@ def snapshot(artifacts: Artifacts, stage: str, graph_module: Any) -> None:
     if stage == "dynamo":
         traces = {each.stack_trace for each in facts.values()}
         stacks = list(map(frames, traces))
-        chosen = [*map(sources.users_frame, stacks), *(stack[0] for stack in stacks if stack)]
+        chosen = [*map(handlers.asking_frame, traces), *(stack[0] for stack in stacks if stack)]
         artifacts.keep_sources({frame[0] for frame in chosen if frame})
 
 
@@ -100,7 +99,9 @@ def _dynamo_facts(node: Any) -> NodeFacts:
     modules = meta.get("nn_module_stack")
     innermost = next(reversed(modules.values()))[0] if modules else ""
     stack_trace = meta.get("stack_trace") or node_stacks.printed(node)
-    return NodeFacts(stack_trace, innermost, call=_call(node))
+    kinds = (kind for _, kind in (modules or {}).values())
+    classes = tuple(kind.__name__ for kind in kinds if isinstance(kind, type))
+    return NodeFacts(stack_trace, innermost, call=_call(node), classes=classes)
 
 
 def snapshot_kernels(artifacts: Artifacts, stage: str) -> None:

@@ -16,7 +16,7 @@ from inspector.observe.patches import Patches
 from inspector.observe.values import error_text
 from inspector.pytensor import functions, reporting
 from inspector.pytensor.functions import Function
-from inspector.pytensor.native import entries, numba
+from inspector.pytensor.native import entries, numba, recorded_lines
 from inspector.pytensor.native.entries import Entries
 from inspector.pytensor.native.numba import Signature
 
@@ -143,6 +143,8 @@ def call(original: Callable[..., Any], fn: Function, args: Any, kwargs: Any) -> 
                 jit = Span("numba", started, thread.numba_seconds - compiling)
                 built = jit if len(overloads) > count else None
                 _log(fn, known, expected, built, began, took, error)
+                if not error:
+                    recorded_lines.keep(fn, args, kwargs)
 
 
 _ONLY: dict[Signature, None] = {(): None}

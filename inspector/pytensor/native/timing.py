@@ -2,10 +2,9 @@
 
 import ctypes
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import partial
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -14,13 +13,12 @@ from inspector.compat.pytensor import numba_source
 from inspector.pytensor.functions import Function
 from inspector.pytensor.generated import Listing
 from inspector.pytensor.native_stages import backend_of
-from inspector.rerun.timing import Timer, as_trial
 
-_ROUNDS = 15
-_ROUND_SECONDS = 0.02
+_SECONDS, _SECONDS_ALONE = 0.5, 0.03
+_CALLS = range(16, 4001)
 
-#: Makes calls for one round, and gives the seconds of each node in one of them.
-_Round = Callable[[], list[float]]
+#: Makes one call, and gives its seconds and then those of each node.
+_Sample = Callable[[], list[float]]
 
 
 def by_node(
@@ -31,39 +29,57 @@ def by_node(
     None if the backend gives no way to time its nodes.
     """
     if backend_of(fn) == "numba" and hasattr(time, "clock_gettime"):
-        one_round = _in_numba(fn, inputs)
+        sample = _in_numba(fn, inputs)
     elif hasattr(fn.vm, "call_times"):
-        one_round = partial(_in_thunks, fn, call)
+        sample = _in_thunks(fn, call)
     else:
         return None
-    timer, trial = Timer(), as_trial(call)
-    calls, _ = timer.batch_size(trial)
-    rounds = [(timer.batch(trial, calls), *one_round()) for _ in range(_ROUNDS)]
-    whole, *nodes = map(median, zip(*rounds, strict=True))
-    return nodes, whole
+    (whole,), (_, *nodes) = _undisturbed([lambda: [_seconds(call)], sample], _SECONDS)
+    return [max(each, 0.0) for each in nodes], whole
 
 
-def _repeats() -> Iterator[int]:
-    end, count = time.perf_counter() + _ROUND_SECONDS, 0
-    while not count or time.perf_counter() < end:
-        yield (count := count + 1)
+def undisturbed_seconds(*calls: Callable[[], object]) -> list[float]:
+    """The seconds that each of some quick calls takes when nothing holds it up."""
+    samples = [partial(lambda call: [_seconds(call)], each) for each in calls]
+    return [seconds for (seconds,) in _undisturbed(samples, _SECONDS_ALONE)]
 
 
-def _in_thunks(fn: Function, call: Callable[[], object]) -> list[float]:
-    """PyTensor's virtual machine can time each node. Its clock is coarse, so calls are added up."""
-    vm, calls = fn.vm, 0
-    before = vm.time_thunks, list(vm.call_times), list(vm.call_counts)
-    try:
-        vm.time_thunks, vm.call_times[:] = True, [0.0] * len(vm.call_times)
-        for calls in _repeats():  # noqa: B007 (the last count is used below)
-            call()
-        seconds = dict(zip(vm.nodes, vm.call_times, strict=True))
-    finally:
-        vm.time_thunks, vm.call_times[:], vm.call_counts[:] = before
-    return [seconds[node] / calls for node in fn.maker.fgraph.toposort()]
+def _undisturbed(samples: Sequence[_Sample], seconds: float) -> list[list[float]]:
+    """The mean of the quickest quarter of each one's samples.
+
+    They take turns and are cut alike, so a busy machine does not come out as their difference.
+    """
+    end, turns = time.perf_counter() + seconds, list[list[list[float]]]()
+    while len(turns) < _CALLS.start or (len(turns) + 1 in _CALLS and time.perf_counter() < end):
+        turns.append([sample() for sample in samples])
+    quickest = (sorted(rows)[: len(turns) // 4] for rows in zip(*turns, strict=True))
+    return [np.mean(rows, axis=0).tolist() for rows in quickest]
 
 
-def _in_numba(fn: Function, inputs: Sequence[Any]) -> _Round:
+def _seconds(call: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    call()
+    return time.perf_counter() - began
+
+
+def _in_thunks(fn: Function, call: Callable[[], object]) -> _Sample:
+    """PyTensor's virtual machine can time each node."""
+    vm = fn.vm
+    places = {node: index for index, node in enumerate(vm.nodes)}
+    order = [places[node] for node in fn.maker.fgraph.toposort()]
+
+    def sample() -> list[float]:
+        before = vm.time_thunks, list(vm.call_times), list(vm.call_counts)
+        try:
+            vm.time_thunks, vm.call_times[:] = True, [0.0] * len(vm.call_times)
+            return [_seconds(call), *(vm.call_times[index] for index in order)]
+        finally:
+            vm.time_thunks, vm.call_times[:], vm.call_counts[:] = before
+
+    return sample
+
+
+def _in_numba(fn: Function, inputs: Sequence[Any]) -> _Sample:
     """Compiles the same calls of the same parts once more, reading the clock between them."""
     from pytensor.link.numba.dispatch.basic import numba_njit
 
@@ -83,12 +99,9 @@ def _in_numba(fn: Function, inputs: Sequence[Any]) -> _Round:
     timed, own = numba_njit(namespace["timed"], final_function=True), deepcopy(inputs)
     timed(*own)
 
-    def one_round() -> list[float]:
-        samples = []
-        for _ in _repeats():
-            timed(*own)
-            samples.append(marks.copy())
-        reading, *seconds = np.median(np.diff(samples, axis=1) @ [1, 1e-9], axis=0)
-        return [max(float(each - reading), 0.0) for each in seconds]
+    def sample() -> list[float]:
+        whole = _seconds(lambda: timed(*own))
+        reading, *seconds = (np.diff(marks, axis=0) @ [1, 1e-9]).tolist()
+        return [whole, *(each - reading for each in seconds)]
 
-    return one_round
+    return sample

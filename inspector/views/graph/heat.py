@@ -19,7 +19,8 @@ class Heat:
         self.whole, stages = profile.seconds, compilation.stages
         for line in profile.lines:
             if line.location and line.seconds:
-                self.lines[line.location.file, line.location.line] = line.seconds
+                at = line.location.file, line.location.line
+                self.lines[at] = self.lines.get(at, 0.0) + line.seconds
         for kernel in profile.kernels:
             if kernel.compilation == compilation.id:
                 self.nodes[kernel.stage][kernel.name] = kernel.seconds or 0.0

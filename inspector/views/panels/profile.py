@@ -69,6 +69,9 @@ def _card(profile: Profile, journal: Journal) -> Element:
     legend = el(
         "span.legend",
         el("span", el("span.swatch.compiled"), "compiled"),
+        el("span", el("span.swatch.estimated"), "≈ estimated", title=wording.ESTIMATES)
+        if any(each.is_estimate for each in (*profile.lines, *profile.modules, *profile.ops))
+        else None,
         el("span", el("span.swatch.uncompiled"), "eager") if has_eager_lines else None,
     )
     lines = sorted([*profile.lines, *outside], key=lambda each: -_longer(each))
@@ -109,23 +112,32 @@ def _longer(timing: Timing) -> float:
 def _bars(timings: Sequence[Timing], noun: str, journal: Journal) -> list[Element]:
     longest = max(map(_longer, timings), default=0) or 1
 
-    def bar(seconds: float | None, style: str, hint: str) -> Child:
+    def bar(parts: dict[str, float], text: str, hint: str) -> Element:
+        """`parts` holds the seconds to draw in each style."""
+        swatches = (
+            el(f"span.swatch.{style}", style=f"width:calc((100% - 84px) * {part / longest:.4f})")
+            for style, part in parts.items()
+        )
+        return el(".measure", *swatches, el("span.cost", text), title=hint)
+
+    def compiled(timing: Timing) -> Child:
+        if timing.seconds is None:
+            return None
+        if not timing.is_estimate:
+            text = precise(timing.seconds) if timing.seconds else "none"
+            return bar({"compiled": timing.seconds}, text, "compiled")
+        shared = timing.seconds * timing.estimated
+        parts = {"compiled": timing.seconds - shared} if timing.estimated < 0.99 else {}
+        hint = f"{precise(shared)} of it is an estimated share of fused kernels"
+        return bar(parts | {"estimated": shared}, wording.time_of(timing), hint)
+
+    def eager(seconds: float | None) -> Child:
         if seconds is None:
             return None
-        width = f"width:calc((100% - 70px) * {seconds / longest:.4f})"
-        shown = el("span.cost", precise(seconds) if seconds else "none")
-        return el(".measure", el(f"span.swatch.{style}", style=width), shown, title=hint)
+        return bar({"uncompiled": seconds}, precise(seconds) if seconds else "none", "eager")
 
     rows = [
-        el(
-            ".pair",
-            _label(each, journal),
-            el(
-                "div",
-                bar(each.seconds, "compiled", "compiled"),
-                bar(each.eager_seconds, "uncompiled", "eager"),
-            ),
-        )
+        el(".pair", _label(each, journal), el("div", compiled(each), eager(each.eager_seconds)))
         for each in timings[:_MOST_BARS]
     ]
     if len(rows) <= _BARS_OPEN + 1:
@@ -137,6 +149,8 @@ def _bars(timings: Sequence[Timing], noun: str, journal: Journal) -> list[Elemen
 
 def _label(timing: Timing, journal: Journal) -> Element:
     at, compilation = timing.location, journal.compilation(timing.compilation)
+    if timing.layer:
+        return el(".what", el("code", timing.layer))
     if at is None or timing.name != str(at):
         return el(".what", el("code" if compilation and at else "span.dim", timing.name))
     code = el("code", shorten(as_typed(at.code), 90)) if at.code else None
@@ -180,8 +194,10 @@ def _memory(profile: Profile) -> list[Child]:
 def _allocations(title: str, found: Sequence[Allocation]) -> Child:
     rows = (
         [
-            place(each.location) or "no source line",
-            el("code", shorten(each.location.code, 80)) if each.location else None,
+            each.layer or place(each.location) or "no source line",
+            el("code", shorten(each.location.code, 80))
+            if each.location and not each.layer
+            else None,
             f"{each.count:,}",
             amount(each.bytes),
         ]
@@ -206,7 +222,11 @@ def _kernels(kernels: Sequence[Timing], whole: float) -> list[Child]:
         return el(
             "tr",
             el("td", link, side, data_value=kernel.name),
-            el("td", place(kernel.location), data_value=kernel.location),
+            el(
+                "td",
+                kernel.layer or place(kernel.location),
+                data_value=kernel.layer or kernel.location,
+            ),
             number(seconds, f"{precise(seconds)} · {percent(seconds / (whole or 1))}"),
             None if are_nodes else number(kernel.bytes, amount(kernel.bytes or 0)),
             None if are_nodes else number(kernel.flops, amount(kernel.flops or 0, "").strip()),
