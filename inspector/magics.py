@@ -57,6 +57,7 @@ class InspectorMagics(Magics):
         super().__init__(shell)
         self._last: Recording | None = None
         self._open: Recording | None = None
+        self._open_with: set[str] = set()
         self._across_cells = ExitStack()
 
     @no_var_expand
@@ -132,7 +133,13 @@ class InspectorMagics(Magics):
         return options
 
     def _start(self, options: Namespace) -> None:
+        # A cold start cannot be added to a recording, and nor can what it did not begin with.
+        wanted = {name for name in ("profile", "check") if getattr(options, name)}
+        if self._open is not None and (options.fresh or wanted - self._open_with):
+            self.stop()
+            print("The open recording was ended, and a new one begins with these options.")
         if self._open is None:
+            self._open_with = wanted
             with ExitStack() as stack:
                 self._open = stack.enter_context(
                     record(fresh=options.fresh, profile=options.profile, check=options.check)

@@ -136,6 +136,29 @@ def test_inspect_on_binds_a_name_and_can_be_run_again(shell):
     assert not hub.journals
 
 
+def test_inspect_on_with_new_options_starts_a_new_recording(shell):
+    shell.run_cell("f = torch.compile(lambda x: x + 1, backend='eager')")
+    for start in ("-o warm", "--fresh -o cold", "--fresh -o colder", "--check -o checked"):
+        _, text = printed(shell, f"%inspect on {start}")
+        assert ("was ended" in text) == (start != "-o warm")
+        shell.run_cell("f(torch.ones(2))")
+    shell.run_cell("%inspect on --check -o same")
+    shell.run_cell("%inspect off")
+    recordings = [shell.user_ns[name] for name in ("warm", "cold", "colder", "checked")]
+    outcomes = [[call.outcome for call in each.calls] for each in recordings]
+    assert outcomes == [["compile"], ["compile"], ["compile"], ["hit"]]
+    assert shell.user_ns["same"] is recordings[-1] and recordings[-1]._journal.watched
+
+
+def test_the_static_copy_is_up_to_date_when_a_cell_ends(shell):
+    shell.display_formatter.active_types = ["text/plain", "text/html"]
+    shell.run_cell("f = torch.compile(lambda x: x + 1, backend='eager')")
+    shell.run_cell("%inspect on -o run")
+    shell.run_cell("for _ in range(7): f(torch.ones(2))")
+    (widget,) = shell.user_ns["run"]._shown()._widgets
+    assert "7 calls" in widget._copy["text/html"]
+
+
 def test_a_cell_can_await(shell):
     cell = CELL + "import asyncio\nawait asyncio.sleep(0)\nwave(torch.ones(4))\n"
     result = shell.run_cell(cell + "await asyncio.sleep(0, 7)")

@@ -13,6 +13,7 @@ from inspector.views import assets, wording
 from inspector.views.graph.layout import LayoutError, lay_out
 from inspector.views.graph.linked import SOURCE
 from inspector.views.markup import Element, el, html, to_json
+from inspector.views.overview import summary
 from inspector.views.panels.base import tabs
 from inspector.views.panels.diff import shared_stages
 from inspector.views.report import report
@@ -27,8 +28,11 @@ _POLICY = (
 def page(journal: Journal) -> str:
     # A page is made to be passed on, so it holds no more of the user's data than a saved file.
     watched = [replace(w, nodes=[replace(n, spreads=()) for n in w.nodes]) for w in journal.watched]
+    # It is read long after, when nothing is compiling and no call is waited for.
+    is_live = journal.live and not wording.is_empty(journal)
+    journal = replace(journal, live=is_live, compiling={})
     handler = RequestHandler(replace(journal, watched=watched))
-    overview = handler.overview()
+    overview = handler.overview() | {"summary": summary(journal, static=True)}
     dots: dict[str, str] = {}
     # One part for each compilation, so that the browser unpacks only what is looked at.
     parts = {}

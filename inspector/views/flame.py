@@ -75,16 +75,16 @@ def _element(bar: _Bar, origin: float) -> Element:
 
 def _phases(compilation: Compilation) -> Iterator[_Bar]:
     """A phase that is nearly all of the one around it would only add a row."""
-    around: list[tuple[float, int]] = []
-    for span, depth in timeline.nested(compilation):
+    around: list[tuple[float, int, str]] = []
+    for span, depth in timeline.phases(compilation):
         del around[depth:]
-        outer_seconds, row = around[-1] if around else (float("inf"), 0)
-        label = timeline.meaning(span.name)
+        outer_seconds, row, outer = around[-1] if around else (float("inf"), 0, "")
+        label = timeline.meaning(span.name, compilation.device)
         is_wrapper = span.seconds >= 0.9 * outer_seconds or span.name.endswith("compiler_base")
-        if label != span.name or not is_wrapper:
-            row += 1
+        if label != outer and (label != span.name or not is_wrapper):
+            row, outer = row + 1, label
             yield _Bar(span.started, span.seconds, row, label, "step", span.name)
-        around.append((span.seconds, row))
+        around.append((span.seconds, row, outer))
 
 
 def _neighbours(compilation: Compilation, journal: Journal) -> Iterator[_Bar]:
@@ -96,7 +96,7 @@ def _neighbours(compilation: Compilation, journal: Journal) -> Iterator[_Bar]:
     others = [each for each in others if not journal.is_earlier(each)]
     others.sort(key=lambda each: abs(each.started - compilation.started))
     for each in others[:_MOST_NEIGHBOURS]:
-        first, _ = next(timeline.nested(each))
+        first, _ = next(timeline.phases(each))
         label = f"{each.id} {each.function}"
         yield _Bar(first.started, first.seconds, 1, label, "plain", selects=each.id)
 

@@ -47,7 +47,7 @@ def summary(journal: Journal, static: bool = False) -> list[Element]:
             ".totals",
             el("b", wording.headline(journal)),
             *(chip(text, outcome) for outcome, text in outcomes.items()),
-            chip("so far" if static else "● live") if journal.live else None,
+            _open_mark(static) if journal.live else None,
             el("span.dim.end", wording.setting(journal)),
         )
     now = time.monotonic()
@@ -60,6 +60,10 @@ def summary(journal: Journal, static: bool = False) -> list[Element]:
     if len(notes) > 2:
         notes = [fold(wording.counted(len(notes), "note"), *notes)]
     return [top, el("div", *compiling, role="status"), el(".notes", *notes)]
+
+
+def _open_mark(static: bool) -> Element:
+    return chip("so far") if static else chip("● live", "plain.live")
 
 
 def built_by(journal: Journal) -> dict[str, int]:

@@ -53,6 +53,8 @@ class WidgetGroup:
         #: The outputs that hold each widget's static copy, and what those copies were made from.
         self._copies: dict[Dashboard, list[DisplayHandle]] = {}
         self._copied: object = None
+        #: The fingerprint at the end of the last cell.
+        self._caught_up: object = None
         self._lock = threading.RLock()
         self._ticking = False
 
@@ -110,6 +112,7 @@ class WidgetGroup:
         """Shows the calls as they happen: from now on, or only while the block runs long."""
         if at_once:
             self.show()
+            after_each_cell(self._catch_up)
             try:
                 yield
             finally:
@@ -152,6 +155,14 @@ class WidgetGroup:
             with _contained(self._journal):
                 self.refresh()
 
+    def _catch_up(self) -> None:
+        """A notebook may be saved as soon as a cell ends, before the next tick."""
+        if self._journal.live and self._caught_up != (now := self._fingerprint()):
+            self._caught_up = now
+            with _contained(self._journal), self._lock:
+                self.refresh()
+                self.refresh_copies()
+
     def _share(self, change: Any) -> None:
         if change["new"] != self._selection:
             self._selection = change["new"]
@@ -176,7 +187,8 @@ class WidgetGroup:
                     pause = max(TICK, min((time.thread_time() - began) / _MOST_LOAD, 10))
                 is_due = time.monotonic() - snapshot_at > _SNAPSHOT_EVERY
                 if is_last or (is_due and not self._journal.compiling):
-                    self.refresh_copies()
+                    with self._lock:
+                        self.refresh_copies()
                     snapshot_at = time.monotonic()
                 if is_last:
                     return

@@ -308,6 +308,16 @@ def test_the_dashboard_notebook_runs_under_voila(page, tmp_path, request):
         expect(page.get_by_text("Python sees")).to_contain_text("'node'")
 
 
+def test_a_file_of_an_open_recording_is_not_live(page, show):
+    made = journal(compilation(blocks(1)))
+    made.live, made.compiling = True, {"later": 0.0}
+    show(made)
+    expect(page.locator(".ci-totals")).to_contain_text("so far")
+    expect(page.locator(".ci-summary")).not_to_contain_text(re.compile("live|Compiling"))
+    show(Journal(live=True))
+    expect(page.locator(".ci-summary")).to_contain_text("No compiled function was called")
+
+
 def test_a_click_zooms_the_flame_chart_in_on_a_phase(page, show):
     with inspector.record() as rec:
         torch.compile(lambda x: x.sin() + 1, backend="aot_eager")(torch.ones(2))

@@ -298,9 +298,23 @@ def test_a_proven_fix_shows_its_diff_and_its_button_adds_a_cell_that_works(lab):
     expect(totals).to_contain_text(re.compile("1 hit.*1 compile"))
 
 
+def test_a_dashboard_is_not_live_once_its_kernel_has_died(lab, main):
+    dashboard = lab.run("%inspect on").locator(".ci-dashboard")
+    lab.run("torch.compile(lambda x: x.neg(), backend='eager')(torch.ones(2));")
+    expect(dashboard.get_by_text("● live")).to_be_visible()
+    lab.start("import os; os._exit(1)")
+    lab.page.locator(".jp-Dialog-button").click()
+    expect(dashboard).to_contain_text("The kernel that made this has stopped")
+    expect(dashboard.get_by_text("● live")).to_be_hidden()
+    lab.wait_for_kernel()
+
+
 def test_a_saved_notebook_shows_totals_findings_and_a_picture_without_its_kernel(lab, main):
+    waiting = lab.run("%load_ext inspector\n%inspect on").locator(".ci-dashboard")
+    expect(waiting).to_contain_text("Waiting for a compiled call")
     lab.command("docmanager:save")
     lab.page.evaluate("() => window.jupyterapp.serviceManager.sessions.shutdownAll()")
+    expect(waiting).to_contain_text("The kernel that made this has stopped")
     lab.page.reload()
     still = lab.page.locator(".ci-root", has_text="5 calls")
     expect(still.locator(".ci-finding").first).to_contain_text("signal")

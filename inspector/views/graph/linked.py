@@ -107,13 +107,14 @@ class Linked:
 
     def index(self, stage: str) -> list[tuple[str, str, str, str]]:
         """Each node's name, title and whereabouts, and the text that a search looks in."""
+        made_from = _search_words(self.stages)
         return [
             (
                 node.name,
                 title(node),
                 " · ".join(filter(None, [node.name, node.module])),
                 f"{node.name} {node.op} {node.label} {node.module} {node.type} "
-                f"{' '.join(node.fused)}".lower(),
+                f"{' '.join([*node.fused, *made_from[stage, node.name]])}".lower(),
             )
             for node in self.stages[stage].nodes
         ]
@@ -368,3 +369,19 @@ def _stage_listing(stage: Stage) -> Listing:
         if node.mark in ("failed", "fallback"):
             badges[first] = node.mark
     return Listing(lines, stage.language, targets, badges)
+
+
+def _search_words(stages: dict[str, Stage]) -> dict[tuple[str, str], dict[str, None]]:
+    """For each node, the module classes and the ops behind it, also spelt as `layernorm`."""
+    found: dict[tuple[str, str], dict[str, None]] = {}
+    for name, stage in stages.items():
+        for node in stage.nodes:
+            words = dict.fromkeys(node.classes)
+            if node.kind == NodeKind.OP:
+                op = short_op(node.op)
+                words |= dict.fromkeys([op, op.replace("_", "")])
+                # A saved value that a backward graph takes is no work of the module's.
+                for origin in node.origins:
+                    words |= found.get(origin, {})
+            found[name, node.name] = words
+    return found

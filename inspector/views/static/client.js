@@ -22,6 +22,7 @@ export class Client {
   #sent = 0;
 
   #trouble = "";
+  #hasEnded = false;
 
   /** `ontrouble(text)` hears why requests go unanswered, and "" once they no longer do. */
   constructor(model, ontrouble) {
@@ -61,7 +62,12 @@ export class Client {
   }
 
   checkConnection() {
-    if (!isConnected(this.#model)) this.#giveUp(GONE);
+    if (this.#hasEnded || !isConnected(this.#model)) this.#giveUp(GONE);
+  }
+
+  kernelEnded() {
+    this.#hasEnded = true;
+    this.#giveUp(GONE);
   }
 
   /** For requests whose answers were dropped on the way. */

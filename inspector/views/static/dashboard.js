@@ -2,7 +2,7 @@
 
 import { Client, Unanswered } from "./client.js";
 import { fill, h, patch, same, say, STEPS, Turns } from "./dom.js";
-import { claimKeys, goToNextCell, insertCell } from "./host.js";
+import { claimKeys, goToNextCell, insertCell, onKernelEnd } from "./host.js";
 import { Tabs } from "./tabs.js";
 
 const PANELS = {
@@ -25,6 +25,7 @@ export class Dashboard {
     this.trouble = h(".section.trouble", { role: "alert" });
     this.client = new Client(model, (text) => {
       this.trouble.textContent = text;
+      this.element?.classList.toggle("ci-gone", this.client.isGone);
       if (!text) this.refresh(true);
     });
     this.panel = model.get("_panel");
@@ -53,6 +54,7 @@ export class Dashboard {
       comm_live_update: () => this.client.checkConnection(),
     };
     this.releaseKeys = claimKeys(this.element);
+    this.releaseKernel = onKernelEnd(model, () => this.client.kernelEnded());
     for (const [name, listener] of Object.entries(this.listeners)) model.on(name, listener);
     this.#showOverview(false);
   }
@@ -60,6 +62,7 @@ export class Dashboard {
   close() {
     for (const [name, listener] of Object.entries(this.listeners)) this.model.off(name, listener);
     this.releaseKeys();
+    this.releaseKernel();
     this.tabs?.close();
   }
 

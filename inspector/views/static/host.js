@@ -9,6 +9,18 @@ export function isConnected(model) {
   return realModel(model)?.comm_live !== false;
 }
 
+/** Calls back when the kernel dies or is shut down, of which widgets hear nothing. Gives what stops that. */
+export function onKernelEnd(model, callback) {
+  const kernel = model.widget_manager?.kernel;
+  const listen = (_, status) => ["dead", "autorestarting"].includes(status) && callback();
+  kernel?.statusChanged?.connect(listen);
+  kernel?.disposed?.connect(callback);
+  return () => {
+    kernel?.statusChanged?.disconnect(listen);
+    kernel?.disposed?.disconnect(callback);
+  };
+}
+
 /**
  * anywidget drops every message to a model that took over 2 s to start, as on a busy machine.
  * This hands them to the class behind it instead, and says whether that was needed.
