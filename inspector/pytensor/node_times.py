@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cache, reduce
 from operator import or_
 from typing import TypeVar
@@ -18,8 +18,7 @@ from inspector.model import (
     Profile,
     Timing,
 )
-from inspector.pytensor.native.fused_ops import Inside
-from inspector.pytensor.source_map import SourceMap
+from inspector.pytensor.source_map import Path, SourceMap
 
 Key = TypeVar("Key")
 
@@ -40,6 +39,16 @@ _COSTS = {
 _COSTLY = 4
 #: What a fused node's other Ops get at least, where those that were timed alone fill its time.
 _LEAST_REST = 0.02
+
+
+@dataclass
+class Inside:
+    """What was found of the Ops in fused nodes."""
+
+    #: The seconds that each costly one takes in a call.
+    seconds: dict[Path, float] = field(default_factory=dict)
+    #: How many elements each one works on.
+    elements: dict[Path, int] = field(default_factory=dict)
 
 
 def add_measured(

@@ -179,9 +179,9 @@ def replacements(aten: Stage, dynamo: Stage, origins: Mapping[str, str]) -> dict
     # Of any other pattern, such as softmax's, only the result has a line.
     served: dict[str, set[str | None]] = defaultdict(set)
     for op in reversed(operations(aten)):
-        call = next(iter(served[op.name])) if len(served[op.name]) == 1 else None
-        if call and not (op.location or op.type.startswith("Sym")):
-            found.setdefault(op.name, call)
+        only = next(iter(served[op.name])) if len(served[op.name]) == 1 else None
+        if only and not (op.location or op.type.startswith("Sym")):
+            found.setdefault(op.name, only)
         for name in op.inputs:
             served[name].add(found.get(op.name))
     return found

@@ -128,7 +128,7 @@ def _slow_line(line: Timing, kernel: Timing | None) -> str:
         f" {line.name} takes {precise(line.seconds or 0)}{inside}"
         f" and {precise(line.eager_seconds or 0)} in eager mode."
         + " That kernel fuses other lines too, so the line's share is an estimate."
-        * (ratio > 1.05)
+        * (line.is_estimate or ratio > 1.05)
     )
 
 

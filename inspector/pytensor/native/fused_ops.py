@@ -1,7 +1,7 @@
 """Times the costly Ops inside fused nodes, each alone on the values that it meets in a call."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from math import prod
 from typing import Any
@@ -19,6 +19,7 @@ from inspector.pytensor.functions import Function
 from inspector.pytensor.graphs import Apply, Graph, Variable
 from inspector.pytensor.native.timing import undisturbed_seconds
 from inspector.pytensor.native_stages import backend_of
+from inspector.pytensor.node_times import Inside
 from inspector.pytensor.reference import Evaluate, Perform
 from inspector.pytensor.source_map import Path
 
@@ -35,16 +36,6 @@ _PLAIN = frozenset(
         *("Switch", "Cast", "Second", "Identity"),
     ]
 )
-
-
-@dataclass
-class Inside:
-    """What was found of the Ops in fused nodes."""
-
-    #: The seconds that each costly one takes in a call.
-    seconds: dict[Path, float] = field(default_factory=dict)
-    #: How many elements each one works on.
-    elements: dict[Path, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -119,13 +110,13 @@ class _Meter:
         arrays = [each.values.astype(v.dtype) for each, v in zip(operands, vectors, strict=True)]
         found.elements[path] = prod(shape)
         if type(op).__name__ in _PLAIN:
-            results = Perform(Elemwise(op).make_node(*vectors))(arrays)
+            values = Perform(Elemwise(op).make_node(*vectors))(arrays)
         else:
             loop = self._loop(op, inputs, vectors)
-            results, empty = loop(*arrays), [each[:0] for each in arrays]
+            values, empty = loop(*arrays), [each[:0] for each in arrays]
             whole, fixed = undisturbed_seconds(partial(loop, *arrays), partial(loop, *empty))
             found.seconds[path] = max(whole - fixed, 0.0) * prod(shape) / _SAMPLE
-        return [_Sample(shape, np.resize(each, _SAMPLE)) for each in results]
+        return [_Sample(shape, np.resize(each, _SAMPLE)) for each in values]
 
     def _loop(self, op: Any, inputs: list[Variable], vectors: list[Variable]) -> Function:
         """The Op alone. A constant stays one, since a compiler makes use of it."""
