@@ -35,6 +35,8 @@ def measure(
             reason = error_text(error, lines=4)
             raise InspectorError(f"{trials.name} raises when it is compiled: {reason}") from error
         whole = _median_call(trials)
+        if journal.samples:
+            journal.samples.finishers.clear()  # `trials.finish` measures the same.
     if not journal.profiles:
         raise InspectorError(f"{trials.name} compiles again on every call, so it cannot be timed.")
     profile = journal.profiles[0]

@@ -20,6 +20,7 @@ import inspector
 from inspector.dynamo import calls
 from inspector.profiling import clocks, measuring, sampler, trials
 from inspector.rerun import timing
+from inspector.views.graph.heat import Heat
 from inspector.views.panels import profile as panel
 
 X = torch.ones(64, 32)
@@ -187,6 +188,10 @@ def test_a_share_of_a_fused_kernel_is_marked_as_an_estimate():
     assert estimated == {"product = x @ w": 0, "wave = product.sin()": 1, "return wave + 1": 1}
     assert "(wave = product.sin()): ≈" in str(rec) and "(product = x @ w): ≈" not in str(rec)
     assert str(panel.profile(rec._journal)).count("estimated share of fused kernels") == 2
+    heat = Heat(rec.compilations[0], rec.profiles)
+    for node in rec.compilations[0].stages["dynamo"].nodes[2:-1]:
+        keys = {("dynamo", node.name), (node.location.file, node.location.line)}
+        assert keys & heat.estimated == (set() if node.op == "matmul" else keys)
 
 
 def test_calls_that_another_process_holds_up_are_not_autograds_overhead(monkeypatch):

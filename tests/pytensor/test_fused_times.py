@@ -108,6 +108,13 @@ def test_a_profiled_recording_has_the_lines_of_its_calls():
     assert "inductor" not in profile.note
 
 
+def test_profile_times_the_nodes_once(monkeypatch):
+    x, by_node, timed = pt.dvector("x"), timing.by_node, []
+    monkeypatch.setattr(timing, "by_node", lambda *given: timed.append(given) or by_node(*given))
+    inspector.profile(pytensor.function([x], x + 1, mode="FAST_COMPILE"), DOSE, backends=[])
+    assert len(timed) == 1
+
+
 def test_two_functions_of_one_name_keep_their_own_lines():
     x = pt.dmatrix("x")
     with inspector.record(profile=True) as rec:
@@ -120,6 +127,18 @@ def test_two_functions_of_one_name_keep_their_own_lines():
     own = {each.compilations[0]: each for each in rec.profiles if each.lines}
     lines = own[rec.compilations[1].id].lines
     assert [each.location.code for each in lines] == ["slow = x @ x"]
+
+
+def test_namesakes_that_cannot_be_timed_add_no_empty_profile():
+    x = pt.dvector("x")
+    with inspector.record(profile=True) as rec:
+        for _ in range(2):
+            result = pytensor.Out(x + 1, borrow=True)
+            fn = pytensor.function([x], result, mode="FAST_COMPILE", name="same")
+            for _ in range(4):
+                fn(DOSE)
+    (profile,) = rec.profiles
+    assert "would overwrite its results" in profile.note
 
 
 def test_a_recording_does_not_run_the_users_own_op_again():

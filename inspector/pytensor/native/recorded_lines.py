@@ -38,42 +38,45 @@ def keep(fn: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
             kept[id(fn.vm)] = partial(_finish, fn, functions.bind(fn, *deepcopy((args, kwargs))))
 
 
-def _profile_for(fn: Function, journal: Journal) -> Profile | None:
-    """The profile to fill in, if the function is worth it."""
+def _finish(fn: Function, inputs: list[Any], journal: Journal) -> None:
     name, own = functions.name(fn), [each.id for each in entries.of(fn).by_signature.values()]
+    if not _is_worth_timing(name, own, journal):
+        return
+    named = [each for each in journal.profiles if each.function == name]
+    profile = next((each for each in named if set(each.compilations) <= set(own)), None)
+    # It may have had no steady call here, or its calls were averaged with a namesake's.
+    filled = profile or Profile(name, compilations=[c for c in own if journal.compilation(c)])
+    if reason := _why_not_again(fn) or _add_nodes(filled, fn, inputs):
+        note = f"Its nodes were not timed, since {reason}. `inspector.profile` times them."
+        for each in named:
+            each.note = each.note if each.lines else note
+    elif profile is None:
+        journal.profiles.append(filled)
+
+
+def _is_worth_timing(name: str, own: list[str], journal: Journal) -> bool:
     hits = [run for run in journal.calls.runs if run.call.outcome == Outcome.HIT]
     spent = sum(run.seconds for run in hits if any(c.id in own for c in run.call.compilations))
     namesakes = [each.id for each in journal.compilations if each.function == name]
     is_sampled = name == _SAMPLED and any(each in own for each in namesakes[-1:])
-    if not is_sampled and spent <= _LEAST_SHARE * sum(run.seconds for run in hits):
-        return None
-    for profile in journal.profiles:
-        if profile.function == name and set(profile.compilations) <= set(own):
-            return profile
-    # It had no steady call here, or its calls were averaged with a namesake's.
-    journal.profiles.append(Profile(name, compilations=[each for each in namesakes if each in own]))
-    return journal.profiles[-1]
+    return is_sampled or spent > _LEAST_SHARE * sum(run.seconds for run in hits)
 
 
-def _finish(fn: Function, inputs: list[Any], journal: Journal) -> None:
-    if (profile := _profile_for(fn, journal)) is None:
-        return
-    if reason := _why_not_again(fn):
-        profile.note = f"Its nodes were not timed, since {reason}. `inspector.profile` times them."
-        return
+def _add_nodes(profile: Profile, fn: Function, inputs: list[Any]) -> str:
+    """Returns why they could not be timed, if so."""
     cells = zip(inputs, fn.input_storage, strict=True)
     explicit = [value for value, cell in cells if not cell.implicit]
     try:
         with _shared_as(fn, inputs), warnings.catch_warnings(action="ignore"):
-            timed = timing.by_node(fn, partial(fn, *explicit), inputs)
-            inside = fused_ops.measure(fn, inputs, timed[0]) if timed else None
+            if (timed := timing.by_node(fn, partial(fn, *explicit), inputs)) is None:
+                return "its linker has no clock for them"
+            inside = fused_ops.measure(fn, inputs, timed[0])
     except Exception as error:
-        profile.note = f"Its nodes were not timed: another call raises {error_text(error, lines=1)}"
-        return
-    if timed and inside is not None:
-        profile.seconds = profile.seconds or timed[1]
-        node_times.add_measured(profile, functions.source_map(fn), *timed, inside)
-        profile.note = "Its nodes were timed after the run, on the inputs of its first call."
+        return f"another call raises {error_text(error, lines=1)}"
+    profile.seconds = profile.seconds or timed[1]
+    node_times.add_measured(profile, functions.source_map(fn), *timed, inside)
+    profile.note = "Its nodes were timed after the run, on the inputs of its first call."
+    return ""
 
 
 def _why_not_again(fn: Function) -> str:

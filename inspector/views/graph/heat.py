@@ -12,6 +12,8 @@ class Heat:
         #: Seconds, by stage and node, and by file and line.
         self.nodes: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         self.lines: dict[tuple[str, int], float] = {}
+        #: The keys of both whose seconds are estimated shares of fused kernels.
+        self.estimated: set[tuple[str, object]] = set()
         self.whole = 0.0
         profile = next((each for each in profiles if compilation.id in each.compilations), None)
         if profile is None or not profile.seconds:
@@ -21,6 +23,8 @@ class Heat:
             if line.location and line.seconds:
                 at = line.location.file, line.location.line
                 self.lines[at] = self.lines.get(at, 0.0) + line.seconds
+                if line.is_estimate:
+                    self.estimated.add(at)
         for kernel in profile.kernels:
             if kernel.compilation == compilation.id:
                 self.nodes[kernel.stage][kernel.name] = kernel.seconds or 0.0
@@ -35,6 +39,8 @@ class Heat:
                 for earlier, origin in node.origins:
                     share = weights.get(origin, 0.0) if weights else 1 / len(node.origins)
                     self.nodes[earlier][origin] += self.nodes[name].get(node.name, 0.0) * share
+                    if share < 1 or (name, node.name) in self.estimated:
+                        self.estimated.add((earlier, origin))
 
     def share(self, seconds: float) -> float:
         return round(seconds / (self.whole or 1), 4)

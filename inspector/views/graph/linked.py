@@ -153,7 +153,7 @@ class Linked:
         counts = [f"{len(nodes):,} in {stage}" for stage, nodes in found.items() if nodes] or [
             "no node of this compilation comes from it"
         ]
-        if spent := self._time(self._heat.lines.get((file, line))):
+        if spent := self._time(self._heat.lines.get((file, line)), (file, line)):
             places = (node.location for _, node in self.by_line.get((file, line), ()))
             calls_out = any(
                 at and (at.file, at.line) != (file, line) and (at.file, at.line) in self._heat.lines
@@ -294,10 +294,11 @@ class Linked:
         )
         return next((n for n in numbers if _ARITHMETIC.search(lines[n - 1])), None)
 
-    def _time(self, seconds: float | None) -> str:
+    def _time(self, seconds: float | None, key: tuple[str, object]) -> str:
         if not seconds:
             return ""
-        return f"{precise(seconds)}, {percent(seconds / self._heat.whole)} of the call"
+        about = "≈ " if key in self._heat.estimated else ""
+        return f"{about}{precise(seconds)}, {percent(seconds / self._heat.whole)} of the call"
 
     def _details(self, stage: str, node: Node, located: Node) -> Element:
         location = located.location
@@ -311,7 +312,7 @@ class Linked:
                 else None
             ),
             **_kernel_facts(node.kernel),
-            "time": self._time(self._heat.nodes.get(stage, {}).get(node.name)),
+            "time": self._time(self._heat.nodes.get(stage, {}).get(node.name), (stage, node.name)),
             "module": node.module and el("code", node.module),
             "source": quoted(location),
             "note": node.note,
