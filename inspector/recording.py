@@ -204,9 +204,8 @@ def _cold(journal: Journal) -> Iterator[None]:
 def _reading_history(journal: Journal) -> AbstractContextManager[None]:
     if "torch._dynamo" not in sys.modules:
         return nullcontext()  # Nothing has been compiled, so there is no earlier run.
-    from inspector.dynamo.hidden_recompiles import watching
-
-    return watching(journal)
+    watching = import_module("inspector.dynamo.hidden_recompiles").watching
+    return watching(journal)  # type: ignore[no-any-return]
 
 
 @contextmanager

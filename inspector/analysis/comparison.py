@@ -24,6 +24,8 @@ _MOST_LISTED, _MOST_GRAPHS = 4, 3
 _TIME_NOISE, _MEMORY_NOISE = 0.25, 0.05
 #: `fresh` turns these off. The time of a compile says whether the disk cache served it.
 _CACHE_SWITCHES = ("inductor.fx_graph_cache", "inductor.fx_graph_remote_cache")
+#: The names under which guards hold a part of the matmul precision.
+_FOLLOW_PRECISION = ("TF32 matmul", "cuda_matmul_precision")
 
 
 @dataclass
@@ -143,7 +145,7 @@ def _settings(pairs: list[tuple[_Function, _Function]]) -> Iterator[Difference]:
         old, new = _values_by_setting(before), _values_by_setting(after)
         changed = [name for name in old if name in new and old[name].keys() != new[name].keys()]
         for name in changed:
-            if name != "TF32 matmul" or MATMUL_PRECISION not in changed:
+            if name not in _FOLLOW_PRECISION or MATMUL_PRECISION not in changed:
                 was, now = (_some(f"`{value}`" for value in run[name]) for run in (old, new))
                 subject = name if name.startswith("cuDNN") else name[0].upper() + name[1:]
                 sentences[f"{subject} went from {was} to {now}."] = None

@@ -34,7 +34,7 @@ class _OutOfTime(BaseException):
     """No `except Exception` in the user's code can catch it."""
 
 
-class Deadline(torch.overrides.TorchFunctionMode):
+class Deadline(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Ends a rehearsal at its first operation after the time is up."""
 
     def __init__(self) -> None:

@@ -32,7 +32,8 @@ def page(journal: Journal) -> str:
     is_live = journal.live and not wording.is_empty(journal)
     journal = replace(journal, live=is_live, compiling={})
     handler = RequestHandler(replace(journal, watched=watched))
-    overview = handler.overview() | {"summary": summary(journal, static=True)}
+    overview = handler.overview()
+    overview["summary"] = summary(journal, static=True)
     dots: dict[str, str] = {}
     # One part for each compilation, so that the browser unpacks only what is looked at.
     parts = {}

@@ -246,7 +246,7 @@ def test_a_profile_that_comes_later_shades_the_open_panes(lab):
         "ids = [each.id for each in last().compilations]\n"
         "at = last().compilations[-1].stages['aten'].node('tanh').location\n"
         "spent = [Timing('tanh', at, 0.25, compilation=each, stage='aten') for each in ids]\n"
-        "timed = Profile('f', 1.0, kernels=spent, lines=spent, compilations=ids)\n"
+        "timed = Profile('f', 1.0, kernels=spent, lines=spent[:1], compilations=ids)\n"
         "last()._journal.profiles = [timed]\n"
         "last()._shown().refresh()"
     )
