@@ -40,9 +40,8 @@ def measured(ours, theirs, *, kernel=None, graphs=1, symbols=None, calls=0, **ou
     profile.kernels = [Timing("cpp_fused_0", LINE, kernel)]
     profile.lines = [Timing(str(LINE), LINE, kernel)]
     profile.outside = [Outside(Overhead(kind), seconds) for kind, seconds in outside.items()]
-    compare(
-        profile, ours, theirs / ours, (theirs / ours,) * 2, Eager(1.0, {LINE: 1.0}, {}, [], None)
-    )
+    eager = Eager(1.0, {(LINE, ""): 1.0}, {}, [], None)
+    compare(profile, ours, theirs / ours, (theirs / ours,) * 2, eager)
     journal.profiles.append(profile)
     return journal
 
