@@ -1,16 +1,18 @@
 """Who called a compiled callable, and which of the values in a frame were theirs."""
 
+import inspect
 import sys
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import takewhile
 from types import FrameType
 
 import torch
 
-from inspector.compat.torch import frames
+from inspector.compat.torch import callables, frames
 from inspector.dynamo.guards.naming import named_values
 from inspector.model import Caller, Cause, Root
-from inspector.observe import sources
+from inspector.observe import sources, syntax
 
 
 def caller_at(frame: FrameType | None) -> Caller:
@@ -19,7 +21,25 @@ def caller_at(frame: FrameType | None) -> Caller:
         (f.f_code.co_filename, f.f_lineno, f.f_code.co_qualname) for f in stack
     )
     own = (each for each in stack if sources.is_editable(each.f_code.co_filename))
-    return replace(found, has_loader=any(map(_has_loader, own)))
+    passes = () if found.library or frame is None else tuple(_passed(stack).items())
+    return replace(found, has_loader=any(map(_has_loader, own)), passes=passes)
+
+
+def _passed(stack: list[FrameType]) -> dict[str, str]:
+    """The caller's words for the arguments of a library's module, as `x` for its `input`."""
+    between = list(takewhile(lambda f: not sources.is_editable(f.f_code.co_filename), stack))
+    if not frames.is_wrapper(stack[0]) or len(between) == len(stack):
+        return {}
+    callee, args, kwargs = frames.call_of(stack[0])
+    forward = getattr(type(callables.module_behind(callee)), "forward", None)
+    code = getattr(inspect.unwrap(forward), "__code__", None) if forward else None
+    # An uncompiled module around this one may pass it something else.
+    is_direct = all(each.f_code.co_name != "forward" for each in between)
+    if code is None or sources.is_editable(code.co_filename) or not is_direct:
+        return {}
+    return syntax.arguments_at(
+        stack[len(between)], code.co_varnames[1 : code.co_argcount][: len(args)], kwargs
+    )
 
 
 def _has_loader(frame: FrameType) -> bool:

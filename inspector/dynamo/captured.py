@@ -22,6 +22,8 @@ class Captured(Artifacts):
     conditions: dict[str, Location] = field(default_factory=dict)
     #: By source: the attributes that a guard compares without printing them.
     states: dict[str, dict[str, str]] = field(default_factory=dict)
+    #: By a source that a library reads: the user's own line that leads there.
+    entered: dict[str, tuple[str, int]] = field(default_factory=dict)
     breaks: list[Break] = field(default_factory=list)
     dispatches: list[Dispatch] = field(default_factory=list)
     hazards: list[Hazard] = field(default_factory=list)

@@ -422,7 +422,10 @@ def _snapshot_guards(captured: Captured) -> None:
     captured.objects = {key: describe(held) for key, held in guards.objects.items()}
     for source, stack in guards.stacks.items():
         captured.reads.setdefault(source, sources.users_frame(stack) or stack[-1])
-    captured.keep_sources({file for file, _ in captured.reads.values()})
+        if (own := sources.editable_frame(stack)) and own != captured.reads[source]:
+            captured.entered[source] = own
+    lines = (*captured.reads.values(), *captured.entered.values())
+    captured.keep_sources({file for file, _ in lines})
 
 
 def _handler_at(stack: list[tuple[str, int]]) -> str:

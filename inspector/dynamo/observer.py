@@ -1,8 +1,11 @@
 """Puts the hooks on torch.compile in place."""
 
+import inspect
+
 import torch
 
 from inspector.compat.torch import dispatch, node_stacks, private, traced_calls
+from inspector.dynamo import backward, precompiled
 from inspector.dynamo.calls import Calls
 from inspector.dynamo.capture import listen, skip_unread_records
 from inspector.dynamo.compiles import Compiles
@@ -11,8 +14,12 @@ from inspector.observe.patches import ImportWatcher, Patches
 
 
 def install(patches: Patches) -> None:
+    options = inspect.signature(torch.compile).parameters
+    keyword = next((each for each in ("shapes_spec", "dynamic_shapes") if each in options), "")
     for journal in hub.journals:
         journal.environment["torch"] = str(torch.__version__)
+        if keyword:
+            journal.environment["shapes_keyword"] = keyword
         with hub.contained("Noting the recompile limit"):
             journal.environment["recompile_limit"] = str(private.recompile_limit.get())
     with hub.contained("Hiding our hook from dynamo"):
@@ -25,6 +32,10 @@ def install(patches: Patches) -> None:
             Calls(compiles).install(patches)
     with hub.contained("Recording __torch_function__ dispatch"):
         dispatch.install(patches, compiles.add_dispatch)
+    with hub.contained(backward.FEATURE):
+        backward.install(patches)
+    with hub.contained(precompiled.FEATURE):
+        precompiled.install(patches)
     with hub.contained(node_stacks.FEATURE):
         node_stacks.install(patches)
     with hub.contained(traced_calls.FEATURE):

@@ -135,6 +135,10 @@ class Cause:
     tied: tuple[Dimension, ...] = field(default=(), compare=False)
     #: The paths behind `also`.
     others: tuple[Path, ...] = field(default=(), compare=False)
+    #: If `location` is in a library, the user's own compiled line that leads there.
+    via: Location | None = field(default=None, compare=False)
+    #: The library whose private state this is.
+    keeper: str = field(default="", compare=False)
 
     @classmethod
     def of(cls, kind: CauseKind, path: Path, old: Value, new: Value, **facts: Any) -> "Cause":

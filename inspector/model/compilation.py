@@ -117,6 +117,8 @@ class Compilation:
     cudagraph_skips: list[CudagraphSkip] = field(default_factory=list)
     #: Why the disk cache did not serve it. Empty for a first compile.
     cache_changes: tuple[KeyChange, ...] = ()
+    #: Torch's reason, if AOTAutograd's cache refuses the graph, so that every run traces it again.
+    aot_bypass: str = ""
     #: Compiles under the same settings share one object.
     config: Config = field(default_factory=dict)
     #: Those of inductor's settings that are not at their defaults.

@@ -20,6 +20,13 @@ class FailureKind(StrEnum):
     CONSTRAINT = "constraint"
     #: The machine lacks something. The subject is a `Tool`.
     TOOLCHAIN = "toolchain"
+    #: Dynamo's own code raised. The subject is the library that it was tracing, if any.
+    CRASH = "crash"
+    #: Python needs to know a condition on tensor data, or a number from it.
+    DATA_CONDITION = "data_condition"
+    DATA_NUMBER = "data_number"
+    #: The backward pass needs a value that the code has overwritten.
+    OVERWRITTEN = "overwritten"
     OTHER = "other"
 
 

@@ -68,6 +68,8 @@ class Break:
     logger: str = ""
     #: The type of an exception that the code itself raised while it was traced.
     raised: str = ""
+    #: True if `culprit` is an Op that PyTensor's rewrites made, and the user never wrote.
+    is_derived: bool = False
 
     @property
     def origin(self) -> Location | None:
@@ -96,6 +98,8 @@ class Caller:
     entry: str = ""
     #: True if the user's code has a `DataLoader`.
     has_loader: bool = False
+    #: For a module that the user did not write: by parameter, what their line passes for it.
+    passes: tuple[tuple[str, str], ...] = ()
 
 
 class LimitKind(StrEnum):

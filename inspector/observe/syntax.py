@@ -2,8 +2,10 @@
 
 import ast
 import linecache
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import islice
+from types import FrameType
 
 from inspector.model import Location, Use
 
@@ -43,6 +45,30 @@ def definition_at(at: Location) -> str:
     return ".".join(
         each.name for each in around if isinstance(each, ast.ClassDef | ast.FunctionDef)
     )
+
+
+def arguments_at(
+    frame: FrameType, positional: Sequence[str], keywords: Iterable[str]
+) -> dict[str, str]:
+    """By parameter, the variable or item that the call in progress in a frame passes for it."""
+    code = frame.f_code
+    span = next(islice(code.co_positions(), frame.f_lasti // 2, None))
+    calls = (n for n in _around(tree_of(code.co_filename), span[1] or 0) if isinstance(n, ast.Call))
+    call = next((n for n in calls if (n.end_lineno, n.end_col_offset) == span[1::2]), None)
+    if call is None or any(isinstance(each, ast.Starred) for each in call.args):
+        return {}
+    given = dict(zip(positional, call.args, strict=False))
+    given |= {each.arg: each.value for each in call.keywords if each.arg}
+    unpacked = [each.value for each in call.keywords if not each.arg]
+    if len(unpacked) == 1:
+        given = {name: ast.Subscript(unpacked[0], ast.Constant(name)) for name in keywords} | given
+    # What a call gives is a new object each time, so advice cannot name it.
+    return {
+        name: ast.unparse(value)
+        for name, value in given.items()
+        if isinstance(value, ast.Name | ast.Attribute | ast.Subscript)
+        and not any(isinstance(each, ast.Call | ast.Slice) for each in ast.walk(value))
+    }
 
 
 def caught_at(at: Location) -> list[str]:

@@ -132,9 +132,9 @@ class Translator:
         # If dynamo was compiling only the node's functor, the rest of the graph is compiled.
         if stack and stack[0][0] != _outermost(source_map):
             skipped = ""
-        return replace(
-            site, reason=reason, location=node.location, culprit=node.op, skipped=skipped
-        )
+        site = replace(site, reason=reason, location=node.location, skipped=skipped)
+        written = {each.op for each in source_map.stages["pytensor"].nodes}
+        return replace(site, culprit=node.op, is_derived=node.op not in written)
 
 
 def _outermost(source_map: SourceMap) -> str:

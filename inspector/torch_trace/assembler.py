@@ -124,6 +124,7 @@ class Assembler:
             "bwd_compilation_metrics_runtime": self._runtime_metrics,
             "fx_graph_runnable": self._runnable,
             "fx_graph_cache_bypass": self._bypass,
+            "aotautograd_cache_bypass": self._aot_bypass,
             "inductor_collective_schedule": self._schedule,
             tuning.KERNEL_INFO: self._kernel_info,
         }
@@ -181,7 +182,9 @@ class Assembler:
             if not artifacts.buckets:
                 side = "backward" if stage.startswith("backward") else "forward"
                 _set_collectives(compile_, side, collectives(event.payload))
-        compilation.disk_cache = artifacts.disk_cache
+        # Inductor's cache may still have the kernels, but the graph was traced again to ask it.
+        is_traced = compilation.aot_bypass and artifacts.disk_cache == "hit"
+        compilation.disk_cache = "bypass" if is_traced else artifacts.disk_cache
         compilation._refresh()
 
     def _schedule(self, compile_: Compile, event: Event) -> None:
@@ -196,6 +199,13 @@ class Assembler:
         if reason and not compile_.finished and not _ON_PURPOSE.search(reason[1]):
             change = KeyChange(KeyPart.BYPASS, shorten(redact(reason[1]), 300))
             compile_.compilation.cache_changes = (change,)
+
+    def _aot_bypass(self, compile_: Compile, event: Event) -> None:
+        reason = _BYPASS.search(event.payload)
+        if reason and not _ON_PURPOSE.search(reason[1]):
+            first = reason[1].partition("\\n")[0].strip(" .")
+            compile_.compilation.aot_bypass = shorten(redact(first), 300)
+        self._artifact(compile_, event)
 
     def _kernel_info(self, compile_: Compile, event: Event) -> None:
         is_backward = "backward_inductor" in compile_.artifacts.texts

@@ -90,7 +90,11 @@ def test_other_random_numbers_are_no_reason_to_stop_compiling(add, napping):
         return slow(x) + torch.rand_like(x)
 
     def drawing_first(backend):
-        return lambda *given: lambda *args, run=backend(*given): (torch.rand(1), run(*args))[1]
+        def drawing(*given):
+            run = backend(*given)
+            return lambda *args: (torch.rand(1), run(*args))[1]
+
+        return drawing
 
     add("alike", drawing_first(napping(0)))
     add("wrong", drawing_first(napping(0, after=torch.neg)))

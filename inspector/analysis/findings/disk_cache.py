@@ -9,6 +9,8 @@ from inspector.model import Compilation, Finding, Journal, KeyChange, KeyPart, N
 
 KIND = "disk_cache_miss"
 _MOST_CHANGES = 5
+#: The seconds of tracing from which a bypass that has no fix is worth a finding.
+_WORTH_TELLING = 10.0
 
 
 class KeepSetting(Remedy):
@@ -31,6 +33,13 @@ class DeleteEntry(Remedy):
     wording = "Delete `{target}`."
 
 
+class CacheCustomFunctions(Remedy):
+    wording = (
+        "Set `torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True` "
+        "before the first call."
+    )
+
+
 class GivePassUuid(Remedy):
     wording = (
         "Make the pass a `torch._inductor.custom_graph_pass.CustomGraphPass`, whose `uuid()` "
@@ -49,6 +58,26 @@ def findings(journal: Journal) -> Iterator[Finding]:
         message = f"The disk cache did not serve `{first.function}`{more}: {reason}."
         remedy, seconds = _remedy(first), sum(each.seconds for each in (first, *others))
         yield remedy.finding(KIND, message, seconds, first.location, first.id)
+    yield from _traced_again(journal)
+
+
+def _traced_again(journal: Journal) -> Iterator[Finding]:
+    by_reason: dict[str, list[Compilation]] = defaultdict(list)
+    for each in journal.compilations:
+        is_told = any(change.part == KeyPart.BYPASS for change in each.cache_changes)
+        if each.aot_bypass and not (is_told or each.generated or journal.is_earlier(each)):
+            by_reason[each.aot_bypass].append(each)
+    for reason, (first, *others) in by_reason.items():
+        seconds = sum(each.timings.get("AOTAutograd", 0.0) for each in (first, *others))
+        is_custom = "autograd_function_apply" in reason
+        if is_custom or seconds >= _WORTH_TELLING:
+            why = "It holds an `autograd.Function`" if is_custom else f"Torch's reason: {reason}"
+            message = (
+                f"AOTAutograd's disk cache refuses `{first.function}`, so every run traces it "
+                f"again. {why}."
+            )
+            remedy = CacheCustomFunctions(None) if is_custom else NoKnownFix(None, "")
+            yield remedy.finding(KIND, message, seconds, first.location, first.id)
 
 
 def _reason(compilation: Compilation) -> str:

@@ -6,35 +6,16 @@ from dataclasses import replace
 
 from inspector.analysis.findings import toolchain
 from inspector.analysis.findings.breaks import describe
+from inspector.analysis.remedies import errors, frameworks
 from inspector.analysis.remedies.base import NoKnownFix, Remedy, listed
-from inspector.analysis.remedies.breaks import BreakRemedy
+from inspector.analysis.remedies.breaks import BreakRemedy, UseOtherLinker
 from inspector.model import Break, Compilation, Failure, FailureKind, Finding, Journal, Location
 from inspector.model.journal import torch_is_before
 from inspector.observe.privacy import shorten
+from inspector.observe.sources import library_of
 
 #: What errors that are alike share, the finding for one of them, and how often that one came.
 _Sighting = tuple[object, Finding, int]
-
-
-class MatchOperands(Remedy):
-    wording = "Give that operation operands that fit. No option of the compiler changes this."
-
-
-class DropMark(Remedy):
-    wording = (
-        "Drop the mark, or use `torch._dynamo.maybe_mark_dynamic`, which lets the code fix a size."
-    )
-
-
-class RedefineDims(Remedy):
-    suggested: str
-    wording = (
-        "Change that line so that it holds for every size, or allow only what it does: {suggested}."
-    )
-
-
-class AvoidBackend(Remedy):
-    wording = "The code was traced, and only the backend failed. Try `backend='aot_eager'`."
 
 
 def findings(journal: Journal) -> Iterator[Finding]:
@@ -83,8 +64,13 @@ def _failed_compiles(journal: Journal) -> Iterator[_Sighting]:
         elif _was_given_up(journal, each):
             continue
         else:
-            words, remedy = _told(each.failure or Failure(FailureKind.OTHER, _start(each.error)))
+            failure = each.failure or Failure(FailureKind.OTHER, _start(each.error))
+            words, remedy = _told(failure)
+            if each.generated and failure.kind not in (FailureKind.OPERATION, FailureKind.BACKEND):
+                remedy = UseOtherLinker(None)
         where = (each.failure and each.failure.location) or each.location
+        if where and library_of(where.file) and each.caller and not each.generated:
+            where = each.caller.location or where
         message = f"`{each.function}` {words}."
         key = (each.function, where, _type_of(each.error), type(remedy)) if where else message
         yield key, remedy.finding("error", message, each.seconds, where, each.id), 1
@@ -110,21 +96,39 @@ def _told(failure: Failure) -> tuple[str, Remedy]:
                     f"a tensor of shape {failure.shapes[0]}" if failure.shapes else "its inputs"
                 )
             words = f"failed{at}, because `{failure.subject}` refused {shapes}: {failure.message}"
-            return words, MatchOperands(failure.location)
+            return words, errors.MatchOperands(failure.location)
         case FailureKind.FIXED_SIZE:
             sizes = listed([f"dimension {each.index} of `{each.path}`" for each in failure.marked])
             verb = "is" if len(failure.marked) == 1 else "are"
             value = f" to {failure.message}" if failure.message else ""
             words = f"failed to compile: {sizes} {verb} marked dynamic, but fixed{value}{at}"
-            return words, DropMark(failure.location)
+            return words, errors.DropMark(failure.location)
         case FailureKind.CONSTRAINT:
             suggested = listed([f"`{each}`" for each in failure.suggested])
-            remedy = RedefineDims(failure.location, suggested or "`Dim.AUTO`, in `dynamic_shapes`")
+            suggested = suggested or "`Dim.AUTO`, in `dynamic_shapes`"
+            remedy = errors.RedefineDims(failure.location, suggested)
             return f"breaks its `dynamic_shapes`{at}: {failure.message}", remedy
         case FailureKind.BACKEND:
             words = f"failed to compile{at}, in the backend `{failure.subject}`: {failure.message}"
             is_plain = failure.subject in ("eager", "aot_eager")
-            return words, NoKnownFix(None, "") if is_plain else AvoidBackend(None)
+            words += ". The compiler itself crashed" * (failure.subject == "inductor")
+            return words, NoKnownFix(None, "") if is_plain else errors.AvoidBackend(None)
+        case FailureKind.CRASH:
+            code = f"the code of `{failure.subject}`" if failure.subject else "your code"
+            words = f"failed to compile{at}. Dynamo itself crashed on {code}: {failure.message}"
+            known = frameworks.for_library(failure.subject, failure.location)
+            return words, known or errors.KeepLineFromDynamo(failure.location)
+        case FailureKind.DATA_CONDITION | FailureKind.DATA_NUMBER:
+            what = (
+                "a condition on" if failure.kind == FailureKind.DATA_CONDITION else "a number from"
+            )
+            data = "a size that depends on data" if failure.subject == "size" else "a tensor's data"
+            words = f"failed to compile{at}: Python needs {what} {data}, which tracing cannot know"
+            return words, errors.for_data(failure)
+        case FailureKind.OVERWRITTEN:
+            value = f"the result of `{failure.subject}`" if failure.subject else "a tensor"
+            words = f"failed to compile{at}: it overwrites {value}, which the backward pass needs"
+            return words, errors.WriteOutOfPlace(failure.location)
     return f"failed to compile{at}: {failure.message}", NoKnownFix(None, "")
 
 

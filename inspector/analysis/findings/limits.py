@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from inspector.analysis.findings.changes import FRESH, changes_text
-from inspector.analysis.findings.recompiles import remedy_of
+from inspector.analysis.findings.recompiles import counts_up, remedy_of, users_line
 from inspector.analysis.findings.roots import Group
 from inspector.analysis.remedies import others
 from inspector.analysis.remedies.base import Change, NoKnownFix, Remedy, remedy_for
@@ -61,17 +61,25 @@ def _reached(journal: Journal, limit: Limit, groups: list[Group]) -> Finding:
             "on another does not hold for these calls."
         )
         remedies.append(others.RaiseLimitOnThread(function))
+    elif counters := [each[0].path for each in histories if _never_ends(each, last)]:
+        remedies = [each for each in remedies if not each.accepts]
+        remedies = remedies or [others.KeepCounterOut(counters[0])]
     elif wanted:
         remedies.append(others.RaiseLimit(function, limit.kind))
     fix = " ".join(dict.fromkeys(map(str, remedies)))
     seconds = sum(each.seconds for each in recompiles) + journal.eager_seconds(function)
-    location = limit.causes[0].location if limit.causes else None
+    location = users_line(limit.causes[0], last) if limit.causes else None
     shown = recompiles[-1].id if recompiles else ""
     if any(map(journal.is_earlier, own)) or (journal.began and not own):
         message += f" Graphs from an earlier run count towards the limit. {FRESH}"
     subjects = _subjects(function, groups)
     finding = remedies[0].finding("recompile_limit", message, seconds, location, shown)
     return replace(finding, fix=fix, subjects=subjects, accepts=False)
+
+
+def _never_ends(history: list[Cause], last: Compilation) -> bool:
+    """Modules of one class may be numbered too, but there are only so many."""
+    return len(history) > _NEAR and counts_up(history) and not last.other_instance
 
 
 def _subjects(function: str, groups: list[Group]) -> tuple[str, ...]:
@@ -87,7 +95,8 @@ def _remedies(
             return [BreakRemedy.of(group.site, journal, last.generated)]
         if group.instances:
             return [remedy_of(group)]
-    return [remedy_for(Change(each, last)) for each in histories]
+    changes = [Change(each, last).in_callers_words() for each in histories]
+    return list(map(remedy_for, changes))
 
 
 def _at_call(journal: Journal, function: str) -> str:
@@ -112,6 +121,8 @@ def _near_limit(journal: Journal, groups: list[Group]) -> Iterator[Finding]:
                 f"{_NAMES.get(each.limit_kind, 'the recompile limit')} is {each.limit}. "
                 "Past it, calls that miss run eagerly."
             )
-            remedy = others.StayUnderLimit(each.function, each.limit_kind)
+            remedy: Remedy = others.StayUnderLimit(each.function, each.limit_kind)
+            if any(each in g.compilations and _never_ends(g.history, each) for g in groups):
+                remedy = others.RemoveCauses(each.function)
             finding = remedy.finding("near_limit", message, 0.0, each.location, each.id)
             yield replace(finding, subjects=_subjects(each.function, groups))

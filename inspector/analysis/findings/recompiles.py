@@ -2,13 +2,28 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
 
 from inspector.analysis.findings.changes import changes_text, earlier_run
 from inspector.analysis.findings.roots import Group
+from inspector.analysis.remedies import conflicts
 from inspector.analysis.remedies.base import Change, NoKnownFix, Remedy, listed, remedy_for
 from inspector.analysis.remedies.others import AcceptEachModule, AcceptSharedCache
-from inspector.model import Cause, CauseKind, Compilation, Finding, Journal, Part, Role, Use
+from inspector.analysis.remedies.scalars import KeepToFewValues
+from inspector.analysis.remedies.sizes import MarkUnbacked, shapes_spec
+from inspector.model import (
+    Caller,
+    Cause,
+    CauseKind,
+    Compilation,
+    Finding,
+    Journal,
+    Location,
+    Part,
+    Role,
+    Use,
+)
+from inspector.observe.sources import library_of
 
 _STRUCTURE = (CauseKind.TYPE, CauseKind.CONTAINER, CauseKind.IDENTITY)
 # One piece of advice can list several of these.
@@ -24,8 +39,24 @@ def findings(journal: Journal, groups: list[Group]) -> Iterator[Finding]:
         is_told = (group.function, group.history[0].name) in told
         if not (group.site or is_told or (group.instances and group.function in at_limit)):
             together[_fix_of(group)].append(group)
-    yield from (_finding(journal, alike) for alike in together.values())
+    sets = list(together.values())
+    words = [_advice(list(map(_in_callers_words, alike))) for alike in sets]
+    recipes = conflicts.resolved([(a[0].function, *w) for a, w in zip(sets, words, strict=True)])
+    yield from (_finding(journal, *pair) for pair in zip(sets, recipes, strict=True))
     yield from _shared_caches(journal)
+
+
+def _in_callers_words(group: Group) -> Group:
+    change = Change(group.history, group.compilations[0]).in_callers_words()
+    return replace(group, history=change.history)
+
+
+def users_line(cause: Cause, compilation: Compilation) -> Location | None:
+    """Where it is read; or, if that is in a library, the user's nearest line on the way there."""
+    if cause.location is None or not library_of(cause.location.file) or compilation.generated:
+        return cause.location
+    caller = compilation.caller or Caller()
+    return cause.via or caller.location or cause.location
 
 
 def remedy_of(group: Group) -> Remedy:
@@ -38,7 +69,9 @@ def remedy_of(group: Group) -> Remedy:
         Part.DEFINITION,
         Part.OWN_CLASS,
     )
-    is_fixable = is_one_thing and not is_structure and not isinstance(remedy, NoKnownFix)
+    # A constant of each module, such as its layer's number, cannot be made the same in all.
+    is_fixable = is_one_thing and not is_structure
+    is_fixable &= not isinstance(remedy, NoKnownFix | KeepToFewValues)
     return remedy if is_fixable else AcceptEachModule(group.function)
 
 
@@ -60,7 +93,7 @@ def _fix_of(group: Group) -> object:
     return "" if is_for_library else group.function, type(remedy), kind, group.instances, *words
 
 
-def _finding(journal: Journal, alike: list[Group]) -> Finding:
+def _finding(journal: Journal, alike: list[Group], fix: str) -> Finding:
     first, sentences = alike[0], []
     for function in dict.fromkeys(group.function for group in alike):
         groups = [group for group in alike if group.function == function]
@@ -73,13 +106,15 @@ def _finding(journal: Journal, alike: list[Group]) -> Finding:
         )
     seconds, shown, leading = sum(g.seconds for g in alike), first.compilations[0], _leading(first)
     message = " ".join(sentences) + earlier_run(journal, [c for g in alike for c in g.compilations])
-    remedy, fix = _advice(alike)
+    remedy, _ = _advice(alike)
+    if isinstance(remedy, MarkUnbacked) and not shown.split_at:
+        fix += shapes_spec(remedy, shown, journal.environment.get("shapes_keyword", ""))
     return Finding(
         kind_of(leading),
         message,
         fix,
         seconds,
-        leading[0].location,
+        users_line(leading[0], shown),
         shown.id,
         subjects=tuple(group.subject for group in alike),
         accepts=not any(remedy_of(group).asks_for_change for group in alike),
@@ -159,12 +194,12 @@ def kind_of(history: list[Cause]) -> str:
         and cause.path.role != Role.TENSOR
     ):
         is_state = len(history) > 1 or cause.path.role == Role.ATTRIBUTE
-        counts = is_state and cause.use != Use.BRANCH and _counts_up(history)
+        counts = is_state and cause.use != Use.BRANCH and counts_up(history)
         return "counter" if counts else "python_scalar"
     return "redefined" if cause.part == Part.DEFINITION else "recompile"
 
 
-def _counts_up(history: list[Cause]) -> bool:
+def counts_up(history: list[Cause]) -> bool:
     """Whether an integer went up by one, and then kept going up."""
     steps = [c.new - c.old if type(c.old) is int and type(c.new) is int else 0 for c in history]
     return steps[0] == 1 and min(steps) > 0

@@ -40,6 +40,10 @@ class CompileOperator(Remedy):
     wording = "Call `torch.compile({target})`, or compile the function that calls it."
 
 
+class MendBreaks(Remedy):
+    wording = "Mend the graph breaks of `{target}`, or compile what it calls instead."
+
+
 class SwitchOn(Remedy):
     wording = "Leave out `{target}` where you want graphs."
 
@@ -97,8 +101,14 @@ def _unexplained(journal: Journal) -> Iterator[Finding]:
     explained = {site.function for site in journal.breaks if site.skipped}
     explained |= {skip.function for skip in journal.skips if not skip.calls}
     explained |= {c.function for c in calls if c.causes or c.compilations}
+    broken = {site.function for site in journal.breaks if not site.internal}
     for function in dict.fromkeys(c.function for c in calls if c.outcome == Outcome.EAGER):
-        if function not in explained:
+        if function not in explained and function in broken:
+            message = f"`{function}` ran no compiled graph, since its graph breaks left none."
+            yield MendBreaks(function).finding(
+                "uncompiled", message, journal.eager_seconds(function)
+            )
+        elif function not in explained:
             message = (
                 f"`{function}` ran no compiled graph. It has no tensor work that dynamo traces, "
                 "compiling is switched off, or dynamo gave up on it before recording began."

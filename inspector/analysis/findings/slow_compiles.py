@@ -1,4 +1,4 @@
-"""Graphs that are slow to compile because they hold the same operations many times."""
+"""Graphs that are slow to compile: those that repeat their operations, and small ones."""
 
 import ast
 import re
@@ -7,7 +7,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
+from inspector.analysis import timeline
 from inspector.analysis.remedies.base import Remedy
+from inspector.analysis.remedies.breaks import UseOtherLinker
+from inspector.analysis.units import counted, duration
 from inspector.model import Compilation, Finding, Journal, Location, Node, NodeKind
 from inspector.observe import sources
 
@@ -18,6 +21,10 @@ _FEWEST_ROUNDS = 40
 #: Blocks are worth a finding if there are many, or if compiling one alone would save seconds.
 _MANY_BLOCKS, _FEWEST_BLOCKS, _SECONDS = 8, 3, 10.0
 _MOST_GRAPHS = 3
+_GROWING = ("lowering", "scheduling and fusion", "writing kernels", "choosing what to save")
+_BUILDING = ("C++ compiler", "Triton compiler", "C++ or Triton compiler")
+#: These phases usually take a tenth of this for an operation, and a first build far less than that.
+_SECONDS_AN_OPERATION, _BUILDING_SECONDS = 0.3, 90.0
 _NUMBERED = re.compile(r"((?:.*?\.)??)(\d+)(?:\.|$)")
 
 _found: WeakKeyDictionary[Compilation, Finding | None] = WeakKeyDictionary()
@@ -37,6 +44,14 @@ class CompileEachBlock(Remedy):
     )
 
 
+class CompileInPieces(Remedy):
+    wording = (
+        "This time can grow much faster than the graph, as it does for a long chain of fused "
+        "operations. Compile smaller pieces, or end the graph every few steps with "
+        "`torch._dynamo.graph_break()`."
+    )
+
+
 def findings(journal: Journal) -> Iterator[Finding]:
     large = [
         each
@@ -49,10 +64,36 @@ def findings(journal: Journal) -> Iterator[Finding]:
         if each not in _found:
             stage = each.stages.get("dynamo")
             ops = [node for node in stage.nodes if node.kind == NodeKind.OP] if stage else []
+            # The calls of a nested compile region share one compile already.
+            regions = {node.location for node in ops if "invoke_subgraph" in node.op}
+            ops = [node for node in ops if node.location not in regions]
             _found[each] = _repeated_blocks(each, ops) or _unrolled_loop(each, ops)
         if finding := _found[each]:
             first.setdefault(each.function, finding)
+    for each in journal.compilations:
+        if each.seconds >= _SECONDS and not journal.is_earlier(each) and (finding := _stuck(each)):
+            first.setdefault(each.function, finding)
     return iter(first.values())
+
+
+def _stuck(compilation: Compilation) -> Finding | None:
+    """Only phases whose time follows the graph count, and not those that load the compiler."""
+    own = defaultdict(float, {each.name: each.seconds for each in timeline.breakdown(compilation)})
+    slow = {name: own[name] for name in _GROWING}
+    least = max(_SECONDS, _SECONDS_AN_OPERATION * compilation.operations)
+    if sum(slow.values()) < least:
+        slow, least = {name: own[name] for name in _BUILDING}, max(least, _BUILDING_SECONDS)
+    is_tuned = any("tun" in name for name in compilation.options)
+    if sum(slow.values()) < least or not compilation.operations or is_tuned:
+        return None
+    phase = max(slow, key=slow.__getitem__)
+    message = (
+        f"`{compilation.function}` has only {counted(compilation.operations, 'operation')}, but "
+        f"took {duration(compilation.seconds)} to compile. The slowest phase was {phase}, with "
+        f"{duration(slow[phase])}."
+    )
+    remedy = UseOtherLinker(None) if compilation.generated else CompileInPieces(None)
+    return remedy.finding(KIND, message, sum(slow.values()), compilation.location, compilation.id)
 
 
 def _repeated_blocks(compilation: Compilation, ops: Sequence[Node]) -> Finding | None:

@@ -72,6 +72,27 @@ class Change:
             return not self.caller.library
         return not target.is_internal and self.editable
 
+    def in_callers_words(self) -> "Change":
+        """With the caller's variables in the place of the parameters of a library's module."""
+        passes = dict(self.caller.passes)
+
+        def renamed(path: Path) -> Path:
+            if path.root != Root.ARGUMENT or path.name not in passes:
+                return path
+            own = Path.of(passes[path.name])
+            return replace(path, name=own.name, steps=own.steps + path.steps)
+
+        history = [
+            replace(
+                cause,
+                path=renamed(cause.path),
+                others=tuple(map(renamed, cause.others)),
+                tied=tuple(replace(each, path=renamed(each.path)) for each in cause.tied),
+            )
+            for cause in self.history
+        ]
+        return Change(history, self.compilation)
+
     def __getattr__(self, name: str) -> Any:
         """Other facts, such as `kind` and `old`, are those of the first cause or its path."""
         first = self.history[0]

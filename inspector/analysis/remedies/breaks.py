@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+from inspector.analysis.remedies import frameworks
 from inspector.analysis.remedies.base import NoKnownFix, Remedy
 from inspector.model import Break, BreakKind, Journal
 from inspector.model.journal import torch_is_before
@@ -40,7 +41,10 @@ class BreakRemedy(Remedy):
     @classmethod
     def of(cls, site: Break, journal: Journal, generated: bool) -> Remedy:
         if generated:
-            return AvoidPyTensorOp(site.location)
+            is_written = site.culprit and not site.is_derived
+            return (AvoidPyTensorOp if is_written else UseOtherLinker)(site.location)
+        if known := frameworks.for_break(site):
+            return known
         for each in cls._known:
             fits = each._kind is None or (each._kind == site.kind and not site.library)
             if fits and each.applies(site):
@@ -56,6 +60,13 @@ class BreakRemedy(Remedy):
 
 class AvoidPyTensorOp(Remedy):
     wording = "Express it without that Op: `pt.switch` for a branch, static shapes for a size."
+
+
+class UseOtherLinker(Remedy):
+    wording = (
+        "This comes from PyTensor's own code, and from no Op that you wrote. Build the function "
+        "with another mode: `inspector.tune(fn, *inputs)` tries them all."
+    )
 
 
 class CheckBeforeCalling(BreakRemedy):

@@ -25,6 +25,17 @@ class RaiseLimit(StayUnderLimit):
     )
 
 
+class KeepCounterOut(Remedy):
+    wording = (
+        "`{target}` keeps counting, so no limit is high enough. Compile a smaller piece, which "
+        "leaves out the code that reads it."
+    )
+
+
+class RemoveCauses(Remedy):
+    wording = "Remove the causes above. A higher limit would only put this off."
+
+
 class Reset(Remedy):
     wording = "Call `torch.compiler.reset()`."
 

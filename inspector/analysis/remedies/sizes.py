@@ -3,7 +3,8 @@
 from typing import ClassVar
 
 from inspector.analysis.remedies.base import CauseRemedy, Change, Dimensions, dims_text, listed
-from inspector.model import Caller, CauseKind, Location, Part, Role, Root, Use
+from inspector.model import Caller, CauseKind, Compilation, Location, Part, Role, Root, Use
+from inspector.torch_trace.parsers.guards import parse_tensor
 
 SHAPE = CauseKind.SHAPE
 
@@ -86,6 +87,26 @@ class MarkUnbacked(CauseRemedy, _Marks, kind=SHAPE, use=Use.ZERO_OR_ONE):
     def applies(change: Change) -> bool:
         # Whether a library's layers branch on a size is not the user's to know.
         return _can_be_marked(change) and change.editable
+
+
+def shapes_spec(mark: MarkUnbacked, compilation: Compilation, keyword: str) -> str:
+    """The same marks as an option of `torch.compile`, where it has `keyword` for them."""
+    tensors = {
+        each.name: parse_tensor(each.raw)
+        for each in compilation.guards
+        if "check_tensor(" in each.raw
+    }
+    specs = []
+    for name, dims in mark.sizes:
+        if not (keyword and name.isidentifier() and (tensor := tensors.get(name))):
+            return ""
+        sizes = ("ShapeVar()" if dim in dims else "None" for dim in range(len(tensor.sizes)))
+        specs.append(f'"{name}": TensorSpec([{", ".join(sizes)}])')
+    option = f"{keyword}=ParamsSpec({{{', '.join(specs)}}})"
+    return (
+        f" In place of that mark, you can compile with `{option}`, with these names from "
+        "`torch.fx.experimental.dynamic_spec`."
+    )
 
 
 class DropLastBatch(CauseRemedy, kind=SHAPE, use=Use.ZERO_OR_ONE, dims=((0,),)):

@@ -88,8 +88,24 @@ class AcceptFreezing(CauseRemedy, kind=CauseKind.REQUIRES_GRAD, role=Role.PARAME
     wording = "This recompile is needed: freezing a parameter changes the backward graph."
 
 
+class RequireGradient(CauseRemedy, kind=CauseKind.REQUIRES_GRAD, held=True):
+    """For blocks in a row, where detaching would leave the earlier ones untrained."""
+
+    wording = (
+        "Call `{target}.requires_grad_()` on the first block's input. All blocks then share one "
+        "graph, and the weights get the same gradients."
+    )
+
+    @staticmethod
+    def applies(change: Change) -> bool:
+        return change.compilation.other_instance
+
+
 class Detach(CauseRemedy, kind=CauseKind.REQUIRES_GRAD, held=True):
-    wording = "If you need no gradient for it, always pass `{target}.detach()`."
+    wording = (
+        "Call `{target}.requires_grad_()` before every call. Pass `{target}.detach()` instead only "
+        "if nothing that it comes from is being trained."
+    )
 
 
 class SeparateMemory(CauseRemedy, kind=CauseKind.ALIASING, part=Part.OVERLAP, held=True):

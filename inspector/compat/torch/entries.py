@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import re
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -192,15 +193,24 @@ def _walk(manager: Any, source: str, sizes: Mapping[str, object]) -> Iterator[Ch
         is_known = type_name != "NoneType" or check in ("NONE_MATCH", "ID_MATCH")
         guard = raw_guard(check, source, text, type_name * is_known)
         yield Check(guard, leaf if callable(leaf) else None)
-    children = list(manager.get_child_managers())
+    children = [(each, each.get_source()) for each in manager.get_child_managers()]
+    if any(own == source for _, own in children):
+        # Torch files what `object.__getattribute__` reads under the source of its owner.
+        names = (re.search(r"\((\w+)\)$", each.repr()) for each in manager.get_accessors())
+        children = [
+            (child, f"{source}.{name[1]}" if name and own == source else own)
+            for (child, own), name in zip(children, names, strict=True)
+        ]
     if hasattr(manager, "get_key_value_managers"):
         pairs = manager.get_key_value_managers()
         # Such a manager checks the dict's size itself, with no leaf that says so.
-        size = sizes.get(f"len({source})", max(pairs, default=-1) + 1)
-        yield Check(RawGuard("DICT_LENGTH", source, f"len({source}) == {size}", "", type_name))
-        children += [each for at in sorted(pairs) for each in pairs[at] if each is not None]
-    for child in children:
-        yield from _walk(child, child.get_source(), sizes)
+        size = sizes.get(f"len({source})", max(pairs) + 1 if pairs else None)
+        if size is not None:
+            yield Check(RawGuard("DICT_LENGTH", source, f"len({source}) == {size}", "", type_name))
+        held = (each for at in sorted(pairs) for each in pairs[at] if each is not None)
+        children += ((each, each.get_source()) for each in held)
+    for child, own in children:
+        yield from _walk(child, own, sizes)
 
 
 def _is_machinery(thing: object) -> bool:

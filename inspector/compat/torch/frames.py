@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import CellType, CodeType, FrameType, FunctionType
@@ -192,3 +193,13 @@ def logged_guards() -> LoggedGuards:
         if guard.user_stack and guard.name not in stacks:
             stacks[guard.name] = [(each.filename, each.lineno) for each in guard.user_stack]
     return LoggedGuards(builder.guard_manager.closure_vars, objects, stacks)
+
+
+def backward_graph_in(error: BaseException) -> str | None:
+    """The id of the compile whose backward pass raised: empty if not known, None if none did."""
+    passed = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for frame in (each for each in passed if "_aot_autograd" in each.f_code.co_filename):
+        function = getattr(frame.f_locals.get("ctx"), "_forward_cls", None)
+        if function is not None:
+            return getattr(getattr(function, "metadata", None), "compile_id_str", None) or ""
+    return None

@@ -1,6 +1,7 @@
 """Every independent reason why a frame misses a cache entry."""
 
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,6 +20,7 @@ from inspector.dynamo.guards import forms, sizes, values
 from inspector.dynamo.guards.evaluate import Missing, Scope, Unreadable
 from inspector.dynamo.guards.naming import frame_aliases, hidden_aliases
 from inspector.model import Cause, CauseKind, Described, Location, Part, Path, Role, Root, Value
+from inspector.model.paths import Attribute
 from inspector.observe import sources
 from inspector.observe.values import describe
 from inspector.torch_trace.parsers.guard_forms import form_of
@@ -102,7 +104,22 @@ class _Comparison:
 
     def _add(self, cause: Cause, guard: RawGuard, source: str = "") -> None:
         location = cause.location or self._locate(guard, source)
-        self.found.append(replace(cause, guard=guard.shown, location=location))
+        entered = self.known.entered.get(source or guard.source)
+        via = self.known.locate(*entered) if entered else None
+        keeper = self._keeper(cause, guard.source, location)
+        cause = replace(cause, guard=guard.shown, location=location, via=via, keeper=keeper)
+        self.found.append(cause)
+
+    def _keeper(self, cause: Cause, source: str, read_at: Location | None) -> str:
+        """The library that holds or reads a number or a flag which is behind a private name."""
+        access = _ACCESS.fullmatch(source)
+        names = (each.name for each in cause.path.steps if isinstance(each, Attribute))
+        if cause.kind != CauseKind.VALUE or not access or all(n[0] != "_" for n in names):
+            return ""
+        home = sys.modules.get(type(self.scope.get(access[1])).__module__)
+        files = getattr(home, "__file__", None) or "", read_at.file if read_at else ""
+        libraries = map(sources.library_of, files)
+        return next((each for each in libraries if each not in ("", "torch")), "")
 
     def _compare_value(self, check: Check) -> None:
         guard = check.guard

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from inspector.model import Dimension, Failure, FailureKind, Location
 from inspector.observe.privacy import redact, shorten
-from inspector.observe.sources import editable_frame
+from inspector.observe.sources import editable_frame, library_of, users_frame
 from inspector.torch_trace.parsers.names import path_of
 from inspector.torch_trace.parsers.stacks import frames, quoted_code
 from inspector.torch_trace.parsers.toolchain import missing_tool
@@ -17,6 +17,11 @@ _OPERATION = re.compile(
     r"(?:fake tensors:|Failed running) call_\w+ (.+?)\(\*(.*?)\):(?: got|\n)\s*(.*)", re.DOTALL
 )
 _MARKED = re.compile(r"([LG]\[[^,()]*)\.size\(\)\[(\d{1,3})\]")
+_ON_DATA = re.compile(
+    r"Could not (guard on|extract specialized integer from) data-dependent expression (.*?) \(unh"
+)
+_ACCIDENTS = {"InternalTorchDynamoError", "AssertionError", "AttributeError", "KeyError"}
+_ACCIDENTS |= {"TypeError", "IndexError", "NotImplementedError", "RecursionError"}
 _LONGEST = 1000
 
 
@@ -31,6 +36,14 @@ def parse_failure(
     stack = frames(own_part[-1]) if own_part else []
     at = editable_frame(stack)
     where = Location(*at, quoted_code(own_part[-1], *at)) if at else None
+    if (data := _ON_DATA.search(reason)) and kind in ("GuardOnDataDependentSymNode", "UserError"):
+        is_number = data[1].startswith("extract")
+        about = FailureKind.DATA_NUMBER if is_number else FailureKind.DATA_CONDITION
+        is_size = "Size-like symbols: u" in reason
+        return Failure(about, shorten(data[2], 200), where, "size" if is_size else "value")
+    if "modified by an inplace operation" in reason:
+        output = re.search(r"is output \d+ of (\w+?)(?:Backward\d*)?,", reason)
+        return Failure(FailureKind.OVERWRITTEN, _words(reason), where, output[1] if output else "")
     if found := _OPERATION.search(reason):
         sizes = re.findall(r"FakeTensor\(\.\.\.,[^()]*?size=\(((?:[^()]|\([^()]*\))*)\)", found[2])
         numbers = (", ".join(map(_number, each.rstrip(",").split(", "))) for each in sizes)
@@ -47,8 +60,20 @@ def parse_failure(
     if backend := re.match(r"backend='(.*?)' raised:\s*(.*)", reason, re.DOTALL):
         return Failure(FailureKind.BACKEND, _words(backend[2]), where, backend[1])
     if kind == "InductorError":
-        return Failure(FailureKind.BACKEND, _words(reason), where, "inductor")
+        complaint = re.search(r": error: (.*)", reason) if "CppCompileError" in reason else None
+        words = _words(reason) + (f" ({_words(complaint[1])})" if complaint else "")
+        return Failure(FailureKind.BACKEND, words, where, "inductor")
+    if _is_crash(kind, trace):
+        inner = users_frame(stack)
+        words = _words(reason if kind == "InternalTorchDynamoError" else f"{kind}: {reason}")
+        return Failure(FailureKind.CRASH, words, where, library_of(inner[0]) if inner else "")
     return Failure(FailureKind.OTHER, _words(f"{kind}: {reason}"), where)
+
+
+def _is_crash(kind: str, trace: str) -> bool:
+    """Whether dynamo's own code raised an error that it does not raise on purpose."""
+    own = frames(trace.partition("\nfrom user code:")[0])
+    return kind in _ACCIDENTS and bool(own and re.search(r"torch[/\\]_dynamo[/\\]", own[-1][0]))
 
 
 def _words(text: str) -> str:

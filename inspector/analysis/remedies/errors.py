@@ -1,0 +1,135 @@
+"""Remedies for a compile that failed, and for an error in a compiled backward pass."""
+
+import ast
+import re
+from contextlib import suppress
+
+from inspector.analysis.remedies.base import Remedy
+from inspector.model import Failure, FailureKind
+
+
+class MatchOperands(Remedy):
+    wording = "Give that operation operands that fit. No option of the compiler changes this."
+
+
+class DropMark(Remedy):
+    wording = (
+        "Drop the mark, or use `torch._dynamo.maybe_mark_dynamic`, which lets the code fix a size."
+    )
+
+
+class RedefineDims(Remedy):
+    suggested: str
+    wording = (
+        "Change that line so that it holds for every size, or allow only what it does: {suggested}."
+    )
+
+
+class AvoidBackend(Remedy):
+    wording = (
+        "The code was traced, and only the backend failed. `backend='aot_eager'` runs without it. "
+        "To report it, send the script from this compilation's `repro()`."
+    )
+
+
+class KeepLineFromDynamo(Remedy):
+    wording = (
+        "If that line runs uncompiled, this is a bug in torch. Move it out of the compiled "
+        "function, or into one under `@torch.compiler.disable`."
+    )
+
+
+class WriteOutOfPlace(Remedy):
+    wording = (
+        "Eager mode raises this too, but only in `backward()`. Drop the `inplace=True`, `+=` or "
+        "`_` operation on that value; or, if you need no gradients, call under `torch.no_grad()`."
+    )
+
+
+class CheckAtRunTime(Remedy):
+    condition: str
+    wording = "Replace the `assert` with `torch._check({condition})`, which the graph then checks."
+
+
+class DecideCondition(Remedy):
+    wording = (
+        "If it always goes one way, say which with `torch._check(...)` before that line. If it "
+        "goes both ways, use `torch.where` or `torch.cond`."
+    )
+
+
+class PassPythonNumber(Remedy):
+    wording = (
+        "Pass that number in as a Python `int`, or write the line with tensor operations, such as "
+        "a mask or `torch.while_loop`. `torch._check(n == ...)` fixes it to one value."
+    )
+
+
+class PrecompileForInputs(Remedy):
+    wording = (
+        "It cannot compile again. Give it inputs like its examples; or precompile it again, with "
+        "`torch._dynamo.mark_dynamic` on the sizes of the examples that vary."
+    )
+
+
+class KeepBuffers(Remedy):
+    wording = (
+        "Set `torch._functorch.config.donated_buffer = False` before the first call. The backward "
+        "graph was built to reuse its saved tensors, and so can run only once."
+    )
+
+
+class DifferentiateUncompiled(Remedy):
+    wording = (
+        "Call the uncompiled function where you need `create_graph=True`. Or take the first "
+        "derivative inside the compiled function, with `torch.func.grad`."
+    )
+
+
+class BackwardBeforeWriting(Remedy):
+    wording = (
+        "Call `backward()` before anything writes into the function's inputs, weights or results, "
+        "as an optimizer's step does; or write into a clone."
+    )
+
+
+class RetainGraph(Remedy):
+    wording = (
+        "A compiled function is one node of autograd's graph, so a backward pass through any of "
+        "its results frees what all of them saved. Add the losses and call `backward()` once, or "
+        "pass `retain_graph=True` to all but the last."
+    )
+
+
+class TryPlainBackward(Remedy):
+    wording = (
+        "Try `backend='aot_eager'`. If that runs, the fault is inductor's; if eager mode fails "
+        "too, it is in the code."
+    )
+
+
+_IN_BACKWARD: dict[str, type[Remedy]] = {
+    "donated buffers": KeepBuffers,
+    "double backward": DifferentiateUncompiled,
+    "modified by an inplace operation": BackwardBeforeWriting,
+    "a second time": RetainGraph,
+}
+
+
+def for_backward(message: str) -> type[Remedy]:
+    return next((kind for sign, kind in _IN_BACKWARD.items() if sign in message), TryPlainBackward)
+
+
+def for_data(failure: Failure) -> Remedy:
+    at = failure.location
+    if failure.kind == FailureKind.DATA_NUMBER:
+        return PassPythonNumber(at)
+    with suppress(SyntaxError, ValueError):
+        match ast.parse(at.code if at else "").body:
+            case [ast.Assert(test)]:
+                # Torch reads a boolean tensor as a symbol that is 1 or 0.
+                is_tensor = failure.subject == "value" and ".item()" not in ast.unparse(test)
+                if is_tensor and re.fullmatch(r"Eq\(u\d+, 1\)", failure.message):
+                    test = ast.Call(ast.Attribute(test, "item"), [], [])
+                return CheckAtRunTime(at, ast.unparse(test))
+    return DecideCondition(at)
