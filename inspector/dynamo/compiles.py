@@ -120,6 +120,8 @@ class Compiles:
             running.attempt = event.attempt
             with hub.contained("Locating guards"):
                 _snapshot_guards(running.captured)
+            with hub.contained("Noticing dropped guards"):
+                running.hazards += ((event.attempt, e) for e in frozen.filtered(running.captured))
         elif event.name == "fx_graph_cache_miss":
             with hub.contained("Explaining misses of the disk cache"):
                 known_changes, call = compile_.compilation.cache_changes, hub.current()

@@ -11,10 +11,13 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from inspector.compat.torch import frames
 from inspector.compat.torch.traced_calls import TracedCall
+from inspector.dynamo.captured import Captured
 from inspector.model import Compilation, Hazard, HazardKind, Location
 from inspector.observe import sources, syntax
 from inspector.observe.functions import closure_of
+from inspector.torch_trace.parsers.names import user_name
 
 _CACHED = type(functools.cache(int))
 _READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
@@ -91,6 +94,17 @@ def _state_read_by(function: FunctionType) -> tuple[str, ...]:
 
 def _is_caught(at: Location) -> bool:
     return not _CATCH_OPERATIONS.isdisjoint(syntax.caught_at(at))
+
+
+def filtered(captured: Captured) -> list[Hazard]:
+    """At the first line that reads a constant whose guard was dropped, the user's before others."""
+    dropped = [each for each in frames.filtered_out() if each in captured.reads]
+    dropped.sort(key=lambda each: not sources.is_editable(captured.reads[each][0]))
+    if not dropped:
+        return []
+    names = [user_name(each, captured.aliases) for each in dropped]
+    at = captured.locate(*captured.entered.get(dropped[0], captured.reads[dropped[0]]))
+    return [Hazard(HazardKind.FILTERED, "guard_filter_fn", at, reads=tuple(names[:5]))]
 
 
 def stands(hazard: Hazard, guard_tree: str, backend: str) -> bool:

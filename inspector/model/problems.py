@@ -139,6 +139,8 @@ class HazardKind(StrEnum):
     PROFILER = "profiler"
     #: An input has a tangent of forward-mode differentiation.
     TANGENT = "tangent"
+    #: A `guard_filter_fn` dropped the guards on values that are constants of the graph.
+    FILTERED = "filtered"
     OTHER = "other"
 
 

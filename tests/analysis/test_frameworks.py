@@ -78,6 +78,22 @@ def test_a_module_inside_an_uncompiled_one_is_not_given_the_outer_argument():
     assert "images" not in rec.findings[0].fix
 
 
+def test_a_value_whose_guard_is_filtered_out_is_named():
+    def scale(x):
+        return x * layer.gain
+
+    layer = nn.Identity()
+    layer.gain = 2
+    options = {"guard_filter_fn": lambda guards: ["gain" not in each.name for each in guards]}
+    compiled = compile_(scale, options=options)
+    (finding,) = recorded(compiled, X).findings
+    assert "such as `layer.gain`." in finding.message and finding.location.code.endswith(".gain")
+    layer.gain = 3
+    assert compiled(X).max() == 2
+    keeping = {"guard_filter_fn": lambda guards: [True] * len(guards)}
+    assert recorded(compile_(scale, options=keeping), X).findings == []
+
+
 def double(rows):
     return rows * 2
 

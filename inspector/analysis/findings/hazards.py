@@ -32,6 +32,11 @@ class ProfileOutside(Remedy):
     wording = "Put `{target}` around the call of the compiled function."
 
 
+class KeepUnguardedFixed(Remedy):
+    accepts = True
+    wording = "That is safe until one changes. Then call `torch.compiler.reset()`."
+
+
 class DifferentiateInside(Remedy):
     wording = "Take the derivative inside the compiled function, with `torch.func.jvp`."
 
@@ -80,6 +85,11 @@ _TOLD: dict[HazardKind, tuple[str, type[Remedy]]] = {
         "`{subject}` is a dual tensor, but inductor's kernels leave out its forward-mode tangent. "
         "The results lose that derivative",
         DifferentiateInside,
+    ),
+    HazardKind.FILTERED: (
+        "`{subject}` has dropped the guards on values such as {reads}. They are frozen into the "
+        "graph, and a change to one goes unnoticed",
+        KeepUnguardedFixed,
     ),
 }
 

@@ -17,6 +17,7 @@ from inspector.observe.upstream import MissingUpstream, Private
 
 _compile = Private("torch._dynamo.convert_frame", "_compile")
 _TRACE = "trace_structured"
+_ON_CONSTANTS = ("CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH")
 # The variables that may hold each stage's graph in the function that logs it.
 _GRAPHS = {"dynamo": ("gm",), "aten": ("fw_module", "gm", "fx_g"), "backward": ("bw_module",)}
 # The settings that the wrapper restores after a call, with the variables that hold their values.
@@ -193,6 +194,17 @@ def logged_guards() -> LoggedGuards:
         if guard.user_stack and guard.name not in stacks:
             stacks[guard.name] = [(each.filename, each.lineno) for each in guard.user_stack]
     return LoggedGuards(builder.guard_manager.closure_vars, objects, stacks)
+
+
+def filtered_out() -> list[str]:
+    """The sources of the constants whose guards, now being logged, a `guard_filter_fn` dropped."""
+    makers = (f for f in frames(_logging()) if f.f_code.co_name == "__init__")
+    maker = next(makers, None)
+    if maker is None or "filter_results" not in maker.f_locals:
+        return []
+    graph, kept = _read(maker, "output_graph", "sorted_guards")
+    constants = (g.name for g in graph.guards if g.create_fn_name() in _ON_CONSTANTS)
+    return sorted(set(constants) - {each.name for each in kept})
 
 
 def backward_graph_in(error: BaseException) -> str | None:
