@@ -171,6 +171,8 @@ def test_sampling_leads_to_the_models_lines(cores):
         powered = DOSE**k
         pm.Normal("y", powered, 1, observed=DOSE)
         options = {"nuts_sampler": "pymc", "compute_convergence_checks": False}
+        # The tests' default mode fuses nothing.
+        options["compile_kwargs"] = {"mode": "NUMBA"}
         pm.sample(10, tune=10, chains=2, cores=cores, progressbar=False, **options)
     (profile,) = [each for each in rec.profiles if each.function == "logp_dlogp"]
     assert profile.lines[0].location.code == "powered = DOSE**k"
