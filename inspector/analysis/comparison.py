@@ -311,7 +311,8 @@ def _memory(before: _Function, after: _Function) -> Iterator[tuple[str, str]]:
 def _compile_time(before: _Function, after: _Function, has_changed: bool) -> Iterator[str]:
     was, now = (sum(graph.seconds for graph in each.built) for each in (before, after))
     slower, faster = (before, after) if was > now else (after, before)
-    if faster.is_warm or not _are_apart(was, now, _TIME_NOISE) or abs(now - was) <= 0.1:
+    is_warm_up = faster.is_warm or (slower.is_warm and not has_changed)
+    if is_warm_up or not _are_apart(was, now, _TIME_NOISE) or abs(now - was) <= 0.1:
         return
     words = f"compiles in {duration(now)} instead of {duration(was)}"
     hits = [sum(graph.disk_cache == "hit" for graph in each.built) for each in (before, after)]

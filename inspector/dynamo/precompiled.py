@@ -1,7 +1,6 @@
 """Calls of a function from `aot_compile`, which has one graph and never passes through dynamo."""
 
 from collections.abc import Callable
-from functools import wraps
 from itertools import count
 from typing import Any
 
@@ -28,7 +27,6 @@ def _install(patches: Patches) -> None:
 def _recording(original: Callable[..., Any]) -> Callable[..., Any]:
     known: dict[object, Compilation] = {}
 
-    @wraps(original)
     def __call__(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not hub.listening() or hub.current():
             return original(function, *args, **kwargs)

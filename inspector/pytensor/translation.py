@@ -133,8 +133,10 @@ class Translator:
         if stack and stack[0][0] != _outermost(source_map):
             skipped = ""
         site = replace(site, reason=reason, location=node.location, skipped=skipped)
-        written = {each.op for each in source_map.stages["pytensor"].nodes}
-        return replace(site, culprit=node.op, is_derived=node.op not in written)
+        # A function that was built outside a recording has not kept its graph as written.
+        written = source_map.stages.get("pytensor")
+        is_derived = written is not None and all(each.op != node.op for each in written.nodes)
+        return replace(site, culprit=node.op, is_derived=is_derived)
 
 
 def _outermost(source_map: SourceMap) -> str:

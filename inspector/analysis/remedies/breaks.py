@@ -59,7 +59,10 @@ class BreakRemedy(Remedy):
 
 
 class AvoidPyTensorOp(Remedy):
-    wording = "Express it without that Op: `pt.switch` for a branch, static shapes for a size."
+    wording = (
+        "Express it without that Op: `pt.switch` for a branch, static shapes for a size. Or use "
+        "another mode: `inspector.tune(fn, *inputs)` tries them all."
+    )
 
 
 class UseOtherLinker(Remedy):
