@@ -7,7 +7,6 @@ from pathlib import PureWindowsPath
 
 from inspector.analysis.diff import Change, NodeChange, graph_changes
 from inspector.analysis.findings.changes import FRESH
-from inspector.analysis.findings.spared import was_spared
 from inspector.analysis.profiles import profiles
 from inspector.analysis.remedies.base import listed
 from inspector.analysis.units import amount, counted, duration, precise
@@ -108,7 +107,7 @@ def _functions(journal: Journal) -> dict[str, _Function]:
         if not is_earlier or each in owners:  # An earlier graph may only have been missed.
             function.graphs.append(each)
     for name, function in found.items():
-        function.is_warm |= was_spared(journal, name)
+        function.is_warm |= any(spared.function == name for spared in journal.spared)
     for site in journal.breaks:
         found[site.function].breaks.append(site)
     for profile in profiles(journal):

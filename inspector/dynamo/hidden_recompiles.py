@@ -12,13 +12,14 @@ from types import CodeType, FrameType
 
 import torch
 
-from inspector.analysis.findings.spared import is_reported, spared_findings
+from inspector.analysis.findings.spared import is_reported
 from inspector.compat.torch import entries, frames, private, size_history
 from inspector.dynamo.captured import Captured, recall
 from inspector.dynamo.guards import sizes
 from inspector.dynamo.guards.evaluate import Scope
 from inspector.dynamo.guards.naming import named_values
 from inspector.model import Cause, CauseKind, Journal, Outcome, Use
+from inspector.model.problems import SparedRecompile
 from inspector.observe import hub
 from inspector.torch_trace.parsers.names import path_of
 
@@ -85,8 +86,8 @@ class _Watch:
         return False
 
     def _compare(self, call: hub.OpenCall, frame: _Frame, scope: Scope) -> None:
-        causes: list[Cause] = []
-        has_advice = True
+        # The sizes that changed alike make one finding, and so does each number.
+        alike: dict[tuple[Use, str, bool], list[Cause]] = {}
         for term in list(frame.terms):
             now = _value(term, scope)
             is_size_one = term.dim is not None and now in (0, 1)
@@ -99,11 +100,12 @@ class _Watch:
             # Another callable in the same code has a first compile of its own.
             is_spared = call.outcome == Outcome.HIT and call.function == frame.function
             if is_spared and not is_reported(self._journal, call.function, cause):
-                causes.append(cause)
-                has_advice = has_advice and is_understood
-        if causes:
-            for finding in spared_findings(call.function, causes, call.compilations[0], has_advice):
-                self._journal.report(finding)
+                number = cause.name if term.dim is None else ""
+                alike.setdefault((cause.use, number, is_understood), []).append(cause)
+        graph = call.compilations[0].id
+        for (_, _, is_understood), causes in alike.items():
+            spared = SparedRecompile(call.function, tuple(causes), graph, is_understood)
+            self._journal.spared.append(spared)
 
 
 _watches: list[_Watch] = []

@@ -8,7 +8,7 @@ from inspector.model.calls import CallLog, Outcome
 from inspector.model.checks import Watched
 from inspector.model.compilation import Compilation
 from inspector.model.fixes import Repair
-from inspector.model.problems import Hazard, Skip
+from inspector.model.problems import Hazard, Skip, SparedRecompile
 from inspector.model.profiles import Job, Profile, Samples
 from inspector.model.records import Break, Finding, Limit
 from inspector.model.tunings import Tuning
@@ -31,6 +31,7 @@ class Journal:
     limits: list[Limit] = field(default_factory=list)
     skips: list[Skip] = field(default_factory=list)
     hazards: list[Hazard] = field(default_factory=list)
+    spared: list[SparedRecompile] = field(default_factory=list)
     #: Findings that only an observer could make. Analysis derives the others.
     reported: list[Finding] = field(default_factory=list)
     #: Those that are worked out. `analysis.profiles` adds those of `samples`.

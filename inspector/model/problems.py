@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from inspector.model.causes import Dimension
+from inspector.model.causes import Cause, Dimension
 from inspector.model.records import Caller
 from inspector.model.source import Location
 
@@ -124,6 +124,18 @@ class Skip:
     #: Counted only for calls that are in no lane, because they passed no compiled callable.
     calls: int = 0
     seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class SparedRecompile:
+    """Changes that a first run recompiles for, and that hit because of an earlier run."""
+
+    function: str
+    causes: tuple[Cause, ...]
+    #: The id of the graph that ran.
+    compilation: str = ""
+    #: Whether the graphs show enough of how the code uses the values to give advice.
+    is_understood: bool = False
 
 
 class HazardKind(StrEnum):

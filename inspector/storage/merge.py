@@ -30,6 +30,7 @@ def merge(parts: list[Journal]) -> Journal:
         whole.compilations += part.compilations
         whole.profiles += part.profiles
         whole.watched += part.watched
+        whole.spared += part.spared
         whole.tunings += part.tunings
         whole.tuned_patch = whole.tuned_patch or part.tuned_patch
         whole.job = whole.job or part.job
@@ -85,6 +86,9 @@ def _rename(part: Journal, rank: int | None, taken: set[str]) -> None:
         watched.nodes = [
             replace(n, compilation=names.get(n.compilation, "")) for n in watched.nodes
         ]
+    part.spared = [
+        replace(spared, compilation=names.get(spared.compilation, "")) for spared in part.spared
+    ]
     part.reported = [
         replace(finding, compilation=names.get(finding.compilation, ""))
         for finding in part.reported

@@ -34,7 +34,10 @@ def findings(compiled, sizes=(4, 4, 4), factors=(2, 2, 2), mark=None):
 
 
 def gist(found):
-    return sorted((each.kind, each.fix, each.subjects) for each in found)
+    # A graph of an earlier run may not show the ranks that a shapes spec needs.
+    return sorted(
+        (each.kind, each.fix.partition(" In place of")[0], each.subjects) for each in found
+    )
 
 
 @pytest.mark.parametrize("is_defined_again", [True, False])
@@ -56,6 +59,13 @@ def test_a_second_run_has_the_findings_of_the_first(source, calls, is_defined_ag
     assert first and gist(second) == gist(first)
     assert any("torch remembers an earlier run" in each.message for each in second)
     assert not any("On a first run" in each.message for each in first)
+
+
+def test_the_finding_is_saved(tmp_path):
+    findings(define(), sizes=(4, 6, 8))
+    (finding,) = findings(define(), sizes=(4, 6, 8))
+    inspector.last().save(tmp_path / "run")
+    assert finding in inspector.load(tmp_path / "run").findings
 
 
 def test_the_first_run_need_not_be_recorded():

@@ -164,7 +164,7 @@ def test_every_field_of_every_record_is_in_the_round_trip():
     assert {each.name for each in dataclasses.fields(Journal)} == {
         *("calls", "compilations", "breaks", "limits", "reported", "notes"),
         *("skips", "hazards", "profiles", "origin", "environment", "repair", "began", "watched"),
-        *("job", "tunings", "tuned_patch"),
+        *("job", "tunings", "tuned_patch", "spared"),
         # These are about the recording itself, and not the program.
         *("compiling", "live", "raised", "samples"),
     }

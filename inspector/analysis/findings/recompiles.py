@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import fields, replace
 
+from inspector.analysis.findings import spared
 from inspector.analysis.findings.changes import changes_text, earlier_run
 from inspector.analysis.findings.roots import Group
 from inspector.analysis.remedies import conflicts
@@ -23,6 +24,7 @@ from inspector.model import (
     Role,
     Use,
 )
+from inspector.model.problems import SparedRecompile
 from inspector.observe.sources import library_of
 
 _STRUCTURE = (CauseKind.TYPE, CauseKind.CONTAINER, CauseKind.IDENTITY)
@@ -41,8 +43,12 @@ def findings(journal: Journal, groups: list[Group]) -> Iterator[Finding]:
             together[_fix_of(group)].append(group)
     sets = list(together.values())
     words = [_advice(list(map(_in_callers_words, alike))) for alike in sets]
-    recipes = conflicts.resolved([(a[0].function, *w) for a, w in zip(sets, words, strict=True)])
-    yield from (_finding(journal, *pair) for pair in zip(sets, recipes, strict=True))
+    advice = [(a[0].function, *w) for a, w in zip(sets, words, strict=True)]
+    hidden = [(each, spared.remedy(journal, each)) for each in list(journal.spared) if each.causes]
+    advice += [(each.function, remedy, str(remedy)) for each, remedy in hidden]
+    recipes = iter(conflicts.resolved(advice))
+    yield from (_finding(journal, alike, next(recipes)) for alike in sets)
+    yield from (_spared_finding(journal, *pair, next(recipes)) for pair in hidden)
     yield from _shared_caches(journal)
 
 
@@ -89,7 +95,7 @@ def _fix_of(group: Group) -> object:
         # Changes that came together and cannot be avoided are one reason for those compiles.
         return tuple(group.compilations)
     is_for_library = caller and caller.library and not remedy.names_target
-    kind = kind_of(_leading(group))
+    kind = _kind(_leading(group))
     return "" if is_for_library else group.function, type(remedy), kind, group.instances, *words
 
 
@@ -107,10 +113,9 @@ def _finding(journal: Journal, alike: list[Group], fix: str) -> Finding:
     seconds, shown, leading = sum(g.seconds for g in alike), first.compilations[0], _leading(first)
     message = " ".join(sentences) + earlier_run(journal, [c for g in alike for c in g.compilations])
     remedy, _ = _advice(alike)
-    if isinstance(remedy, MarkUnbacked) and not shown.split_at:
-        fix += shapes_spec(remedy, shown, journal.environment.get("shapes_keyword", ""))
+    fix += _shapes_spec(journal, remedy, shown)
     return Finding(
-        kind_of(leading),
+        _kind(leading),
         message,
         fix,
         seconds,
@@ -120,6 +125,26 @@ def _finding(journal: Journal, alike: list[Group], fix: str) -> Finding:
         accepts=not any(remedy_of(group).asks_for_change for group in alike),
         remedy=remedy.data,
     )
+
+
+def _spared_finding(journal: Journal, hidden: SparedRecompile, remedy: Remedy, fix: str) -> Finding:
+    causes, shown = list(hidden.causes), journal.compilation(hidden.compilation)
+    return Finding(
+        _kind(causes),
+        spared.message(hidden),
+        fix + (_shapes_spec(journal, remedy, shown) if shown else ""),
+        location=users_line(causes[0], shown) if shown else causes[0].location,
+        compilation=shown.id if shown else "",
+        subjects=tuple(Group(hidden.function, history=[cause]).subject for cause in causes),
+        accepts=not remedy.asks_for_change,
+        remedy=remedy.data,
+    )
+
+
+def _shapes_spec(journal: Journal, remedy: Remedy, shown: Compilation) -> str:
+    if not isinstance(remedy, MarkUnbacked) or shown.split_at:
+        return ""
+    return shapes_spec(remedy, shown, journal.environment.get("shapes_keyword", ""))
 
 
 def _times(journal: Journal, compilations: set[Compilation]) -> int:
@@ -181,7 +206,7 @@ def _shared_caches(journal: Journal) -> Iterator[Finding]:
         yield AcceptSharedCache(None).finding("shared_cache", message, compilation=last.id)
 
 
-def kind_of(history: list[Cause]) -> str:
+def _kind(history: list[Cause]) -> str:
     cause = history[0]
     if cause.kind == CauseKind.SHAPE:
         if cause.use == Use.OTHER and cause.path.role in (Role.PARAMETER, Role.BUFFER):
