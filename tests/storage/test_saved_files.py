@@ -116,6 +116,7 @@ def invent_recording(rng):
     journal.limits = invent(rng, list[Limit], [])
     journal.skips = invent(rng, list[Skip], [])
     journal.hazards = invent(rng, list[Hazard], [])
+    journal.spared = invent(rng, list[SparedRecompile], [])
     journal.watched = invent(rng, list[Watched], [])
     journal.job, journal.tuned_patch = invent(rng, Job | None, []), invent(rng, str, [])
     journal.tunings = invent(rng, list[Tuning], [])
