@@ -30,6 +30,7 @@ from inspector.model import (
     Watched,
 )
 from inspector.model.compilation import Detail
+from inspector.model.problems import SparedRecompile
 from inspector.observe import limits
 
 pytestmark = pytest.mark.portable
