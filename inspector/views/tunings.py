@@ -36,7 +36,11 @@ def verdict(tuning: Tuning, index: int, calls: int | None) -> str:
         return f"{advice}. With {baseline.name}, {baseline.problem}."
     ratio = tunings.gain(trial, baseline, calls).ratio
     before, after = (precise(tunings.cost(each, calls)) for each in (baseline, trial))
-    return f"{advice}: {ratio:.2f}× as fast{over}, {after} against {before}."
+    return f"{advice}: {_factor(ratio)}× as fast{over}, {after} against {before}."
+
+
+def _factor(ratio: float) -> str:
+    return f"{ratio:.2f}" if ratio < 10 else f"{ratio:,.0f}"
 
 
 def basis(tuning: Tuning, index: int, calls: int | None) -> str:
@@ -45,7 +49,7 @@ def basis(tuning: Tuning, index: int, calls: int | None) -> str:
     parts = ["Compiling and calls count together" if calls else "Only a steady call counts"]
     if trial is not baseline and tunings.is_sound(baseline) and tunings.is_sound(trial):
         _, low, high = tunings.gain(trial, baseline, calls)
-        parts.append(f"Against {baseline.name}, the speed-up is {low:.2f} to {high:.2f}")
+        parts.append(f"Against {baseline.name}, the speed-up is {_factor(low)} to {_factor(high)}")
         parts.append("It was timed again" if trial.is_confirmed else "It was timed only once")
     if tuning.was_interrupted:
         parts.append("The search was interrupted, and this is the best so far")
