@@ -82,6 +82,11 @@ class Watched:
             self.complaints.append(text)
 
 
+def _is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @contextmanager
 def _server(folder, arguments):
     """Runs `python -m ...` on a free port, away from the user's own Jupyter settings."""
@@ -99,7 +104,8 @@ def _server(folder, arguments):
         )
     try:
         deadline = time.monotonic() + 120
-        while f":{port}/" not in log.read_text():
+        # Jupyter prints its address a moment before it listens there.
+        while f":{port}/" not in log.read_text() or not _is_listening(port):
             assert server.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.1)
         yield f"http://127.0.0.1:{port}"
