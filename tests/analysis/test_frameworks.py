@@ -247,7 +247,7 @@ def test_fsdp2_is_compiled_between_its_hooks():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["phi3", "gemma2", "gpt2"])
-def test_our_causes_are_the_guards_that_torch_sees_fail(kind):
+def test_one_known_change_to_a_real_model_is_its_only_cause(kind):
     transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 1, "use_cache": False}
     sizes |= {"num_attention_heads": 2, "pad_token_id": 0, "eos_token_id": 1}

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 
-from inspector.analysis.findings.changes import changes_text, earlier_run
+from inspector.analysis.findings.changes import changes_text, earlier_run, outside_library
 from inspector.analysis.findings.roots import Group
 from inspector.analysis.remedies.base import NoKnownFix
 from inspector.analysis.remedies.breaks import BreakRemedy
 from inspector.analysis.remedies.sizes import compile_dynamic
 from inspector.model import Break, Caller, CauseKind, Finding, Journal, Use
-from inspector.observe.sources import library_of
 
 _WORDS = {
     "data_branch": "control flow depends on tensor data",
@@ -72,15 +71,12 @@ def _finding(journal: Journal, site: Break, caused: Group | None) -> Finding:
             fix += (
                 f" {compile_dynamic(first.caller or Caller())}, to spare the recompiles for sizes."
             )
-    location = site.location
-    if location and library_of(location.file) and shown and shown.caller:
-        location = shown.caller.location or location
     return Finding(
         kind,
         message + earlier_run(journal, caused.compilations if caused else []),
         fix,
         seconds,
-        location,
+        outside_library(site.location, shown),
         shown.id if shown else "",
         subjects=(site.subject,),
         accepts=fix == str(remedy) and not remedy.asks_for_change,

@@ -1,10 +1,11 @@
-"""The histories of some causes, in words."""
+"""The histories of some causes in words, and the line that a finding stands at."""
 
 from collections import defaultdict
 
 from inspector.analysis.remedies.base import listed
 from inspector.analysis.units import counted
-from inspector.model import Cause, CauseKind, Compilation, Journal, Outcome
+from inspector.model import Cause, CauseKind, Compilation, Journal, Location, Outcome
+from inspector.observe.sources import library_of
 
 _MOST_CHANGES = 6
 FRESH = "`%%inspect --fresh` or `record(fresh=True)` shows what a first run does."
@@ -26,6 +27,16 @@ def earlier_run(journal: Journal, compilations: list[Compilation]) -> str:
     missed = (journal.compilation(each.previous) for each in compilations)
     is_from_earlier = any(each and journal.is_earlier(each) for each in missed)
     return f" It missed a graph from an earlier run. {FRESH}" * is_from_earlier
+
+
+def outside_library(
+    at: Location | None, compilation: Compilation | None, via: Location | None = None
+) -> Location | None:
+    """A library's line gives way to `via`, or else to the user's line that made the call."""
+    if at is None or not library_of(at.file):
+        return at
+    caller = compilation.caller if compilation else None
+    return via or (caller.location if caller else None) or at
 
 
 def all_reused(journal: Journal) -> str:

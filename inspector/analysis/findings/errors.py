@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from inspector.analysis.findings import toolchain
 from inspector.analysis.findings.breaks import describe
+from inspector.analysis.findings.changes import outside_library
 from inspector.analysis.remedies import errors, frameworks
 from inspector.analysis.remedies.base import NoKnownFix, Remedy, listed
 from inspector.analysis.remedies.breaks import BreakRemedy, UseOtherLinker
 from inspector.model import Break, Compilation, Failure, FailureKind, Finding, Journal, Location
 from inspector.model.journal import torch_is_before
 from inspector.observe.privacy import shorten
-from inspector.observe.sources import library_of
 
 #: What errors that are alike share, the finding for one of them, and how often that one came.
 _Sighting = tuple[object, Finding, int]
@@ -69,8 +69,7 @@ def _failed_compiles(journal: Journal) -> Iterator[_Sighting]:
             if each.generated and failure.kind not in (FailureKind.OPERATION, FailureKind.BACKEND):
                 remedy = UseOtherLinker(None)
         where = (each.failure and each.failure.location) or each.location
-        if where and library_of(where.file) and each.caller and not each.generated:
-            where = each.caller.location or where
+        where = where if each.generated else outside_library(where, each)
         message = f"`{each.function}` {words}."
         key = (each.function, where, _type_of(each.error), type(remedy)) if where else message
         yield key, remedy.finding("error", message, each.seconds, where, each.id), 1

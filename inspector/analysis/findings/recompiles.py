@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import fields, replace
 
 from inspector.analysis.findings import spared
-from inspector.analysis.findings.changes import changes_text, earlier_run
+from inspector.analysis.findings.changes import changes_text, earlier_run, outside_library
 from inspector.analysis.findings.roots import Group
 from inspector.analysis.remedies import conflicts
 from inspector.analysis.remedies.base import Change, NoKnownFix, Remedy, listed, remedy_for
@@ -13,7 +13,6 @@ from inspector.analysis.remedies.others import AcceptEachModule, AcceptSharedCac
 from inspector.analysis.remedies.scalars import KeepToFewValues
 from inspector.analysis.remedies.sizes import MarkUnbacked, shapes_spec
 from inspector.model import (
-    Caller,
     Cause,
     CauseKind,
     Compilation,
@@ -25,7 +24,6 @@ from inspector.model import (
     Use,
 )
 from inspector.model.problems import SparedRecompile
-from inspector.observe.sources import library_of
 
 _STRUCTURE = (CauseKind.TYPE, CauseKind.CONTAINER, CauseKind.IDENTITY)
 # One piece of advice can list several of these.
@@ -59,10 +57,9 @@ def _in_callers_words(group: Group) -> Group:
 
 def users_line(cause: Cause, compilation: Compilation) -> Location | None:
     """Where it is read; or, if that is in a library, the user's nearest line on the way there."""
-    if cause.location is None or not library_of(cause.location.file) or compilation.generated:
+    if compilation.generated:
         return cause.location
-    caller = compilation.caller or Caller()
-    return cause.via or caller.location or cause.location
+    return outside_library(cause.location, compilation, cause.via)
 
 
 def remedy_of(group: Group) -> Remedy:
