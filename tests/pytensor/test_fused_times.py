@@ -72,8 +72,9 @@ def test_an_op_that_no_table_knows_is_timed_on_its_own_values():
 @pytest.mark.parametrize("mode", ["NUMBA", "FAST_COMPILE"])
 def test_calls_that_another_process_holds_up_are_not_overhead(mode, monkeypatch):
     x = pt.dvector("x")
-    fn = pytensor.function([x], x + 1, mode=mode)
-    fn(DOSE[:3])
+    # Nodes are timed by the real clock, so this one must take far longer than reading it does.
+    fn = pytensor.function([x], pt.exp(x), mode=mode)
+    fn(DOSE)
     now, lengths = [0.0], itertools.cycle([1e-4, 1e-4, 2e-3])
 
     def clock():
@@ -82,12 +83,12 @@ def test_calls_that_another_process_holds_up_are_not_overhead(mode, monkeypatch)
 
     def held_up():
         now[0] += next(lengths)
-        fn(DOSE[:3])
+        fn(DOSE)
 
     for module in (time, timers):
         monkeypatch.setattr(module, "perf_counter", clock)
 
-    nodes, whole = timing.by_node(fn, held_up, functions.bind(fn, [DOSE[:3]], {}))
+    nodes, whole = timing.by_node(fn, held_up, functions.bind(fn, [DOSE], {}))
     assert sum(nodes) > 0
     assert whole == pytest.approx(1e-4, rel=0.1)
 
