@@ -10,7 +10,7 @@ from pytensor import __version__ as pytensor_version
 from pytensor.compile.sharedvalue import SharedVariable
 
 from inspector.analysis.remedies.base import Remedy
-from inspector.analysis.remedies.others import AllowFallback
+from inspector.analysis.remedies.others import AllowFallback, BypassConversion, FallBackOnTorch
 from inspector.compat import pytensor as private
 from inspector.model import Compilation
 from inspector.model.compilation import Span
@@ -122,7 +122,7 @@ def _failed_build(maker: Any, error: Exception) -> None:
     opened = hub.OpenCall(name)
     opened.failed(compilation)
     hub.log(opened, time.perf_counter_ns(), 0, error_text(error))
-    fix = AllowFallback(name) if on_torch else None
+    fix = (AllowFallback if on_torch else FallBackOnTorch)(name)
     reporting.report(reporting.findings(name, source_map, marks, compilation.id, fix))
 
 
@@ -181,7 +181,7 @@ def _failed_call(fn: Function, opened: hub.OpenCall, error: Exception) -> None:
 
         if fault := find_fault(fn, [cell[0] for cell in fn.vm.inputs], error):
             marks = {fault.path: Mark("failed", fault.note)}
-            fix = AllowFallback(functions.name(fn)) if fault.avoidable else None
+            fix = BypassConversion(functions.name(fn)) if fault.avoidable else None
     source_map = functions.source_map(fn)
     if not opened.compilations:
         known = functions.fallbacks(fn)

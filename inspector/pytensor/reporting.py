@@ -42,8 +42,8 @@ def findings(
     compilation: str,
     fix: Remedy | None = None,
 ) -> list[Finding]:
-    """One finding for each marked node."""
-    found = []
+    """One finding for each marked node, or for several that would read alike."""
+    found: dict[str, Finding] = {}
     for path, mark in marks.items():
         node = source_map.applies[path]
         message = f"In `{function}`, {told(node)} {mark.note.rstrip('.')}"
@@ -54,8 +54,9 @@ def findings(
             kind, message, advice = "failed_node", f"{message}.", fix
         finding = Finding(kind, message, str(advice or ""), 0.0, node.location, compilation)
         subjects = (f"{function}: {kind} {node.op} {path}",)
-        found.append(replace(finding, subjects=subjects, remedy=advice.data if advice else None))
-    return found
+        remedy = advice.data if advice else None
+        found.setdefault(message, replace(finding, subjects=subjects, remedy=remedy))
+    return list(found.values())
 
 
 def report(found: list[Finding]) -> None:

@@ -171,16 +171,21 @@ def test_a_precompiled_function_has_its_calls_and_its_refusal():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_pytensor_is_not_asked_to_avoid_an_op_that_its_rewrites_made():
+@pytest.mark.parametrize(
+    ("graph", "is_written"),
+    [
+        (lambda values, start: pytensor.grad(values[start:].sum(), values), False),
+        (lambda values, start: pt.tile(values, start), False),
+        (lambda values, start: pt.arange(start) + values.sum(), True),
+    ],
+)
+def test_pytensor_is_asked_to_avoid_only_an_op_that_was_written(graph, is_written):
     values, start = pt.vector("values"), pt.lscalar("start")
-    slope = pytensor.grad(values[start:].sum(), values)
     with inspector.record() as rec, torch.compiler.set_stance(force_backend="eager"):
-        pytensor.function([values, start], slope, mode="PYTORCH")(np.ones(3), 1)
-    written = {each.op for each in rec.compilations[0].stages["pytensor"].nodes}
-    blamed = [each for each in rec.breaks if each.culprit]
-    assert rec.breaks and all(each.is_derived == (each.culprit not in written) for each in blamed)
-    asked = [each for each in rec.findings if "without that Op" in each.fix]
-    assert len(asked) == sum(not each.is_derived and not each.internal for each in blamed)
+        pytensor.function([values, start], graph(values, start), mode="PYTORCH")(np.ones(3), 2)
+    fixes = [each.fix for each in rec.findings if each.kind == "graph_break"]
+    assert fixes and all("another mode" in each for each in fixes)
+    assert any("without that Op" in each for each in fixes) == is_written
 
 
 @pytest.mark.parametrize(

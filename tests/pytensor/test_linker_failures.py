@@ -1,6 +1,7 @@
 """Failed builds and calls name their nodes, and `check` finds where results go wrong."""
 
 import pickle
+import re
 
 import numpy as np
 import pytensor
@@ -260,3 +261,47 @@ def test_a_node_that_fails_with_many_messages_is_one_finding():
                 look(np.ones(3), [10 + number])
     (finding,) = rec.findings
     assert "10" in finding.message and "the first of 5 like it" in finding.message
+
+
+def recorded_failure(outputs, mode):
+    with inspector.record() as rec, pytest.raises(Exception) as caught:
+        pytensor.function([x, a, k], outputs, mode=mode, on_unused_input="ignore")(
+            np.ones(3), np.eye(2), [0, 1, 2]
+        )
+    return [each for each in rec.findings if each.kind == "failed_node"], str(caught.value)
+
+
+class Unknown(Op):
+    def make_node(self, v):
+        return Apply(self, [v], [v.type()])
+
+    def perform(self, node, inputs, outputs):
+        outputs[0][0] = inputs[0].copy()
+
+
+class Crashes(Unknown):
+    pass
+
+
+@pytest.mark.parametrize("mode", ["PYTORCH", "JAX", eager, lambda: inspector.mode("jax")])
+def test_a_crash_of_the_linker_is_told_from_bad_inputs_and_its_way_round_works(mode):
+    from pytensor.link.jax.dispatch import jax_funcify
+
+    for funcify in (pytorch_funcify, jax_funcify):
+        funcify.register(Crashes)(lambda op, **kwargs: lambda v: v.no_such_method())
+    is_ours = callable(mode)
+    mode = mode() if is_ours else mode
+    (crash,), raised = recorded_failure([Crashes()(x)], mode)
+    assert "The fault is in the linker's code" in crash.fix
+    assert (crash.fix in raised) == is_ours
+    way_round = eval(re.search(r"`mode=(.*?)`", crash.fix)[1])
+    assert pytensor.function([x], Crashes()(x), mode=way_round)([1.0, 2.0]).tolist() == [1, 2]
+
+    (mismatch,), _ = recorded_failure([pt.dot(a, x)], mode)
+    assert "linker" not in mismatch.fix
+
+
+@pytest.mark.parametrize("mode", ["PYTORCH", "JAX"])
+def test_nodes_of_one_line_that_have_no_conversion_are_one_finding_with_a_way_round(mode):
+    (found,), _ = recorded_failure([Unknown()(x) * Unknown()(x + 1)], mode)
+    assert "fallback=True" in found.fix

@@ -1,5 +1,6 @@
 """Remedies for graph breaks. The target of each is the line that breaks."""
 
+import re
 from typing import ClassVar
 
 from inspector.analysis.remedies import frameworks
@@ -41,7 +42,9 @@ class BreakRemedy(Remedy):
     @classmethod
     def of(cls, site: Break, journal: Journal, generated: bool) -> Remedy:
         if generated:
-            is_written = site.culprit and not site.is_derived
+            # A helper such as `pt.tile` or `grad` puts Ops on a line that never names them.
+            names = re.findall(r"\w+", site.location.code.lower() if site.location else "")
+            is_written = site.culprit.lower() in names and not site.is_derived
             return (AvoidPyTensorOp if is_written else UseOtherLinker)(site.location)
         if known := frameworks.for_break(site):
             return known
@@ -67,8 +70,8 @@ class AvoidPyTensorOp(Remedy):
 
 class UseOtherLinker(Remedy):
     wording = (
-        "This comes from PyTensor's own code, and from no Op that you wrote. Build the function "
-        "with another mode: `inspector.tune(fn, *inputs)` tries them all."
+        "This comes from the code that PyTensor's linker made, not from a mistake of yours. Build "
+        "the function with another mode: `inspector.tune(fn, *inputs)` tries them all."
     )
 
 

@@ -89,6 +89,17 @@ class AllowFallback(Remedy):
     )
 
 
+_LINKERS_FAULT = "The fault is in the linker's code for this node, not in your graph or inputs. "
+
+
+class BypassConversion(Remedy):
+    wording = _LINKERS_FAULT + AllowFallback.wording
+
+
+class LeaveJax(Remedy):
+    wording = _LINKERS_FAULT + "Build the function with another mode, such as `mode='NUMBA'`."
+
+
 class IndexWithFixedLength(Remedy):
     wording = (
         "JAX needs the bounds of a slice to be constants. Index with a vector of fixed length, as "

@@ -10,7 +10,6 @@ from weakref import WeakKeyDictionary
 
 import jax
 
-from inspector.analysis.remedies.others import IndexWithFixedLength
 from inspector.compat.jax import cache_size
 from inspector.errors import InspectorError
 from inspector.model import Cause, Compilation, Stage
@@ -22,6 +21,7 @@ from inspector.pytensor import failures, functions, reporting
 from inspector.pytensor.functions import Function
 from inspector.pytensor.jax import signatures
 from inspector.pytensor.jax import stages as jax_stages
+from inspector.pytensor.jax.linker import way_round
 from inspector.pytensor.jax.signatures import Signature
 from inspector.pytensor.source_map import Mark
 
@@ -190,15 +190,12 @@ def _built(
 def _failed(fn: Function, opened: hub.OpenCall, error: Exception) -> None:
     source_map, name = functions.source_map(fn), functions.name(fn)
     if isinstance(error, failures.GraphError):
-        marks, error.recorded = error.marks, True
+        marks, fix, error.recorded = error.marks, error.remedy, True
     elif path := failures.raised_in(source_map, error):
         marks = {path: Mark("failed", failures.raises(error))}
+        fix = way_round(source_map.applies[path], error)
     else:
-        marks = {}
+        marks, fix = {}, None
     compilation = reporting.graphs_only(name, source_map, marks, error_text(error))
     opened.failed(compilation)
-    is_slice = any("Subtensor" in source_map.applies[path].op for path in marks)
-    # JAX raises this for a bound that is traced. It clips an index that is out of range.
-    is_traced_bound = is_slice and isinstance(error.__cause__ or error, IndexError)
-    fix = IndexWithFixedLength(None) if is_traced_bound else None
     reporting.report(reporting.findings(name, source_map, marks, compilation.id, fix))

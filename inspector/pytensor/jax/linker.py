@@ -8,8 +8,10 @@ import numpy as np
 from pytensor.link.jax.dispatch import jax_funcify
 from pytensor.link.jax.linker import JAXLinker
 
-from inspector.analysis.remedies.others import FallBackOnTorch
+from inspector.analysis.remedies.base import Remedy
+from inspector.analysis.remedies.others import FallBackOnTorch, IndexWithFixedLength, LeaveJax
 from inspector.errors import InspectorError
+from inspector.model import Node
 from inspector.pytensor import failures, generated
 from inspector.pytensor.graphs import Apply, Graph
 from inspector.pytensor.jax.signatures import Signature, signature
@@ -21,6 +23,15 @@ from inspector.settings import settings
 def convert_alone(node: Apply) -> object:
     """The stock conversion of one node."""
     return jax_funcify(node.op, node=node, storage_map={})
+
+
+def way_round(node: Node, error: BaseException) -> Remedy | None:
+    """Advice for a node that raised, unless its inputs may be at fault."""
+    # JAX raises this for a bound that is traced. It clips an index that is out of range.
+    if "Subtensor" in node.op and isinstance(error, IndexError):
+        return IndexWithFixedLength(None)
+    crashes = AttributeError, ImportError, NameError, NotImplementedError, jax.errors.JAXTypeError
+    return LeaveJax(None) if isinstance(error, crashes) else None
 
 
 def _devices() -> dict[str, Any]:
@@ -70,7 +81,8 @@ class Program:
                 raise
             note = failures.raises(error)
             self.failure = {path: Mark("failed", note)}
-            raise failures.call_error(source_map, path, note, error) from error
+            advice = way_round(source_map.applies[path], error)
+            raise failures.call_error(source_map, path, note, error, advice) from error
         self.seen[signature(inputs, self._static)] = None
         # A random generator's state is a dict, and stays in JAX.
         return [np.array(each) if isinstance(each, jax.Array) else each for each in outputs or ()]

@@ -11,7 +11,12 @@ from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.sharedvar import TensorSharedVariable
 
 from inspector.analysis.remedies.base import Remedy
-from inspector.analysis.remedies.others import AllowBreaks, AllowFallback, UseRealDevice
+from inspector.analysis.remedies.others import (
+    AllowBreaks,
+    AllowFallback,
+    BypassConversion,
+    UseRealDevice,
+)
 from inspector.observe import hub
 from inspector.pytensor import failures, graphs, reference
 from inspector.pytensor.graphs import Apply, Graph
@@ -182,7 +187,7 @@ class Program:
         if self.options.fullgraph and fault.error is error and fault.avoidable:
             advice = AllowBreaks(None)
         elif fault.avoidable and not self.options.fallback:
-            advice = AllowFallback(None)
+            advice = BypassConversion(None)
         elif self.options.device.type == "meta":
             advice = UseRealDevice(None)
         source_map = map_source(self._fgraph, self._code.function)
