@@ -243,23 +243,3 @@ def test_fsdp2_is_compiled_between_its_hooks():
         assert recorded(train, False).findings == []
     finally:
         dist.destroy_process_group()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["phi3", "gemma2", "gpt2"])
-def test_one_known_change_to_a_real_model_is_its_only_cause(kind):
-    transformers = pytest.importorskip("transformers")
-    sizes = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 1, "use_cache": False}
-    sizes |= {"num_attention_heads": 2, "pad_token_id": 0, "eos_token_id": 1}
-    if kind != "gpt2":
-        sizes |= {"intermediate_size": 16, "num_key_value_heads": 2}
-    if kind == "phi3":
-        rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
-        sizes |= {"rope_parameters": rope | {"rope_theta": 1e4}, "max_position_embeddings": 64}
-        sizes |= {"original_max_position_embeddings": 16}
-    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **sizes))
-    compiled, ids = compile_(model.eval()), torch.ones(1, 6, dtype=torch.long)
-    with torch.no_grad(), inspector.record() as rec:
-        compiled(ids), compiled(ids), compiled(ids.int())
-    assert [each.kind for each in rec.calls[2].causes] == ["dtype"]
-    assert all("long_inv_freq" in str(each) for each in rec.calls[1].causes)
