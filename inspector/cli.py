@@ -37,6 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             output=options.output,
             profile=options.profile,
             check=options.check,
+            passes=options.passes,
         )
     except InspectorError as error:
         print(f"inspector: {error}", file=sys.stderr)
@@ -72,7 +73,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     summary = "run a script or a module unchanged, and save what it compiled"
     run = commands.add_parser(
         "run",
-        usage="inspector run [-o FILE] [--profile] [--check] (SCRIPT | -m MODULE) [ARGS ...]",
+        usage="inspector run [-o FILE] [--profile] [--check] [--passes] (SCRIPT | -m MODULE) [ARGS ...]",
         help=summary,
         description=summary,
         allow_abbrev=False,
@@ -85,6 +86,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     )
     run.add_argument("--profile", action="store_true", help="also time the kernels")
     run.add_argument("--check", action="store_true", help="also compare some calls with eager")
+    run.add_argument(
+        "--passes", action="store_true", help="also keep inductor's passes and fusions"
+    )
     run.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m")
     summary = "run a script once, and write a patch of the edits that are proven to save time"
     fix = commands.add_parser(

@@ -30,6 +30,8 @@ from inspector.settings import Settings, settings
 from inspector.tuning.goal import Goal
 
 _CELL_MAGIC = "get_ipython().run_cell_magic('inspect', "
+#: The options of `record` that make it observe more.
+_EXTRAS = ("passes", "profile", "check")
 
 
 class Inspector(Configurable):
@@ -72,6 +74,7 @@ class InspectorMagics(Magics):
     @argument("--apply", action="store_true", help="Give live objects the cell's definitions.")  # type: ignore[untyped-decorator]
     @argument("--profile", action="store_true", help="Time the kernels.")  # type: ignore[untyped-decorator]
     @argument("--check", action="store_true", help="Compare some of the calls with eager.")  # type: ignore[untyped-decorator]
+    @argument("--passes", action="store_true", help="Keep inductor's passes and fusions.")  # type: ignore[untyped-decorator]
     @line_cell_magic
     def inspect(self, line: str, cell: str | None = None, local_ns: Any = None) -> Any:
         """Shows what the compiler did.
@@ -106,9 +109,10 @@ class InspectorMagics(Magics):
 
     def _options(self, magic: str, line: str) -> Namespace:
         flags = (
-            "--fresh, --profile, --check, --fix, --apply, and --tune with --seconds and --allow"
+            "--fresh, --passes, --profile, --check, --fix, --apply, "
+            "and --tune with --seconds and --allow"
             if magic == "%%inspect"
-            else "--fresh, --profile and --check"
+            else "--fresh, --passes, --profile and --check"
         )
         usage = f"{magic} takes only -o NAME, {flags}, where NAME is a Python name"
         try:
@@ -124,7 +128,8 @@ class InspectorMagics(Magics):
             options.goal = Goal.of(None, options.seconds, options.allow)
         except InspectorError as error:
             raise UsageError(str(error)) from None
-        others = options.fix, options.fresh, options.profile, options.check, options.name
+        options.extras = {name: True for name in _EXTRAS if getattr(options, name)}
+        others = options.fix, options.fresh, options.extras, options.name
         if options.apply and any(others):
             raise UsageError("%%inspect --apply records nothing, and so takes no other option")
         name = options.name
@@ -134,16 +139,14 @@ class InspectorMagics(Magics):
 
     def _start(self, options: Namespace) -> None:
         # A cold start cannot be added to a recording, and nor can what it did not begin with.
-        wanted = {name for name in ("profile", "check") if getattr(options, name)}
+        wanted = set(options.extras)
         if self._open is not None and (options.fresh or wanted - self._open_with):
             self.stop()
             print("The open recording was ended, and a new one begins with these options.")
         if self._open is None:
             self._open_with = wanted
             with ExitStack() as stack:
-                self._open = stack.enter_context(
-                    record(fresh=options.fresh, profile=options.profile, check=options.check)
-                )
+                self._open = stack.enter_context(record(fresh=options.fresh, **options.extras))
                 stack.enter_context(self._open._shown().live(at_once=True))
                 self._across_cells = stack.pop_all()
         else:
@@ -180,11 +183,7 @@ class InspectorMagics(Magics):
                 replays.enter_context(observed())
             try:
                 with (
-                    record(
-                        fresh=options.fresh or options.fix,
-                        profile=options.profile,
-                        check=options.check,
-                    ) as recording,
+                    record(fresh=options.fresh or options.fix, **options.extras) as recording,
                     recording._shown().live(at_once=False),
                     fixer.capture.watching() if fixer else nullcontext(),
                 ):

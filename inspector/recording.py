@@ -141,16 +141,17 @@ class Recording:
 
 @contextmanager
 def record(
-    *, fresh: bool = False, profile: bool = False, check: bool = False
+    *, fresh: bool = False, profile: bool = False, check: bool = False, passes: bool = False
 ) -> Iterator[Recording]:
     """Observes every compiled torch, PyTensor and `jit` function that is called in the block.
 
     With `fresh`, the block starts from cold caches, and the warm ones are put back after it.
     With `profile`, it also times the kernels in a sample of those calls.
     With `check`, it compares a sample of the calls of `torch.compile` with eager mode.
+    With `passes`, it keeps what each of inductor's passes changed, and why kernels were not fused.
     """
     global _newest
-    with observed(fresh=fresh, profile=profile, check=check) as journal:
+    with observed(fresh=fresh, profile=profile, check=check, passes=passes) as journal:
         _newest = Recording(journal)
         with _reading_history(journal):
             yield _newest
@@ -160,10 +161,10 @@ def record(
 
 @contextmanager
 def observed(
-    *, fresh: bool = False, profile: bool = False, check: bool = False
+    *, fresh: bool = False, profile: bool = False, check: bool = False, passes: bool = False
 ) -> Iterator[Journal]:
     """The same for our own tools, whose runs are no recording of the user's."""
-    journal = Journal()
+    journal = Journal(passes=passes)
     with _cold(journal) if fresh else nullcontext():
         try:
             hub.start(journal, _install)

@@ -50,6 +50,8 @@ class Journal:
     notes: list[str] = field(default_factory=list)
     #: When a live recording opened, in seconds since the epoch. 0 for any other.
     began: float = 0.0
+    #: Whether it was asked to keep inductor's passes and fusion decisions.
+    passes: bool = False
     #: `live`, `peek` or `log`.
     origin: str = "live"
     #: The versions of the compilers, and their settings that findings depend on.

@@ -187,6 +187,10 @@ def listening() -> bool:
     return bool(journals) and not local.state.muted
 
 
+def wants_passes() -> bool:
+    return listening() and any(journal.passes for journal in journals)
+
+
 def ask_for_slow_path(asker: object, is_needed: bool) -> None:
     (slow_path.add if is_needed else slow_path.discard)(asker)
 

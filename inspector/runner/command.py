@@ -22,11 +22,9 @@ from inspector.views import wording
 class Command:
     """Making one checks the arguments, so that nothing fails after hours of work."""
 
-    def __init__(
-        self, name: str, *, is_module: bool, output: str | None, profile: bool, check: bool
-    ) -> None:
-        self._name, self._is_module, self._profile = name, is_module, profile
-        self._check = check
+    def __init__(self, name: str, *, is_module: bool, output: str | None, **options: bool) -> None:
+        """`options` are those of `record`."""
+        self._name, self._is_module, self._options = name, is_module, options
         self._home = program.enter(name, is_module)
         if output and not is_module and os.path.isfile(output) and os.path.samefile(output, name):
             raise InspectorError(f"cannot save {output}: it is the script")
@@ -44,7 +42,7 @@ class Command:
                 f"another run is writing {self._output.wanted}, so this one writes "
                 f"{self._output.path}"
             )
-        process.start_main(self._output.path, self._profile, self._check)
+        process.start_main(self._output.path, self._options)
         try:
             program.execute(self._home, self._is_module)
             self._has_succeeded = True

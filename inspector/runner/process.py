@@ -27,8 +27,8 @@ _STARTUP = str(Path(__file__).with_name("startup"))
 @dataclass(frozen=True)
 class _Job:
     target: str
-    profile: bool
-    check: bool
+    #: Those of `record`.
+    options: dict[str, bool]
     #: Tells this run's files from those that an earlier run left.
     id: str
 
@@ -37,9 +37,7 @@ class _Process:
     def __init__(self, job: _Job, *, is_main: bool, is_forked: bool = False) -> None:
         self.job, self._is_main, self._is_forked = job, is_main, is_forked
         self._stack = ExitStack()
-        self.journal = self._stack.enter_context(
-            record(profile=job.profile, check=job.check)
-        )._journal
+        self.journal = self._stack.enter_context(record(**job.options))._journal
         self._environment = {} if is_main else {"process": str(os.getpid())}
         target = Path(job.target)
         self.file = GrowingFile(target if is_main else children.new_file(target), job.id)
@@ -51,7 +49,7 @@ class _Process:
             patches = self._stack.enter_context(Patches())
             for compiler in ("torch._dynamo", "pytensor"):
                 patches.when_imported(compiler, self.autosave.start)
-            if job.profile:
+            if job.options["profile"]:
                 patches.when_imported("torch._dynamo", lambda: self._time_eager(patches))
 
     def _time_eager(self, patches: Patches) -> None:
@@ -107,8 +105,8 @@ class _Process:
 _lineage: list[_Process] = []
 
 
-def start_main(target: Path, profile: bool, check: bool) -> None:
-    job = _Job(str(target), profile, check, os.urandom(8).hex())
+def start_main(target: Path, options: dict[str, bool]) -> None:
+    job = _Job(str(target), options, os.urandom(8).hex())
     children.discard(target)
     os.environ[_VARIABLE] = json.dumps(asdict(job))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, os.getenv("PYTHONPATH")]))

@@ -16,7 +16,7 @@ def merge(parts: list[Journal]) -> Journal:
     ranked = [(as_rank(part.environment.get("rank", "")), part) for part in parts]
     ranked.sort(key=lambda pair: (pair[0] is None, pair[0] or 0))
     ranks = Counter(rank for rank, _ in ranked if rank is not None)
-    whole = Journal(origin=parts[0].origin)
+    whole = Journal(origin=parts[0].origin, passes=any(each.passes for each in parts))
     runs: list[Call] = []
     starts = []
     taken: set[str] = set()
