@@ -73,7 +73,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     summary = "run a script or a module unchanged, and save what it compiled"
     run = commands.add_parser(
         "run",
-        usage="inspector run [-o FILE] [--profile] [--check] [--passes] (SCRIPT | -m MODULE) [ARGS ...]",
+        usage="inspector run [-o FILE] [--profile] [--check] [--passes] "
+        "(SCRIPT | -m MODULE) [ARGS ...]",
         help=summary,
         description=summary,
         allow_abbrev=False,

@@ -34,7 +34,8 @@ def widget_script() -> str:
 
 
 def styles() -> str:
-    return read("base.css", "controls.css")
+    own = sorted(each.name for each in _STATIC.iterdir() if each.name.endswith(".tab.css"))
+    return read("base.css", "controls.css", *own)
 
 
 def static_html(*children: Child, name: str = "") -> str:
