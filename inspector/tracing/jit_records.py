@@ -15,6 +15,7 @@ from inspector.compat.torch import graphs
 from inspector.dynamo import global_state
 from inspector.dynamo.capture import capture
 from inspector.model import Compilation, Guard, NodeKind
+from inspector.model.cache_keys import Key
 from inspector.model.compilation import Detail
 from inspector.observe import hub, sources
 from inspector.observe.privacy import environment_read_once
@@ -41,10 +42,11 @@ def new_compilation(identifier: str, fn: Any) -> Compilation:
     return compilation
 
 
-def add_guards(compilation: Compilation, key: keys.Key) -> None:
+def add_guards(compilation: Compilation, key: keys.Key, cells: Key) -> None:
     with environment_read_once():
         guards = [Guard(name, text) for name, text in keys.conditions(key)]
     compilation._add_step(lambda detail: detail.guards.extend(guards))
+    compilation._add_step(lambda detail: setattr(detail, "key", cells))
 
 
 @contextmanager

@@ -26,6 +26,7 @@ from inspector.tracing.arguments import (
     require_initialized,
     submodules,
 )
+from inspector.tracing.object_fields import fields_of
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps")
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
@@ -214,7 +215,7 @@ def differences(before: Key, after: Key) -> list[Cause]:
     paths = {name: Path.of(conceal(name)) for name in before.keys() ^ after.keys()}
     for name in filter(paths.__contains__, {**before, **after}):
         if not any(paths[name].is_within(cause.path) for cause in causes):
-            was, now = (_text(key[name]) if name in key else "absent" for key in (before, after))
+            was, now = (text_of(key[name]) if name in key else "absent" for key in (before, after))
             causes.append(described(CauseKind.CONTAINER, paths[name], was, now))
     if not causes and before[_ALIASING] != after[_ALIASING]:
         causes += _changes(_ALIASING, before[_ALIASING], after[_ALIASING], {*before, *after})
@@ -235,7 +236,7 @@ def _changes(name: str, old: Any, new: Any, shared: Collection[str]) -> Iterator
                 )
     elif _kind(old) is not _kind(new):
         types = (
-            _kind(each).__name__ + (f" {_text(each)}" if isinstance(each, ValueField) else "")
+            _kind(each).__name__ + (f" {text_of(each)}" if isinstance(each, ValueField) else "")
             for each in (old, new)
         )
         yield from compare(path, *(Facts(type=text.removeprefix("NoneType ")) for text in types))
@@ -244,14 +245,30 @@ def _changes(name: str, old: Any, new: Any, shared: Collection[str]) -> Iterator
     elif isinstance(new, Nesting) and new.kind in (list, tuple):
         yield from compare(path, Facts(length=len(old.labels)), Facts(length=len(new.labels)))
     elif isinstance(new, Nesting):
-        yield described(CauseKind.CONTAINER, path, _text(old), _text(new), part=Part.KEYS)
+        yield described(CauseKind.CONTAINER, path, text_of(old), text_of(new), part=Part.KEYS)
+    elif fields := _changed_fields(name, old, new):
+        yield from fields
     else:
         kind = CauseKind.IDENTITY if new.kind.__eq__ is object.__eq__ else CauseKind.VALUE
-        yield Cause.of(kind, path, from_repr(_text(old)), from_repr(_other(old, new)))
+        yield Cause.of(kind, path, from_repr(text_of(old)), from_repr(_other(old, new)))
+
+
+def _changed_fields(name: str, old: ValueField, new: ValueField) -> list[Cause]:
+    """For objects that are keyed by value and read alike, the fields in which they differ."""
+    if new.kind.__eq__ is object.__eq__ or text_of(old) != text_of(new):
+        return []
+    was, now = fields_of(name, old.value), fields_of(name, new.value)
+    return [
+        Cause.of(CauseKind.VALUE, Path.of(conceal(path)), was[path], value)  # type: ignore[arg-type]
+        for path, value in now.items()
+        # Text stays out, since the function may never read it.
+        if {type(was.get(path, "")), type(value)} <= {bool, int, float, type(None)}
+        and token(was[path]) != token(value)
+    ]
 
 
 def _other(old: Any, new: Any) -> str:
-    return f"another {_text(new)}" if _text(old) == _text(new) else _text(new)
+    return f"another {text_of(new)}" if text_of(old) == text_of(new) else text_of(new)
 
 
 def _relation(aliasing: Aliasing, later: str, earlier: str) -> str:
@@ -273,7 +290,7 @@ def _facts(tensor: TensorField) -> Facts:
     )
 
 
-def _text(part: Any) -> str:
+def text_of(part: Any) -> str:
     if isinstance(part, ValueField) and isinstance(part.value, Described):
         return part.value.text
     if isinstance(part, ValueField):
@@ -294,40 +311,6 @@ def _text(part: Any) -> str:
     return show_setting(part.value)
 
 
-def table(keys: list[Key]) -> list[dict[str, str]]:
-    """A row for each key. Values that differ but read alike, as objects do, get numbers."""
-    rows = list(map(_columns, keys))
-    alike: dict[tuple[str, str], list[Any]] = {}
-    values = [
-        (row, name, part, alike.setdefault((name, row[name]), []))
-        for key, row in zip(keys, rows, strict=True)
-        for name, part in key.items()
-        if isinstance(part, ValueField) and name in row
-    ]
-    for _, _, part, others in values:
-        others += [part] * (part not in others)
-    for row, name, part, others in values:
-        row[name] += f" #{others.index(part) + 1}" * (len(others) > 1)
-    return rows
-
-
-def _columns(key: Key) -> dict[str, str]:
-    """A key as the cells of its row in the cache table."""
-    cells = {}
-    for name, part in key.items():
-        if isinstance(part, TensorField):
-            cells[f"{name}.shape"] = show(part.shape)
-            cells[f"{name}.stride"] = show(part.stride)
-            cells[f"{name}.dtype"] = dtype_name(part.dtype) + " (lazy view)" * any(part.lazy)
-            cells[f"{name}.device"] = str(part.device)
-            cells[f"{name}.requires_grad"] = str(part.requires_grad)
-            if part.offset is not None:
-                cells[f"{name}.storage_offset"] = str(part.offset)
-        else:
-            cells[name.removeprefix("the ")] = _text(part)
-    return cells
-
-
 def conditions(key: Key) -> Iterator[tuple[str, str]]:
     """A key as guards: each variable, or `settings`, with what it has to be."""
     for name, part in zip(map(conceal, key), key.values(), strict=True):
@@ -338,8 +321,8 @@ def conditions(key: Key) -> Iterator[tuple[str, str]]:
             grad = "with" if part.requires_grad else "without"
             layout = f"strides {show(part.stride)}"
             layout += "" if part.offset is None else f", storage offset {part.offset}"
-            yield name, f"is {_text(part)} on {part.device}, {layout}, {grad} requires_grad"
+            yield name, f"is {text_of(part)} on {part.device}, {layout}, {grad} requires_grad"
         elif isinstance(part, Setting | Aliasing):
-            yield "settings", f"{name}: {_text(part)}"
+            yield "settings", f"{name}: {text_of(part)}"
         else:
-            yield name, f"is {'a ' * isinstance(part, Nesting)}{_text(part)}"
+            yield name, f"is {'a ' * isinstance(part, Nesting)}{text_of(part)}"

@@ -7,7 +7,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, update_wrapper
 from types import MethodType
 from typing import Any
@@ -18,12 +18,14 @@ from inspector.causes.misses import Miss, nearest
 from inspector.compat.torch import private
 from inspector.errors import InspectorError
 from inspector.model import Cause, CauseKind, Compilation, Described, Journal
+from inspector.model.cache_keys import HeldCache, HeldEntry, Key, numbered
 from inspector.model.cache_table import CacheRow, CacheTable
-from inspector.observe import hub
+from inspector.observe import held_caches, hub
+from inspector.observe.privacy import environment_read_once
 from inspector.observe.values import describe, error_text
 from inspector.ops.writes import storage_of
 from inspector.settings import settings
-from inspector.tracing import backends, devices, keys, recorder
+from inspector.tracing import backends, devices, key_cells, keys, recorder
 from inspector.tracing.arguments import (
     Arguments,
     Signature,
@@ -125,6 +127,9 @@ class _Entry:
     written: list[int]
     keys_offsets: bool
     hits: int = 0
+    #: The key as it is shown, and as a recording may keep it.
+    cells: Key = field(default_factory=Key)
+    recorded: Key = field(default_factory=Key)
 
     @cached_property
     def token(self) -> object:
@@ -157,6 +162,27 @@ def caches_set_aside() -> Iterator[None]:
     finally:
         for each in list(_every):
             each._entries = held.get(each, OrderedDict())
+
+
+@held_caches.reader
+def _held(compilations: list[Compilation]) -> Iterator[HeldCache]:
+    recorded: dict[str, list[str]] = {}
+    for each in compilations:
+        if not each.error:
+            recorded.setdefault(each.id.partition("/")[0], []).append(each.id)
+    for function in list(_every):
+        if seen := recorded.get(f"jit{function._id}"):
+            held = {
+                each.compilation.id: each for each in reversed(list(function._entries.values()))
+            }
+            entries = [
+                HeldEntry(name, is_recorded=True)
+                if name in seen
+                else HeldEntry(name, key=e.recorded)
+                for name, e in held.items()
+            ]
+            gone = [name for name in seen if name not in held]
+            yield HeldCache(entries, gone, len(held), CACHE_SIZE, len(held))
 
 
 class Specialized:
@@ -307,12 +333,24 @@ class Specialized:
         offsets = traced.reads_offsets or backends.addresses_storage(traced)
         if offsets:
             key = keys.with_offsets(key, {**state, **arguments.leaves})
-        add_guards(compilation, key)
         entry = _Entry(
             key, traced, compiled, compilation, code, number, sources, reads, {}, written, offsets
         )
         entry.captured = entry.captured_now()
+        with hub.contained("Describing a key"), private.no_torch_function():
+            self._describe(entry, arguments)
         return entry
+
+    def _describe(self, entry: _Entry, arguments: Arguments) -> None:
+        with environment_read_once():
+            cells = key_cells.described(entry.key, arguments.leaves)
+            read = entry.reads.fields(cells.cells)
+            earlier = (each.cells for each in self._oldest_first())
+            cells = key_cells.steadied(cells, entry.key, earlier, read)
+            entry.cells = key_cells.labelled(cells, entry.key, read)
+            cells.cache, cells.is_unchecked = f"jit{self._id}", self._options.skip_specialization
+            entry.recorded = key_cells.for_recording(cells, entry.key, read)
+        add_guards(entry.compilation, entry.key, entry.recorded)
 
     def _place(
         self, given: list[torch.Tensor], written: Sequence[int], names: Sequence[str]
@@ -354,7 +392,13 @@ class Specialized:
     def _cache_table(self) -> CacheTable:
         held = self._oldest_first()
         changed = {name for each in held for key in each.reads.changes() for name in key}
-        cells = keys.table([each.reads.fields(changed) | each.key for each in held])
+        reads = (key_cells.described(each.reads.fields(changed)) for each in held)
+        cells = numbered(
+            [
+                Key("", read.cells | each.cells.cells, read.identities | each.cells.identities)
+                for read, each in zip(reads, held, strict=True)
+            ]
+        )
         rows = [CacheRow(row, e.hits, e.code()) for row, e in zip(cells, held, strict=True)]
         return CacheTable(self._name, rows)
 
