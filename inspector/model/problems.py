@@ -32,6 +32,8 @@ class FailureKind(StrEnum):
 
 class Tool(StrEnum):
     CXX = "cxx"
+    #: Another header, a library or an option that the C++ compiler lacks.
+    CXX_PART = "cxx_part"
     #: Triton builds its launchers with it.
     CC = "cc"
     PYTHON_HEADERS = "python_headers"

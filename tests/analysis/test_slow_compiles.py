@@ -42,6 +42,16 @@ def test_repeated_blocks_are_told_and_the_advice_shares_their_graph():
     assert not found and block.operations < whole.compilations[0].operations / 8
 
 
+def test_the_advice_for_built_in_blocks_in_a_variable_compiles_them():
+    layers = nn.Sequential(*(nn.TransformerEncoderLayer(4, 1, 4) for _ in range(12)))
+    x = torch.ones(2, 1, 4, requires_grad=True)
+    (finding,), _ = slow_compiles(torch.compile(lambda x: layers(x), backend="eager"), x)
+    code = finding.fix.split("`")[1].removesuffix(")") + ", backend='eager')"
+    exec(code, {"torch": torch, "layers": layers})
+    _, rec = slow_compiles(layers, x)
+    assert [each.outcome for each in rec.calls] == ["compile"] + ["hit"] * 11
+
+
 def test_a_large_graph_without_repeats_is_no_finding():
     model = nn.Sequential(*(nn.Linear(size, size + 1) for size in range(1, 110)))
     assert not slow_compiles(torch.compile(model, backend="eager"), torch.ones(1))[0]

@@ -13,6 +13,7 @@ from inspector.analysis.remedies.breaks import BreakRemedy, UseOtherLinker
 from inspector.model import Break, Compilation, Failure, FailureKind, Finding, Journal, Location
 from inspector.model.journal import torch_is_before
 from inspector.observe.privacy import shorten
+from inspector.observe.sources import library_of
 
 #: What errors that are alike share, the finding for one of them, and how often that one came.
 _Sighting = tuple[object, Finding, int]
@@ -80,9 +81,10 @@ def _was_given_up(journal: Journal, compilation: Compilation) -> bool:
     failure = compilation.failure
     if failure is None or failure.kind != FailureKind.BREAK:
         return False
-    return any(
-        site.skipped and failure.location in (None, site.location) for site in journal.breaks
-    )
+    # A break inside torch's own code stands at the user's line that leads there.
+    at = failure.location
+    is_unplaced = at is None or library_of(at.file) == "torch"
+    return any(site.skipped and (is_unplaced or at == site.location) for site in journal.breaks)
 
 
 def _told(failure: Failure) -> tuple[str, Remedy]:

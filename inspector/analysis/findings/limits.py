@@ -44,9 +44,11 @@ def _reached(journal: Journal, limit: Limit, groups: list[Group]) -> Finding:
     reached = _NAMES.get(limit.kind, "the recompile limit") + f" of {limit.limit}" * (
         limit.limit > 0
     )
+    raises = _raises(journal, limit)
+    effect = "raise `FailOnRecompileLimitHit`" if raises else "run eagerly"
     message = (
         f"`{function}` stopped being compiled{_at_call(journal, function)}, at {reached}: "
-        f"{changes or 'its guards kept failing'}. Calls that miss now run eagerly."
+        f"{changes or 'its guards kept failing'}. Calls that miss now {effect}."
     )
     last = own[-1] if own else Compilation("", function)
     found = _remedies(journal, histories, last, groups)
@@ -65,7 +67,8 @@ def _reached(journal: Journal, limit: Limit, groups: list[Group]) -> Finding:
         remedies = [each for each in remedies if not each.accepts]
         remedies = remedies or [others.KeepCounterOut(counters[0])]
     elif wanted:
-        remedies.append(others.RaiseLimit(function, limit.kind))
+        raising = others.RaiseLimitOnly if raises else others.RaiseLimit
+        remedies.append(raising(function, limit.kind))
     fix = " ".join(dict.fromkeys(map(str, remedies)))
     seconds = sum(each.seconds for each in recompiles) + journal.eager_seconds(function)
     location = users_line(limit.causes[0], last) if limit.causes else None
@@ -75,6 +78,16 @@ def _reached(journal: Journal, limit: Limit, groups: list[Group]) -> Finding:
     subjects = _subjects(function, groups)
     finding = remedies[0].finding("recompile_limit", message, seconds, location, shown)
     return replace(finding, fix=fix, subjects=subjects, accepts=False)
+
+
+def _raises(journal: Journal, limit: Limit) -> bool:
+    """Whether the limit is an error, as under `fullgraph=True`, and no fallback to eager."""
+    calls = (run.call for run in journal.calls.runs)
+    return any(
+        call.function == limit.function or any(each in limit.causes for each in call.causes)
+        for call in calls
+        if call.error.startswith("FailOnRecompileLimitHit")
+    )
 
 
 def _never_ends(history: list[Cause], last: Compilation) -> bool:
@@ -119,7 +132,7 @@ def _near_limit(journal: Journal, groups: list[Group]) -> Iterator[Finding]:
             message = (
                 f"`{each.function}` holds {each.entries} graphs, and "
                 f"{_NAMES.get(each.limit_kind, 'the recompile limit')} is {each.limit}. "
-                "Past it, calls that miss run eagerly."
+                "Past it, calls that miss run eagerly, or raise under `fullgraph=True`."
             )
             remedy: Remedy = others.StayUnderLimit(each.function, each.limit_kind)
             if any(each in g.compilations and _never_ends(g.history, each) for g in groups):

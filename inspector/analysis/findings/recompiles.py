@@ -33,11 +33,11 @@ _MOST_NAMES = 8
 
 def findings(journal: Journal, groups: list[Group]) -> Iterator[Finding]:
     told = {(limit.function, cause.name) for limit in journal.limits for cause in limit.causes}
-    at_limit = {limit.function for limit in journal.limits}
     together: dict[object, list[Group]] = defaultdict(list)
     for group in groups:
-        is_told = (group.function, group.history[0].name) in told
-        if not (group.site or is_told or (group.instances and group.function in at_limit)):
+        causes = group.history if group.instances else group.history[:1]
+        is_told = any((group.function, cause.name) in told for cause in causes)
+        if not (group.site or is_told):
             together[_fix_of(group)].append(group)
     sets = list(together.values())
     words = [_advice(list(map(_in_callers_words, alike))) for alike in sets]

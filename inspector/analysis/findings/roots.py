@@ -38,7 +38,7 @@ def by_root(journal: Journal) -> list[Group]:
     for run in list(journal.calls.runs):
         for compilation in run.call.compilations:
             calls.setdefault(compilation, run.call)
-    called_by: dict[str | None, str] = {each.id: call.function for each, call in calls.items()}
+    built_in: dict[str | None, Call] = {each.id: call for each, call in calls.items()}
     sites = {site.origin: site for site in journal.breaks if site.origin and not site.internal}
     found: dict[object, Group] = {}
     for compilation in (each for each in list(journal.compilations) if not each.error):
@@ -47,15 +47,17 @@ def by_root(journal: Journal) -> list[Group]:
         own_name = compilation.continues or compilation.function
         instances = _is_for_other_instance(compilation)
         # A helper that missed an entry from another function's call recompiled on its own account.
-        earlier = called_by.get(compilation.previous)
-        is_shared = call is not None and earlier not in (None, call.function)
+        earlier = built_in.get(compilation.previous)
+        is_shared = bool(call and earlier and earlier.function != call.function)
         for cause in compilation.causes:
             followed = _followed(cause, call) if cause.path.is_internal else None
             cause, is_inner = followed or cause, compilation.split_at is not None
             is_callers = is_inner and not is_shared and cause.path.name != "self"
             function = call.function if call and is_callers else own_name
             is_of_instance = instances and cause.path.root != Root.SETTING
-            if site and (cause.path.is_internal or is_of_instance):
+            # But for the break, one graph would hold all the objects that one call visits.
+            is_visited = call is not None and earlier is call and cause.path.name == "self"
+            if site and (cause.path.is_internal or is_of_instance or is_visited):
                 group = found.setdefault(site, Group(site.function, site))
             elif is_of_instance:
                 group = found.setdefault(own_name, Group(own_name, instances=True))

@@ -38,10 +38,18 @@ class CompileTheBody(Remedy):
 
 
 class CompileEachBlock(Remedy):
+    #: True if they may be torch's own modules, for which `block.compile()` can do nothing.
+    built_in: bool = False
     wording = (
-        "Compile the blocks instead of the whole, with `for block in {target}: block.compile()`. "
+        "Compile the blocks instead of the whole, with `for block in {target}: {self.call}`. "
         "They then share one graph, and what is outside them runs eagerly."
     )
+
+    @property
+    def call(self) -> str:
+        if self.built_in:
+            return "block.forward = torch.compile(block.forward)"
+        return "block.compile()"
 
 
 class CompileInPieces(Remedy):
@@ -111,19 +119,25 @@ def _repeated_blocks(compilation: Compilation, ops: Sequence[Node]) -> Finding |
     saved = compilation.seconds * (count - 1) * len(body) / len(ops)
     if len(body) < 2 or count < (_FEWEST_BLOCKS if saved >= _SECONDS else _MANY_BLOCKS):
         return None
-    path = f"model.{holder}".rstrip(".")
+    variable = re.compile(rf"{re.escape(holder.partition('.')[0])}\b")
+    is_variable = holder and any(variable.match(each.name) for each in compilation.guards)
+    path = holder if is_variable else f"model.{holder}".rstrip(".")
+    lines = {node.location for node in ops if node.module.startswith(holder) and node.location}
+    # Outside torch, its own modules have only the line that calls them.
+    built_in = sum(sources.library_of(each.file) != "torch" for each in lines) <= 1
     message = (
         f"`{compilation.function}` compiles {count} blocks of `{holder or 'self'}` that are alike, "
         f"each on its own: {sizes[key]:,} of its {len(ops):,} operations."
     )
-    return CompileEachBlock(path).finding(
+    return CompileEachBlock(path, built_in).finding(
         KIND, message, saved, compilation.location, compilation.id
     )
 
 
 def _unrolled_loop(compilation: Compilation, ops: Sequence[Node]) -> Finding | None:
     """One line that runs many times in one module. In many modules it is a layer's own code."""
-    places = [(node.stack or node.location, node.module, node.op) for node in ops]
+    # Dynamo numbers the function that it makes for each NumPy call.
+    places = [(n.stack or n.location, n.module, re.sub(r"_\d+$", "", n.op)) for n in ops]
     counts = Counter(places)
     repeated = [
         (node, counts[place])

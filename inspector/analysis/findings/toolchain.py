@@ -17,6 +17,14 @@ class InstallCxx(Remedy):
     )
 
 
+class CompleteCxx(Remedy):
+    wording = (
+        "Install a recent compiler with its headers and libraries, as with `apt install g++` or "
+        "`conda install -c conda-forge cxx-compiler`, and set `CXX` to its path. If the missing "
+        "file belongs to another package, such as CUDA's toolkit, install that."
+    )
+
+
 class InstallCc(Remedy):
     wording = "Install one with `apt install gcc`, or set `CC` to the path of yours."
 
@@ -52,6 +60,7 @@ class MoveCache(Remedy):
 
 _LACKS: dict[str, tuple[str, type[Remedy]]] = {
     Tool.CXX: ("there is no working C++ compiler", InstallCxx),
+    Tool.CXX_PART: ("the C++ compiler is incomplete or too old", CompleteCxx),
     Tool.CC: ("there is no C compiler, which Triton needs", InstallCc),
     Tool.PYTHON_HEADERS: ("Python's headers (`Python.h`) are not installed", InstallHeaders),
     Tool.OPENMP: ("OpenMP's header (`omp.h`) is not installed", InstallOpenMp),

@@ -25,6 +25,12 @@ class RaiseLimit(StayUnderLimit):
     )
 
 
+class RaiseLimitOnly(StayUnderLimit):
+    """Where the limit raises, torch does not give up on the function, so no reset is needed."""
+
+    wording = "If all these graphs are wanted, {self.raising}."
+
+
 class KeepCounterOut(Remedy):
     wording = (
         "`{target}` keeps counting, so no limit is high enough. Compile a smaller piece, which "

@@ -9,6 +9,7 @@ from inspector.model import Caller, CauseKind, Location, Part, Role, Root, Use, 
 from inspector.model.paths import Item
 
 VALUE = CauseKind.VALUE
+_PASSED = (Root.ARGUMENT, Root.UNNAMED, Root.LOCAL)
 # A tensor can stand in for a number only in the user's own code, where nothing needs a constant.
 _FOR_ARITHMETIC: dict[str, Any] = {
     "held": True,
@@ -125,5 +126,14 @@ class PassSymbolicInteger(CauseRemedy, kind=VALUE, use=Use.OTHER, role=Role.OTHE
 
     @staticmethod
     def applies(change: Change) -> bool:
-        is_argument = change.root in (Root.ARGUMENT, Root.UNNAMED, Root.LOCAL)
-        return is_argument and type(change.new) is int and len(change.history) == 1
+        return change.root in _PASSED and type(change.new) is int and len(change.history) == 1
+
+
+class AllowSymbolicInteger(CauseRemedy, kind=VALUE, use=Use.OTHER, role=Role.OTHER, dynamic=False):
+    """The same under `dynamic=False`, where torch never tries a symbol."""
+
+    wording = "`dynamic=False` gives every value of `{target}` a graph of its own. Leave it out."
+
+    @staticmethod
+    def applies(change: Change) -> bool:
+        return change.root in _PASSED and type(change.new) is int

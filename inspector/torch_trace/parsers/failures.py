@@ -60,7 +60,9 @@ def parse_failure(
     if backend := re.match(r"backend='(.*?)' raised:\s*(.*)", reason, re.DOTALL):
         return Failure(FailureKind.BACKEND, _words(backend[2]), where, backend[1])
     if kind == "InductorError":
-        complaint = re.search(r": error: (.*)", reason) if "CppCompileError" in reason else None
+        complaint = (
+            re.search(r": (?:fatal )?error: (.*)", reason) if "CppCompileError" in reason else None
+        )
         words = _words(reason) + (f" ({_words(complaint[1])})" if complaint else "")
         return Failure(FailureKind.BACKEND, words, where, "inductor")
     if _is_crash(kind, trace):

@@ -14,6 +14,10 @@ _SIGNS = {
     Tool.PYTHON_HEADERS: r"""Python\.h(?:: No such file|' file not found|': No such file)()""",
     Tool.OPENMP: r"""omp\.h(?:: No such file|' file not found|': No such file)()""",
     Tool.CXX: r"No working C\+\+ compiler found[^:\n]*:?([^\n]*)|Compiler: (\S+) is not found",
+    Tool.CXX_PART: (
+        r"(?s)CppCompileError.*?(?:fatal error: (\S+ (?:No such file or directory|file not found))"
+        r"|ld\S*: (cannot find [^\s:]+)|error: (unrecognized command.line option \S+))"
+    ),
     Tool.CC: r"Failed to find C compiler()",
     Tool.GPU: r"Found ([^\n]*?) which is too old to be supported by the triton",
     Tool.TRITON: r"Cannot find a working triton installation()|No module named 'triton'()",

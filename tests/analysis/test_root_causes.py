@@ -1,0 +1,137 @@
+"""A finding names what is behind a symptom, where the symptom alone would mislead."""
+
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.attention.flex_attention import create_mask, flex_attention
+
+import inspector
+from inspector.torch_trace.parsers.failures import parse_failure
+
+X = torch.ones(4)
+
+
+def compile_(fn, **options):
+    return torch.compile(fn, backend="eager", **options)
+
+
+def findings_of(program, *args):
+    torch.compiler.reset()
+    with inspector.record() as rec:
+        program(*args)
+    return rec.findings
+
+
+@pytest.fixture
+def low_limit():
+    with torch._dynamo.config.patch(recompile_limit=4):
+        yield
+
+
+def test_under_fullgraph_the_limit_raises_and_needs_no_reset(low_limit):
+    compiled = compile_(lambda x, name: x + len(name), fullgraph=True)
+    with inspector.record() as rec, pytest.raises(Exception, match="fullgraph"):
+        for name in "abcde":
+            compiled(X, name)
+    [finding] = rec.findings
+    assert "raise `FailOnRecompileLimitHit`" in finding.message
+    assert "eager" not in finding.message + finding.fix
+    assert "raise `torch._dynamo.config.recompile_limit`" in finding.fix
+    with torch._dynamo.config.patch(recompile_limit=5), inspector.record() as rec:
+        compiled(X, "e")
+    assert rec.calls[0].outcome == "recompile"
+
+
+def test_a_librarys_integer_under_dynamic_false_is_no_endless_counter(low_limit):
+    def program(dynamic):
+        compiled = compile_(create_mask, dynamic=dynamic)
+        for length in range(3, 9):
+            compiled(causal, 1, 1, length, 2, "cpu")
+
+    def causal(batch, head, query, key):
+        return query >= key
+
+    [finding] = findings_of(program, False)
+    assert finding.kind == "recompile_limit"
+    assert "`dynamic=False` gives every value" in finding.fix and "Leave it out" in finding.fix
+    assert "recompile_limit" not in [each.kind for each in findings_of(program, None)]
+
+
+def test_objects_that_one_call_visits_recompile_because_of_the_break(low_limit):
+    class Scale:
+        def __init__(self, name):
+            self.name = name
+
+        def apply(self, x):
+            return x * len(self.name)
+
+    def walk(x, steps, breaks):
+        for step in steps:
+            if breaks:
+                torch._dynamo.graph_break()
+            x = step.apply(x)
+        return x
+
+    steps = list(map(Scale, "abcdef"))
+    found = {each.kind: each for each in findings_of(compile_(walk), X, steps, True)}
+    assert found["recompile_limit"].fix == found["uncompiled"].fix
+    assert "splits off recompiled 3 times: `self.name`" in found["uncompiled"].message
+    assert not findings_of(compile_(walk), X, steps, False)
+
+
+def test_modules_that_help_to_fill_the_cache_are_named_beside_the_limit(low_limit):
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(()))
+
+        def forward(self, x):
+            return x * self.weight
+
+    def program():
+        trained, frozen = compile_(Layer()), compile_(Layer().requires_grad_(False))
+        trained(X)
+        frozen(X)
+        for dtype in (torch.float64, torch.float16, torch.bfloat16):
+            trained(X.to(dtype))
+
+    found = {each.kind: each.message for each in findings_of(program)}
+    assert "`x`" in found["recompile_limit"]
+    assert "other modules of its class" in found["recompile"]
+    assert "`self.weight`" in found["recompile"]
+
+
+def test_an_unrolled_loop_of_numpy_calls():
+    def decay(values):
+        for _ in range(60):
+            values = np.tanh(values) * 0.5
+        return values
+
+    [finding] = findings_of(compile_(decay), np.ones(3))
+    assert finding.kind == "slow_compile" and "60 rounds" in finding.message
+
+
+def test_an_error_that_torchs_own_code_raises_is_shown_once_in_its_own_words():
+    flat = torch.ones(2, 4, 16)
+    with inspector.record() as rec, pytest.raises(NotImplementedError) as raised:
+        compile_(lambda x: flex_attention(x, x, x))(flat)
+    [error] = [each for each in rec.findings if each.kind == "error"]
+    assert f"NotImplementedError: {raised.value}".rstrip(".") in error.message
+    assert error.location.file == __file__
+
+
+@pytest.mark.parametrize(
+    "output, quoted",
+    [
+        ("prefix.h:5:10: fatal error: cmath: No such file or directory", "cmath: No such file"),
+        ("prefix.h:5:10: fatal error: 'cmath' file not found", "cmath file not found"),
+        ("/usr/bin/ld: cannot find -lgomp: No such file or directory", "cannot find -lgomp"),
+        ("g++: error: unrecognized command line option '-std=c++20'", "-std=c++20"),
+    ],
+)
+def test_a_cxx_compiler_that_cannot_build_anything_is_no_crash(output, quoted):
+    reason = f"CppCompileError: C++ compile error\n\nCommand:\ng++ a.cpp\n\nOutput:\n{output}\n"
+    failure = parse_failure("InductorError", reason, "", {}, {})
+    assert failure.kind == "toolchain" and quoted in failure.message
