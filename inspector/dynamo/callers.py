@@ -5,10 +5,11 @@ import sys
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import takewhile
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 
+from inspector.compat import accelerate
 from inspector.compat.torch import callables, frames
 from inspector.dynamo.guards.naming import named_values
 from inspector.model import Caller, Cause, Root
@@ -18,11 +19,29 @@ from inspector.observe import sources, syntax
 def caller_at(frame: FrameType | None) -> Caller:
     stack = list(sources.frames(frame))
     found = sources.caller_of(
-        (f.f_code.co_filename, f.f_lineno, f.f_code.co_qualname) for f in stack
+        (f.f_code.co_filename, f.f_lineno, f.f_code.co_qualname)
+        for f in stack
+        if not _only_passes_on(f.f_code)
     )
     own = (each for each in stack if sources.is_editable(each.f_code.co_filename))
     passes = () if found.library or frame is None else tuple(_passed(stack).items())
-    return replace(found, has_loader=any(map(_has_loader, own)), passes=passes)
+    found = replace(found, has_loader=any(map(_has_loader, own)), passes=passes)
+    is_module = frame and frames.is_wrapper(frame) and _calls_module(frame)
+    if is_module and accelerate.compiles_models():
+        return replace(found, compiled_by="accelerate")
+    return found
+
+
+def _calls_module(wrapper: FrameType) -> bool:
+    return callables.module_behind(frames.callee_of(wrapper)) is not None
+
+
+def _only_passes_on(code: CodeType) -> bool:
+    """Whether it is a library's decorator, as a nested function or as an object."""
+    is_object = code.co_name == "__call__" and code.co_argcount == 1
+    is_wrapper = is_object or "<locals>" in code.co_qualname
+    takes_any = bool(code.co_flags & inspect.CO_VARARGS)
+    return is_wrapper and takes_any and sources.is_installed(code.co_filename)
 
 
 def _passed(stack: list[FrameType]) -> dict[str, str]:
@@ -34,12 +53,13 @@ def _passed(stack: list[FrameType]) -> dict[str, str]:
     forward = getattr(type(callables.module_behind(callee)), "forward", None)
     code = getattr(inspect.unwrap(forward), "__code__", None) if forward else None
     # An uncompiled module around this one may pass it something else.
-    is_direct = all(each.f_code.co_name != "forward" for each in between)
+    is_direct = all(f.f_code.co_name != "forward" or _only_passes_on(f.f_code) for f in between)
     if code is None or sources.is_editable(code.co_filename) or not is_direct:
         return {}
-    return syntax.arguments_at(
-        stack[len(between)], code.co_varnames[1 : code.co_argcount][: len(args)], kwargs
-    )
+    named = code.co_varnames[1 : code.co_argcount]
+    # What goes into `*args` is known by its position there.
+    positions = (str(index + 1) for index in range(len(args)))
+    return syntax.arguments_at(stack[len(between)], [*named, *positions][: len(args)], kwargs)
 
 
 def _has_loader(frame: FrameType) -> bool:

@@ -259,6 +259,8 @@ class Calls:
         error = error_text(raised) if _has_raised(frame) and (raised := exception()) else ""
         for watcher in watchers:
             watcher.ended(frame, call, error)
+        if error and _ends_recomputation(exception()):
+            error = ""
         if error:
             call.raised_at = _users_line(exception())
         codes = list({id(code): code for code in thread.codes}.values())
@@ -376,6 +378,11 @@ def _has_raised(frame: FrameType) -> bool:
         return False
     leaving = error.__traceback__ is not None and error.__traceback__.tb_frame is frame
     return not frames.has_returned(frame, not leaving)
+
+
+def _ends_recomputation(error: BaseException | None) -> bool:
+    """Whether it is the signal with which a checkpoint ends a call early, which is no failure."""
+    return private.stop_recomputing.exists() and type(error) is private.stop_recomputing.get()
 
 
 def _users_line(error: BaseException | None) -> Location | None:

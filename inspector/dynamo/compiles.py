@@ -332,6 +332,12 @@ class Compiles:
         # It is listed at once, so that a fault below does not have it tried again at every event.
         captured.breaks.append(site)
         site = replace(site, function=call.function or running.compile.compilation.function)
+        if caller := running.compile.compilation.caller:
+            site = replace(site, called_at=caller.location)
+        if running.code.co_name.endswith("comp>") and "tp_iternext" in site.title:
+            # Up to Python 3.11 a comprehension is a frame. Where the code around it runs eagerly,
+            # it is handed a running iterator, which dynamo never traces.
+            site = replace(site, internal=True, skipped="")
         if at := site.location:
             captured.keep_sources({at.file})
             site = replace(site, location=captured.locate(at.file, at.line, at.code))

@@ -70,6 +70,10 @@ class Break:
     raised: str = ""
     #: True if `culprit` is an Op that PyTensor's rewrites made, and the user never wrote.
     is_derived: bool = False
+    #: True if it is inside a function that is passed to `torch.utils.checkpoint`.
+    in_checkpoint: bool = False
+    #: The user's line that made the compiled call.
+    called_at: Location | None = None
 
     @property
     def origin(self) -> Location | None:
@@ -100,6 +104,8 @@ class Caller:
     has_loader: bool = False
     #: For a module that the user did not write: by parameter, what their line passes for it.
     passes: tuple[tuple[str, str], ...] = ()
+    #: The library that calls `torch.compile` for the user, if that is known.
+    compiled_by: str = ""
 
 
 class LimitKind(StrEnum):

@@ -7,7 +7,7 @@ from inspector.analysis.findings.roots import Group
 from inspector.analysis.remedies.base import NoKnownFix
 from inspector.analysis.remedies.breaks import BreakRemedy
 from inspector.analysis.remedies.sizes import compile_dynamic
-from inspector.model import Break, Caller, CauseKind, Finding, Journal, Use
+from inspector.model import Break, Caller, CauseKind, Finding, Journal, Location, Use
 
 _WORDS = {
     "data_branch": "control flow depends on tensor data",
@@ -27,6 +27,8 @@ def describe(site: Break) -> str:
         line = f" ({site.inner})" if site.inner != site.location else ""
         where += f", in {layer}`{site.library}`{line}"
     why = _WORDS.get(site.kind) or (site.title or site.reason).rstrip(".")
+    if site.in_checkpoint and "side effect" in site.title.lower():
+        why = "a checkpointed function changes something outside itself"
     if site.raised:
         why = f"the code raised {site.raised} while it was traced"
     elif site.operand == "numpy":
@@ -37,6 +39,11 @@ def describe(site: Break) -> str:
     return (
         f"{where}: {why}" + (f", in `{place}`" if place else "") + f" ({site.id})" * bool(site.id)
     )
+
+
+def users_line(journal: Journal, site: Break) -> Location | None:
+    """The line of a break; or, if that is a library's, the line that made the compiled call."""
+    return outside_library(site.location, journal.compilation_at(site), site.called_at)
 
 
 def findings(journal: Journal, groups: list[Group], told: list[Break]) -> Iterator[Finding]:
@@ -59,6 +66,8 @@ def _finding(journal: Journal, site: Break, caused: Group | None) -> Finding:
     else:
         subject = f"`{site.function}` has a graph break" if site.function else "Graph break"
         kind, message = "graph_break", f"{subject}{describe(site)}."
+        if site.in_checkpoint:
+            message += " So all of the checkpointed function runs eagerly."
     if caused:
         count, first = len(caused.compilations), caused.compilations[0]
         message += (
@@ -76,7 +85,7 @@ def _finding(journal: Journal, site: Break, caused: Group | None) -> Finding:
         message + earlier_run(journal, caused.compilations if caused else []),
         fix,
         seconds,
-        outside_library(site.location, shown),
+        users_line(journal, site),
         shown.id if shown else "",
         subjects=(site.subject,),
         accepts=fix == str(remedy) and not remedy.asks_for_change,

@@ -32,8 +32,8 @@ def earlier_run(journal: Journal, compilations: list[Compilation]) -> str:
 def outside_library(
     at: Location | None, compilation: Compilation | None, via: Location | None = None
 ) -> Location | None:
-    """A library's line gives way to `via`, or else to the user's line that made the call."""
-    if at is None or not library_of(at.file):
+    """A library's line, or none, gives way to `via`, or else to the line that made the call."""
+    if at is not None and not library_of(at.file):
         return at
     caller = compilation.caller if compilation else None
     return via or (caller.location if caller else None) or at

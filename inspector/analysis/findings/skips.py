@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from inspector.analysis.findings.breaks import users_line
 from inspector.analysis.remedies.base import NoKnownFix, Remedy
 from inspector.analysis.remedies.others import RecordFirstCall
 from inspector.model import Caller, Finding, Journal, Outcome, Skip, SkipKind
@@ -101,13 +102,12 @@ def _unexplained(journal: Journal) -> Iterator[Finding]:
     explained = {site.function for site in journal.breaks if site.skipped}
     explained |= {skip.function for skip in journal.skips if not skip.calls}
     explained |= {c.function for c in calls if c.causes or c.compilations}
-    broken = {site.function for site in journal.breaks if not site.internal}
+    broken = {site.function: site for site in reversed(journal.breaks) if not site.internal}
     for function in dict.fromkeys(c.function for c in calls if c.outcome == Outcome.EAGER):
         if function not in explained and function in broken:
             message = f"`{function}` ran no compiled graph, since its graph breaks left none."
-            yield MendBreaks(function).finding(
-                "uncompiled", message, journal.eager_seconds(function)
-            )
+            seconds, at = journal.eager_seconds(function), users_line(journal, broken[function])
+            yield MendBreaks(function).finding("uncompiled", message, seconds, at)
         elif function not in explained:
             message = (
                 f"`{function}` ran no compiled graph. It has no tensor work that dynamo traces, "

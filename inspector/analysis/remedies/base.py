@@ -77,10 +77,10 @@ class Change:
         passes = dict(self.caller.passes)
 
         def renamed(path: Path) -> Path:
-            if path.root != Root.ARGUMENT or path.name not in passes:
+            if path.root not in (Root.ARGUMENT, Root.UNNAMED) or path.name not in passes:
                 return path
             own = Path.of(passes[path.name])
-            return replace(path, name=own.name, steps=own.steps + path.steps)
+            return replace(path, root=Root.ARGUMENT, name=own.name, steps=own.steps + path.steps)
 
         history = [
             replace(

@@ -52,6 +52,11 @@ class BreakRemedy(Remedy):
             fits = each._kind is None or (each._kind == site.kind and not site.library)
             if fits and each.applies(site):
                 return each(site.location, site, logging_option(site, journal))
+        # Dynamo rebuilds Python values only where a graph ends, so another break may be why.
+        own = (each for each in journal.breaks if each.function == site.function)
+        first = next((each for each in own if not each.internal), site)
+        if site.title == "Reconstruction failure" and first.title != site.title:
+            return FixFirstBreak(first.origin)
         return NoKnownFix(None, f" that leaves `{site.library}` as it is")
 
     @property
@@ -59,6 +64,10 @@ class BreakRemedy(Remedy):
         """The option as a second way, for a line that the user could also edit."""
         option = f" Or set `torch._dynamo.config.{self.site.option} = True`."
         return option * SetOption.applies(self.site)
+
+
+class FixFirstBreak(Remedy):
+    wording = "This can follow from the graph break at {target}. Fix that one first."
 
 
 class AvoidPyTensorOp(Remedy):

@@ -17,6 +17,12 @@ def compile_dynamic(caller: Caller) -> str:
             "; with `torch_compile=True` in the training arguments, set "
             "`os.environ['ACCELERATE_DYNAMO_USE_DYNAMIC'] = '1'` before you make the trainer"
         )
+    elif caller.compiled_by == "accelerate":
+        words += (
+            "; where `prepare` compiles the model, give that to your `TorchDynamoPlugin`, or else "
+            "set `os.environ['ACCELERATE_DYNAMO_USE_DYNAMIC'] = '1'` before you make the "
+            "`Accelerator`"
+        )
     return words
 
 

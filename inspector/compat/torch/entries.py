@@ -181,6 +181,16 @@ def resumed_code(code: CodeType) -> CodeType:
     return metadata.code if metadata else code
 
 
+def nested_variables(values: Mapping[str, Any]) -> dict[str, str]:
+    """After a nested graph break, names by source for the variables of the inner functions."""
+    names = {}
+    for depth, resume in enumerate(values.get("__nested_resume_fns") or ()):
+        code = resume.__code__
+        for index, name in enumerate(code.co_varnames[2 : code.co_argcount]):
+            names[f"L['__nested_frame_values'][{depth}][{index}]"] = f"L['{name}']"
+    return names
+
+
 def _walk(manager: Any, source: str, sizes: Mapping[str, object]) -> Iterator[Check]:
     kind = manager.get_type_of_guarded_value() if source else None
     module = getattr(kind, "__module__", "builtins")

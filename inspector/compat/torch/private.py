@@ -87,6 +87,8 @@ no_transforms = Private("torch._C", "_DisableFuncTorch")
 no_autocast = Private("torch._C", "_DisableAutocast")
 
 # Autograd.
+#: A checkpoint raises this through the function that it runs again, once it has all that it needs.
+stop_recomputing = Private("torch.utils.checkpoint", "_StopRecomputationError", optional=True)
 set_grad_enabled = Private("torch._C", "_set_grad_enabled")
 set_versions = Private("torch._C._autograd", "_unsafe_set_version_counter")
 below_autograd = Private("torch._C", "_AutoDispatchBelowAutograd")

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from inspector.compat.torch.callables import is_autograd_graph, is_torchs_shim, module_behind
-from inspector.compat.torch.entries import resumed_code
+from inspector.compat.torch.entries import nested_variables, resumed_code
 from inspector.dynamo.guards.evaluate import Scope
 from inspector.observe.functions import closure_of
 from inspector.observe.sources import frames, in_package
@@ -36,6 +36,7 @@ _AUTOGRAD_LISTS = {"inputs": "tensor", "sizes": "size", "scalars": "number", "ho
 def frame_aliases(code: CodeType, scope: Scope, caller: FrameType | None = None) -> dict[str, str]:
     """Names for `*args`, for the stack after a graph break, and for a library's `self`."""
     aliases = _argument_names(code, scope.locals) | _stack_names(code)
+    aliases |= nested_variables(scope.locals)
     if is_torchs_shim(code):
         aliases["L['fn']"] = "self"
     if is_autograd_graph(code):
@@ -109,7 +110,12 @@ def _callee_parameters(enclosed: Mapping[str, Any], depth: int) -> tuple[str, ..
         if isinstance(callee, torch.nn.Module):
             callee = callee.forward
         elif not inspect.isroutine(callee) and not isinstance(callee, type):
-            callee, bound = inspect.getattr_static(type(callee), "__call__", None), 1
+            # A decorator that is an object keeps the function that it stands for.
+            wrapped = inspect.getattr_static(callee, "__wrapped__", None)
+            if isinstance(wrapped, FunctionType | MethodType):
+                callee = wrapped
+            else:
+                callee, bound = inspect.getattr_static(type(callee), "__call__", None), 1
         if isinstance(callee, MethodType):
             callee, bound = callee.__func__, 1
         if isinstance(callee, FunctionType):

@@ -77,7 +77,11 @@ def explain(check: Check, path: Path, scope: Scope, known: Captured) -> list[Cau
     is_membership = guard.kind in ("DICT_CONTAINS", "SET_CONTAINS", "NO_HASATTR")
     if is_membership and (member := guards.expected_member(guard)):
         key, was_there = member
-        if _contains(value, scope.read(key), guard.kind) == was_there:
+        is_there = _contains(value, scope.read(key), guard.kind)
+        if guard.kind == "SET_CONTAINS" and check.test is not None:
+            # Torch 2.11 prints the guard for an absent member like that for a present one.
+            was_there = is_there == _holds(check, value, None)
+        if is_there == was_there:
             return []
         if guard.source.endswith(".__dict__") and not was_there:
             return [_shadowing(path, scope.read(guard.source[:-9]), scope.read(key), value)]

@@ -16,6 +16,8 @@ from inspector.torch_trace.parsers.stacks import frames, function_names, marked_
 Stack = Sequence[tuple[str, int]]
 
 _LONGEST = 2000
+# This line stands between the title and the explanation of a break inside `cond` and its like.
+_OPERATOR = r"\n +Higher Order Operator: (.*)"
 _DDP = "DistributedDataParallel"
 _DDP_HELPERS = re.compile(r"torch[/\\](nn[/\\]parallel|distributed|autograd)[/\\]")
 # Tried in order on torch's title, explanation and debug context.
@@ -68,7 +70,8 @@ def parse_break(payload: str, callers: Stack = ()) -> tuple[Break, list[tuple[st
     if not stack and (at := re.match(r"Graph break in user code at (.+):(\d{1,9})", payload)):
         stack = [(at[1], int(at[2]))]
     text = redact(head if "Explanation:" in head else head + internal_trace)
-    title, reason = _reason(text)
+    operator = _first(_OPERATOR, text)
+    title, reason = _reason(re.sub(_OPERATOR, "", text))
     context = _first(r"Developer debug context: (.*)", text)
     evidence = f"{reason} {context}"
     kind = next((kind for kind, pattern in _KINDS if pattern.search(evidence)), BreakKind.OTHER)
@@ -89,7 +92,8 @@ def parse_break(payload: str, callers: Stack = ()) -> tuple[Break, list[tuple[st
         skips_rest="skipping the rest" in payload,
         id=_first(r"/gb/(gb\d{4})\.html", head).upper(),
         operand=_operand(context),
-        option=_option(title, text),
+        option=_option(title, text, operator),
+        in_checkpoint="checkpoint" in operator,
         logger=_logger(evidence),
         raised=_first(r"^raised exception (?:ExceptionVariable\(<class ')?([\w.]+)", context),
     )
@@ -151,11 +155,14 @@ def _operand(context: str) -> str:
     return _first(r"UserDefined\w*Variable\((?:<class '(?:.*?\.)?)?(\w+)", given)
 
 
-def _option(title: str, text: str) -> str:
+def _option(title: str, text: str, operator: str) -> str:
     # Before 2.11, torch has this option but gives no hint of it.
     if "RNN, GRU" in title:
         return "allow_rnn"
-    return _first(r"(?:Hint:|Set) .*?torch\._dynamo\.(?:config\.)?(\w+) ?= ?True", text)
+    option = _first(r"(?:Hint:|Set) .*?torch\._dynamo\.(?:config\.)?(\w+) ?= ?True", text)
+    # Torch gives the hint for checkpoints under every operator.
+    is_for_other = "checkpoint" in option and operator and "checkpoint" not in operator
+    return "" if is_for_other else option
 
 
 def _logger(evidence: str) -> str:
