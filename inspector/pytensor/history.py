@@ -8,9 +8,10 @@ from pytensor.graph.basic import Constant, clone_get_equiv
 from pytensor.graph.features import Feature
 from pytensor.graph.rewriting.basic import GraphRewriter, SequentialNodeRewriter
 
-from inspector.model import Node, Rewrite
+from inspector.model import Location, Node, Rewrite
 from inspector.observe import hub
 from inspector.pytensor import graphs
+from inspector.pytensor.differences import Differences
 from inspector.pytensor.graph_to_stage import ApplyNode, GraphStage
 from inspector.pytensor.graphs import Apply, Graph, Variable
 
@@ -26,7 +27,7 @@ class History(Feature):  # type: ignore[misc]
         self.graph_stage = GraphStage("pytensor", graph)
         #: The constants that may be shown. Rewrites bring in a few small ones of their own.
         self.numbers = self.graph_stage.numbers | {0, 0.5, 1, 2, -0.5, -1, -2}
-        self.rewrites: list[Rewrite] = []
+        self.differences = Differences(self.graph_stage, graph.inputs, self.numbers)
         # Rewrites change nodes in place, so only a copy stays as it was written.
         copies = clone_get_equiv(graph.inputs, graph.outputs, copy_inputs=False, copy_orphans=False)
         self.written = Graph(
@@ -46,7 +47,7 @@ class History(Feature):  # type: ignore[misc]
         self._pruned: list[Apply] = []
         self._heirs: list[Apply] = []
         self._replacing: tuple[Variable, Variable] | None = None
-        self._logged: dict[tuple[Variable, Variable], Rewrite] = {}
+        self._rewrite = Rewrite("")
 
     def clone(self) -> Any:
         """A copy of the graph is not followed."""
@@ -57,14 +58,18 @@ class History(Feature):  # type: ignore[misc]
         self.stands_for = {k: v for k, v in self.stands_for.items() if k in fgraph.variables}
         self._sources = {k: v for k, v in self._sources.items() if k in fgraph.apply_nodes}
         self._parts = {k: v for k, v in self._parts.items() if k in fgraph.apply_nodes}
-        self._logged, self._made_by, self._heirs, self._replacing = {}, {}, [], None
+        self._made_by, self._heirs, self._replacing = {}, [], None
+        with hub.contained("Following PyTensor's rewrites"):
+            self.differences.close(fgraph)
 
     def on_import(self, fgraph: Any, node: Apply, reason: Any) -> None:
+        self.differences.moved(node, is_present=True)
         if node not in self._sources:
             self._imported.append(node)
             self._made_by[node] = reason
 
     def on_prune(self, fgraph: Any, node: Apply, reason: Any) -> None:
+        self.differences.moved(node, is_present=False)
         self._pruned.append(node)
 
     def on_change_input(
@@ -72,10 +77,10 @@ class History(Feature):  # type: ignore[misc]
     ) -> None:
         with hub.contained("Following PyTensor's rewrites"):
             if isinstance(reason, tuple) and reason[0] == "Revert":
-                if undone := self._logged.pop((new, old), None):
-                    self.rewrites = [each for each in self.rewrites if each is not undone]
+                self.differences.reverted(node, old, new)
             else:
                 self._follow(old, new, reason)
+                self.differences.changed(fgraph, (node, old, new), self._rewrite, self._location)
         self._imported, self._pruned = [], []
 
     def _follow(self, old: Variable, new: Variable, reason: Any) -> None:
@@ -90,7 +95,11 @@ class History(Feature):  # type: ignore[misc]
                     self._heirs = [new.owner]
             if old in self.stands_for:
                 self.stands_for.setdefault(new, self.stands_for[old])
-            self._log(old, new, reason)
+            before, after = (graphs.expression(each, self.numbers) for each in (old, new))
+            if isinstance(old, Constant) and isinstance(new, Constant):
+                after = before
+            name = _rewrite_name(reason, old.owner)
+            self._rewrite = Rewrite(name, before, after, self._location(old.owner))
         gone = [node for node in (old.owner, *self._pruned) if node in self._sources]
         inherited = [each for node in gone for each in self._sources[node]]
         for heir in self._heirs:
@@ -102,18 +111,9 @@ class History(Feature):  # type: ignore[misc]
                     for op, sources in list(own.items()):
                         parts[op] = _distinct(parts.get(op, []) + sources)
 
-    def _log(self, old: Variable, new: Variable, reason: Any) -> None:
-        if isinstance(old, Constant) and isinstance(new, Constant):
-            return
-        name = _rewrite_name(reason, old.owner)
-        written = (each.node.location for each in self._sources.get(old.owner, ()))
-        location = next(filter(None, written), None)
-        before, after = (graphs.expression(each, self.numbers) for each in (old, new))
-        if before == after:
-            return
-        rewrite = Rewrite(name, before, after, location)
-        self._logged[old, new] = rewrite
-        self.rewrites.append(rewrite)
+    def _location(self, node: Apply | None) -> Location | None:
+        written = (each.node.location for each in self._sources.get(node, ()))
+        return next(filter(None, written), None)
 
     def link(self, rewritten: GraphStage) -> None:
         """Gives the nodes of the rewritten graph their origins, and lines where they lack one."""

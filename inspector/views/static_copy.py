@@ -25,6 +25,9 @@ def bundle(
     if scope == "recording" or (scope == "compilation" and compilation):
         subject = selection["compilation"] if scope == "compilation" else None
         parts.append(el(".section.bounded", *handler.answer(["panel", subject, panel])))
+    elif compilation and panel in ("dashboard", "stages") and selection.get("step") is not None:
+        step = handler.answer(["step", compilation.id, selection["step"], 0])
+        parts.append(el(".section", step["says"], step["code"]))
     elif panel == "dashboard" and (journal.tunings or journal.watched or journal.profiles):
         tab = "tune" if journal.tunings else "values" if journal.watched else "profile"
         parts.append(el(".section.bounded", *handler.answer(["panel", None, tab])))

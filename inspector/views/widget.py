@@ -20,11 +20,12 @@ _SELECTION_KEYS = {
     "node": str,
     "file": str,
     "line": int,
+    "step": int,
 }
 
 
 class Dashboard(anywidget.AnyWidget):
-    """`selection` may hold `call`, `compilation`, and `stage` with `node` or `file` with `line`."""
+    """`selection` may hold `call`, `compilation`, `step`, `stage` and `node`, `file` and `line`."""
 
     _esm = assets.widget_script()
     _css = assets.styles()
@@ -106,7 +107,7 @@ def check_selection(selection: dict[str, Any], handler: RequestHandler) -> None:
         )
     if ("node" in given and "stage" not in given) or ("line" in given) != ("file" in given):
         raise InspectorError("in a selection, 'node' goes with 'stage', and 'file' with 'line'")
-    if not given & {"compilation", "stage"}:
+    if not given & {"compilation", "stage", "step"}:
         return
     name = handler.selected(selection)
     compilation = journal.compilation(name)
@@ -116,5 +117,7 @@ def check_selection(selection: dict[str, Any], handler: RequestHandler) -> None:
     if "stage" in given and selection["stage"] not in compilation.stages:
         known = ", ".join(compilation.stages) or "none"
         raise InspectorError(f"there is no stage {selection['stage']!r}; stages: {known}")
+    if "step" in given:
+        handler.linked(compilation.id).steps.parts(selection["step"])
     if "node" in given:
         compilation.related(selection["stage"], selection["node"])

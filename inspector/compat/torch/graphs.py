@@ -6,16 +6,14 @@ from typing import Any
 
 import torch
 
-from inspector.compat.torch import node_stacks
-from inspector.compat.torch.private import disk_cache_folder, schema_of
-from inspector.observe.upstream import Private
+from inspector.compat.torch import fusion_boundaries, fusion_verdicts, node_stacks, statements
+from inspector.compat.torch.private import disk_cache_folder, inductor_state, schema_of
+from inspector.observe import hub
 from inspector.torch_trace import handlers, kept_links
 from inspector.torch_trace.artifacts import Artifacts
 from inspector.torch_trace.graph_links import NodeFacts
 from inspector.torch_trace.kernel_links import Step
 from inspector.torch_trace.parsers.stacks import frames
-
-_inductor_state = Private("torch._inductor.virtualized", "V")
 
 
 def printed(module: Any) -> str:
@@ -35,6 +33,15 @@ def snapshot(artifacts: Artifacts, stage: str, graph_module: Any) -> None:
         stacks = list(map(frames, traces))
         chosen = [*map(handlers.asking_frame, traces), *(stack[0] for stack in stacks if stack)]
         artifacts.keep_sources({frame[0] for frame in chosen if frame})
+
+
+def origins(calls: dict[str, NodeFacts], nodes: dict[str, Any]) -> dict[str, str]:
+    """For each node of a graph that was traced from dynamo's, the call that it came of."""
+    facts: dict[str, NodeFacts] = {}
+    provenance = _Provenance({"dynamo": calls, "aten": facts}, "aten")
+    for name, node in nodes.items():
+        facts[name] = provenance.of(name, node)
+    return {name: each.origin for name, each in facts.items()}
 
 
 class _Provenance:
@@ -109,31 +116,43 @@ def snapshot_kernels(artifacts: Artifacts, stage: str) -> None:
     artifacts.schedules[stage] = schedule()
     folder = Path(disk_cache_folder()).with_name(kept_links.FOLDER)
     kept_links.exchange(artifacts, stage, folder)
+    graph = inductor_state.get().graph
+    if (scheduler := getattr(graph, "scheduler", None)) and fusion_verdicts.of(scheduler):
+        with hub.contained(fusion_verdicts.FEATURE):
+            artifacts.fusions[stage] = fusion_boundaries.read(graph, _working(scheduler))
+
+
+def _working(scheduler: Any) -> list[Any]:
+    """The scheduler's groups that are more than a name for other buffers."""
+    return [
+        group
+        for group in scheduler.nodes
+        if not all(each.node is None or each.node.is_no_op() for each in group.get_nodes())
+    ]
 
 
 def schedule() -> list[Step]:
     """The steps of the graph that inductor is writing now, in the order of their launches."""
-    scheduler = getattr(_inductor_state.get().graph, "scheduler", None)
+    scheduler = getattr(inductor_state.get().graph, "scheduler", None)
     if scheduler is None:
         return []
     steps = []
-    for group in scheduler.nodes:
+    for group in _working(scheduler):
         operations = [each.node for each in group.get_nodes() if each.node is not None]
-        if all(each.is_no_op() for each in operations):
-            continue
         nodes = [node for each in operations for node in each.origins]
         if group.is_extern():
             # A library call also claims the earlier nodes that made its operands.
             nodes = sorted(nodes)[-1:]
         # The wrapper writes the result of a mutation under the name of what it mutates.
         buffers = [scheduler.mutation_real_name.get(b, b) for b in group.get_buffer_names()]
-        steps.append(Step(buffers, [node.name for node in nodes], group.is_extern()))
+        names = [node.name for node in nodes]
+        steps.append(Step(buffers, names, group.is_extern(), statements.drafts(group)))
     return steps
 
 
 def lowered_stack() -> list[tuple[str, int]]:
     """The frames behind the node that inductor is lowering now, outermost first."""
-    node = getattr(_inductor_state.get().graph, "current_node", None)
+    node = getattr(inductor_state.get().graph, "current_node", None)
     return frames(getattr(node, "stack_trace", None) or "")
 
 

@@ -1,19 +1,18 @@
 """A stage as nested groups, each small enough to lay out in a moment."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from inspector.model import Node, NodeKind, Stage
+from inspector.model.statements import short_op
 
 #: The most nodes and closed groups that one group holds.
 MOST_ITEMS = 80
 _PART_SIZE = 40
 # More inputs than this go with their first users instead of standing in one row at the top.
 _MOST_TOP_INPUTS = 8
-_OVERLOAD = re.compile(r"(?:torch\.ops\.)?(\w+)\.(\w+)\.\w+")
 
 
 @dataclass(eq=False)
@@ -33,14 +32,6 @@ class Group:
 
     def trail(self) -> "list[Group]":
         return [*self.parent.trail(), self] if self.parent else [self]
-
-
-def short_op(op: str) -> str:
-    """`aten.add.Tensor` is `add`; an operator of the user's keeps its namespace."""
-    parts = _OVERLOAD.fullmatch(op)
-    if parts is None or parts[1] == "torch":
-        return op
-    return parts[2] if parts[1] in ("aten", "prims") else f"{parts[1]}.{parts[2]}"
 
 
 def title(node: Node) -> str:

@@ -13,9 +13,10 @@ from unicodedata import east_asian_width
 import graphviz
 
 from inspector.model import Node, NodeKind
+from inspector.model.statements import short_op
 from inspector.observe.privacy import shorten
 from inspector.views.graph.layout import POINTS_PER_INCH
-from inspector.views.graph.outline import Group, Outline, short_op, title
+from inspector.views.graph.outline import Group, Outline, title
 from inspector.views.wording import counted
 
 # Layout time grows with the ranks that edges cross, far faster than with the nodes.

@@ -16,6 +16,7 @@ DROPPED = "Its graphs and guards were let go. To keep more, raise `Inspector.max
 
 
 Content = Callable[..., Any]
+GROUPS = ("Compiler", "Recompiles", "Speed", "Results")
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,10 @@ class Tab:
     """A tab of the dashboard. As a decorator, it registers the function that gives its content."""
 
     name: str
-    #: Tabs stand in this order.
+    #: The tabs of a group stand in this order.
     position: int
-    #: The number beside the name. This and the content take what `scope` says.
-    count: Callable[[Any], int] = lambda _: 0
+    #: How much it has to show. At 0 it is dimmed. This and the content take what `scope` says.
+    count: Callable[[Any], int] | None = None
     #: `compilation` or `recording`; `script` for a tab that has a class of its own in tabs.js.
     scope: str = "compilation"
     #: True if it is hidden while its count is 0.
@@ -35,6 +36,10 @@ class Tab:
     with_stages: bool = False
     #: True if the content of a compilation takes the journal as well.
     with_journal: bool = False
+    #: One of `GROUPS`.
+    group: str = "Compiler"
+    #: Whether the count stands beside the name.
+    shows_count: bool = True
 
     def __call__(self, content: Content) -> Content:
         TABS[self] = content
@@ -46,7 +51,7 @@ TABS: dict[Tab, Content] = {Tab("graph", 10, scope="script", with_stages=True): 
 
 def tabs(scope: str | None = None) -> list[Tab]:
     chosen = (tab for tab in TABS if scope in (None, tab.scope))
-    return sorted(chosen, key=lambda tab: tab.position)
+    return sorted(chosen, key=lambda tab: (GROUPS.index(tab.group), tab.position))
 
 
 def marked_difference(before: str, after: str) -> tuple[list[Child], list[Child]]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from inspector.model import Compilation, Dispatch
-from inspector.views.graph.outline import short_op
+from inspector.model.statements import short_op
 from inspector.views.markup import (
     Child,
     Element,

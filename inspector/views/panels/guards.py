@@ -20,7 +20,12 @@ from inspector.views.markup import (
 from inspector.views.panels.base import DROPPED, Tab
 
 
-@Tab("guards", 30, lambda compilation: sum(not each.boilerplate for each in compilation.guards))
+@Tab(
+    "guards",
+    30,
+    lambda compilation: sum(not each.boilerplate for each in compilation.guards),
+    group="Recompiles",
+)
 def guards(compilation: Compilation) -> list[Element]:
     parts = _symbols(compilation)
     if not compilation.guards:

@@ -1,28 +1,12 @@
-"""The Rewrites tab."""
+"""The Rewrites tab. Its script asks `views.graph.steps` for each step."""
 
 from inspector.model import Compilation
-from inspector.observe.privacy import shorten
-from inspector.views.markup import (
-    Element,
-    el,
-    message,
-    place,
-    table,
-)
-from inspector.views.panels.base import Tab
+from inspector.model.steps import routes
+from inspector.views.panels.base import TABS, Tab
 
 
-@Tab("rewrites", 70, lambda compilation: len(compilation.rewrites), optional=True, with_stages=True)
-def rewrites(compilation: Compilation) -> list[Element]:
-    if not compilation.rewrites:
-        return [message("No PyTensor rewrite was seen.")]
-    rows = [
-        [
-            el("b.rewrite", each.name),
-            el("code", shorten(each.before, 200)),
-            el("code", shorten(each.after, 200)),
-            place(each.location, compilation.id),
-        ]
-        for each in compilation.rewrites
-    ]
-    return [table(["rewrite", "replaced", "with", "at"], rows)]
+def _count(compilation: Compilation) -> int:
+    return len(routes(compilation.stages))
+
+
+TABS[Tab("rewrites", 11, _count, scope="script", with_stages=True, shows_count=False)] = list

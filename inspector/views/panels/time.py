@@ -17,7 +17,7 @@ from inspector.views.panels.base import Tab
 _SMALL = 0.03
 
 
-@Tab("time", 80, with_stages=True, with_journal=True)
+@Tab("time", 80, with_stages=True, with_journal=True, group="Speed")
 def time_spent(compilation: Compilation, journal: Journal) -> list[Element]:
     facts = [compilation.backend, compilation.device, wording.disk_cache(compilation.disk_cache)]
     took = f"took {wording.duration(compilation.seconds)}" if compilation.seconds else ""

@@ -14,7 +14,15 @@ from inspector.views.panels.base import Tab
 _MOST_KERNELS = 40
 
 
-@Tab("tune", 12, lambda journal: len(journal.tunings), scope="recording", optional=True)
+@Tab(
+    "tune",
+    12,
+    lambda journal: len(journal.tunings),
+    scope="recording",
+    optional=True,
+    group="Speed",
+    shows_count=False,
+)
 def tune(journal: Journal) -> list[Element]:
     cards = [_card(each) for each in journal.tunings if each.trials]
     if journal.tuned_patch:

@@ -8,7 +8,15 @@ from inspector.views.panels.base import Tab
 _MOST_FUNCTIONS = 20
 
 
-@Tab("values", 17, lambda journal: len(journal.watched), scope="recording", optional=True)
+@Tab(
+    "values",
+    17,
+    lambda journal: len(journal.watched),
+    scope="recording",
+    optional=True,
+    group="Results",
+    shows_count=False,
+)
 def values(journal: Journal) -> list[Element]:
     found = sorted(journal.watched, key=lambda each: each.verdict != "wrong")
     nothing = "Nothing was compared with eager. Use `%%inspect --check` or `inspector.check`."
