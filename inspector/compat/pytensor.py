@@ -1,6 +1,7 @@
 """What we use of PyTensor and PyMC that is not their public API."""
 
 import gc
+from collections import deque
 from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any
@@ -19,6 +20,7 @@ check_batch_broadcast = Private("pytensor.tensor.blockwise", "Blockwise._check_r
 new_variable = Private("pytensor.graph.type", "Type.make_variable")
 compile_c = Private("pytensor.link.c.basic", "CLinker.compile_cmodule")
 object_mode = Private("pytensor.link.numba.dispatch.basic", "generate_fallback_impl")
+_numba_registry = Private("numba.core.typing.templates", "builtin_registry", optional=True)
 start_process = Private("multiprocessing.process", "BaseProcess.start", optional=True)
 external_sampler = Private("pymc.sampling.mcmc", "_sample_external_nuts", optional=True)
 
@@ -88,6 +90,32 @@ def nodes_in_object_mode() -> Iterator[tuple[Any, Any]]:
 def numba_source(dispatcher: Any) -> Any:
     """The generated function, which PyTensor wraps in another if it can be cached."""
     return dispatcher.py_func.__globals__.get("jitable_func", dispatcher).py_func
+
+
+def numba_composite(dispatcher: Any) -> Any:
+    """The function generated from the `Composite` that an Elemwise's dispatcher runs, or None."""
+    pending, seen = deque([dispatcher]), set()
+    while pending:
+        thing = pending.popleft()
+        function = getattr(thing, "py_func", thing)
+        if not isinstance(function, FunctionType) or function in seen:
+            continue
+        if function.__name__ == "numba_composite" and function is not thing:
+            return numba_source(thing)
+        seen.add(function)
+        pending += closure_of(function).values()
+        if hasattr(function, "__source__"):
+            pending += map(function.__globals__.get, function.__code__.co_names)
+        elif function.__name__.startswith("fused_elemwise"):
+            pending += _numba_overloads(function)
+    return None
+
+
+def _numba_overloads(function: FunctionType) -> Iterator[object]:
+    """A fused Elemwise is only a name, and Numba's registry holds its code."""
+    for registered, kind in _numba_registry.get().globals if _numba_registry.exists() else ():
+        if registered is function:
+            yield from (getattr(each, "_overload_func", None) for each in kind.templates)
 
 
 def c_module_file(thunk: object) -> str | None:

@@ -4,7 +4,14 @@ import inspect
 
 import torch
 
-from inspector.compat.torch import dispatch, node_stacks, private, traced_calls
+from inspector.compat.torch import (
+    dispatch,
+    fusion_verdicts,
+    node_stacks,
+    private,
+    statements,
+    traced_calls,
+)
 from inspector.dynamo import backward, precompiled
 from inspector.dynamo.calls import Calls
 from inspector.dynamo.capture import listen, skip_unread_records
@@ -25,6 +32,7 @@ def install(patches: Patches) -> None:
     with hub.contained("Hiding our hook from dynamo"):
         private.skip_with_callees(ImportWatcher.find_spec)
     compiles = Compiles()
+    patches.callback(compiles.triton.read)
     with hub.contained("Recording compiles and calls"):
         patches.enter_context(listen(compiles.receive))
         skip_unread_records(patches)
@@ -38,5 +46,7 @@ def install(patches: Patches) -> None:
         precompiled.install(patches)
     with hub.contained(node_stacks.FEATURE):
         node_stacks.install(patches)
+    statements.install(patches)
+    fusion_verdicts.install(patches)
     with hub.contained(traced_calls.FEATURE):
         traced_calls.install(patches, compiles.add_traced_call)

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from inspector.display import Displayable
+from inspector.model.builds import Build
+from inspector.model.fusion import Loop, Unfused
 from inspector.model.source import Location
 
 
@@ -44,6 +46,18 @@ class Kernel:
     choice: str = ""
     seconds: float = 0.0
     tuning_seconds: float = 0.0
+    #: With `passes`: its loops, and why each is apart from its neighbours. There is at least one
+    #: loop if the scheduler was seen, also for a library call.
+    loops: tuple[Loop, ...] = ()
+    unfused: tuple[Unfused, ...] = ()
+    #: For a Triton kernel, the binaries that torch was seen to hold, the autotuner's losers too.
+    builds: tuple[Build, ...] = ()
+
+    @property
+    def build(self) -> Build | None:
+        """The one build that launches use. None before torch has chosen, or if shapes decide."""
+        chosen = [each for each in self.builds if each.is_chosen]
+        return chosen[0] if len(chosen) == 1 else None
 
 
 @dataclass(slots=True)
@@ -79,6 +93,9 @@ class Node:
     classes: tuple[str, ...] = field(default=(), repr=False, compare=False)
     #: What to call it in place of `location`, if that is a line that torch's layers share.
     layer: str = ""
+    #: For a fused kernel, the lines of the stage's text that each of its origins computes, by the
+    #: origin's name. Empty if they are not known exactly.
+    statements: dict[str, tuple[int, ...]] = field(default_factory=dict, repr=False)
 
 
 def layer_name(module: str, kind: str) -> str:

@@ -3,11 +3,14 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from inspector.compat.pytensor import c_module_file, numba_source
 from inspector.model import NodeKind, Stage
+from inspector.pytensor import composites
+from inspector.pytensor.graph_to_stage import ApplyNode
 from inspector.pytensor.source_map import SourceMap, map_source
 
 # The rest of a module, some 500 lines, only takes the arguments apart and counts references.
@@ -28,16 +31,20 @@ def backend_of(fn: Any) -> str:
 def read(fn: Any, labels: Sequence[str]) -> SourceMap:
     backend = backend_of(fn)
     function = numba_source(fn.vm.jit_fn) if backend == "numba" else None
-    source_map = map_source(fn.maker.fgraph, function, labels, inner=False)
-    rewritten = source_map.stages["rewritten"]
+    return map_source(fn.maker.fgraph, function, labels, inner=False, more=partial(_add_code, fn))
+
+
+def _add_code(fn: Any, source_map: SourceMap, converted: list[ApplyNode]) -> None:
+    backend, stages = backend_of(fn), source_map.stages
     if backend == "c":
-        source_map.stages["c"] = _c_stage(fn, source_map)
+        stages["c"] = _c_stage(fn, source_map, converted)
     elif backend == "python":
-        rewritten.note = f"{rewritten.note} {_NO_SOURCE}".strip()
-    return source_map
+        stages["rewritten"].note = f"{stages['rewritten'].note} {_NO_SOURCE}".strip()
+    if code := stages.get("c") or stages.get("funcified"):
+        composites.link_inner_nodes(code, converted)
 
 
-def _c_stage(fn: Any, source_map: SourceMap) -> Stage:
+def _c_stage(fn: Any, source_map: SourceMap, converted: list[ApplyNode]) -> Stage:
     """The code of each node, from the source that PyTensor keeps beside the compiled module."""
     order = fn.maker.fgraph.toposort()
     if hasattr(fn.vm, "thunks"):
@@ -60,6 +67,9 @@ def _c_stage(fn: Any, source_map: SourceMap) -> Stage:
             spans=((first, len(lines) - 1),) if is_op else (),
             origins=(("rewritten", node.name),),
         )
+    for node, each in zip((n for n in nodes if n.kind == NodeKind.OP), converted, strict=True):
+        ((first, last),) = node.spans
+        node.statements = composites.c_statements(each, lines[first - 1 : last], first)
     return Stage("c", "\n".join(lines), nodes, "cpp")
 
 

@@ -1,14 +1,15 @@
 """All that PyTensor's side of a function adds to a compilation, as plain data."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from inspector.compat.pytensor import numba_composite
 from inspector.model import Compilation, Node, NodeKind, Rewrite, Stage
 from inspector.model.compilation import Detail
 from inspector.observe import excerpts, hub, sources
-from inspector.pytensor import generated, history
+from inspector.pytensor import composites, generated, history
 from inspector.pytensor.graph_to_stage import ApplyNode, GraphStage
 from inspector.pytensor.graphs import Graph, Names
 
@@ -100,11 +101,16 @@ class SourceMap:
 
 
 def map_source(
-    fgraph: Any, function: Any = None, labels: Sequence[str] | None = None, inner: bool = True
+    fgraph: Any,
+    function: Any = None,
+    labels: Sequence[str] | None = None,
+    inner: bool = True,
+    more: Callable[[SourceMap, list[ApplyNode]], None] | None = None,
 ) -> SourceMap:
     """Reads a rewritten graph, and the function generated from it if there is one.
 
-    With `inner`, the functions generated from inner graphs are read too.
+    With `inner`, the functions generated from inner graphs are read too. Without it, only those
+    that Numba has for a `Composite` are. `more` is shown the graph's nodes before they are let go.
     """
     past = history.of(fgraph)
     graph_stage = GraphStage("rewritten", Graph.of(fgraph), labels, past.numbers if past else None)
@@ -112,13 +118,15 @@ def map_source(
     if past:
         past.link(graph_stage)
         source_map.stages["pytensor"] = past.graph_stage.stage
-        source_map.rewrites = past.rewrites
+        source_map.rewrites = past.differences.steps(graph_stage)
     else:
         graph_stage.stage.note = _UNSEEN
     source_map.stages["rewritten"] = graph_stage.stage
     _number(graph_stage.converted, (), source_map.applies)
     if function is not None:
         source_map.stages["funcified"] = _Funcified(source_map, graph_stage, inner).read(function)
+    if more is not None:
+        more(source_map, graph_stage.converted)
     return source_map
 
 
@@ -181,12 +189,20 @@ class _Funcified:
             if outermost:
                 self.source_map.variables.update(dict.fromkeys(statement.targets, mirror))
             callee = function.__globals__.get(statement.callee)
-            for inner in generated.inside(callee) if each.inner and self.reads_inner else ():
+            for inner, holder in self._inner_functions(callee, each):
                 inner_listing = generated.Listing.of(inner)
                 arities = [len(one.arguments) for one in inner_listing.statements]
-                if arities == [len(one.operands) for one in each.inner]:
-                    self._function(inner, inner_listing, each.inner, outermost=False)
+                if arities == [len(one.operands) for one in holder.inner]:
+                    self._function(inner, inner_listing, holder.inner, outermost=False)
                     break
+
+    def _inner_functions(self, callee: object, each: ApplyNode) -> Iterator[tuple[Any, ApplyNode]]:
+        """The functions that may have been generated from an inner graph, and the graph's node."""
+        if each.inner and self.reads_inner:
+            yield from ((inner, each) for inner in generated.inside(callee))
+        elif composite := composites.only_one(each):
+            if generated.is_generated(inner := numba_composite(callee)):
+                yield inner, composite
 
     def _mirror(self, node: Node, name: str, first: int, last: int) -> Node:
         self.mirrors[node.name] = replace(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from inspector.model import Location
 from inspector.model.compilation import Detail
@@ -12,11 +12,14 @@ from inspector.observe import hub, sources
 from inspector.observe.cells import cell_number
 from inspector.observe.values import error_text
 from inspector.torch_trace import stages
+from inspector.torch_trace.fusions import Fusions
 from inspector.torch_trace.graph_links import NodeFacts
 from inspector.torch_trace.kernel_links import Step
 from inspector.torch_trace.parsers.guard_wording import readable_guards
 from inspector.torch_trace.parsers.guards import parse_tree
 from inspector.torch_trace.parsers.names import user_name
+from inspector.torch_trace.passes import Pass, rewrites
+from inspector.torch_trace.triton_builds import Seen
 from inspector.torch_trace.tuning import Tuning
 
 _STAGES = {
@@ -48,6 +51,8 @@ class Artifacts:
     facts: dict[str, dict[str, NodeFacts]] = field(default_factory=dict)
     #: By kernel stage, from the same sources.
     schedules: dict[str, list[Step]] = field(default_factory=dict)
+    #: By kernel stage. Only a live compile that was asked for its passes has these.
+    fusions: dict[str, Fusions] = field(default_factory=dict)
     #: The user's names for sources that do not show them, such as `L['args'][0]`.
     aliases: dict[str, str] = field(default_factory=dict)
     #: The file and line that first read each source.
@@ -60,7 +65,11 @@ class Artifacts:
     input_names: dict[str, str] = field(default_factory=dict)
     #: Under DDP, the parts of the graph that are compiled one by one.
     buckets: list["Artifacts"] = field(default_factory=list)
+    #: By the stage that they lead to. Only a live compile that was asked for them has these.
+    passes: dict[str, list[Pass]] = field(default_factory=dict)
     tunings: list[Tuning] = field(default_factory=list)
+    #: By kernel stage, then by Triton kernel. Only a live process has these builds.
+    builds: dict[str, dict[str, list[Seen]]] = field(default_factory=dict)
     #: What the first graph is called. It is kept as `dynamo`, whatever traced it.
     first_stage: str = "dynamo"
 
@@ -150,6 +159,10 @@ class Artifacts:
     def build(self, detail: Detail) -> None:
         """A fault costs only the stage, the links or the guards that it is in."""
         detail.stages.update(stages.build(self))
+        with self.noting(detail.notes.append, "Inductor's passes could not be read"):
+            readable = partial(stages.readable, names=self.input_names)
+            for number, part in enumerate(self.parts):
+                detail.rewrites += rewrites(part.passes, detail.stages, readable, number)
         with self.noting(detail.notes.append, "The guards could not be read"):
             guards = parse_tree(self.guard_tree)
             detail.guards += readable_guards(guards, self.aliases, self.read_at)

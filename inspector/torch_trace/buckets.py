@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from dataclasses import replace
 
-from inspector.model import Node, NodeKind, Stage
+from inspector.model import Kernel, Node, NodeKind, Stage
 from inspector.torch_trace.graph_links import operations
 
 
@@ -60,4 +60,18 @@ def _moved(
         inputs=tuple(f"{name}@{number}" for name in node.inputs),
         spans=tuple((first + lines, last + lines) for first, last in node.spans),
         origins=tuple(origins),
+        statements={
+            f"{name}@{number}": tuple(line + lines for line in own)
+            for name, own in node.statements.items()
+        },
+        kernel=node.kernel and _renamed(node.kernel, f"@{number}"),
     )
+
+
+def _renamed(kernel: Kernel, suffix: str) -> Kernel:
+    loops = (replace(each, nodes=tuple(n + suffix for n in each.nodes)) for each in kernel.loops)
+    unfused = (
+        replace(each, other=each.other + suffix, between=tuple(n + suffix for n in each.between))
+        for each in kernel.unfused
+    )
+    return replace(kernel, loops=tuple(loops), unfused=tuple(unfused))

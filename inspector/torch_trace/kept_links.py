@@ -1,7 +1,7 @@
 """Keeps the links that a cold compile showed, beside torch's disk cache, for the runs that hit it.
 
 A file is named after a hash of the texts that it links. A hit replays those texts as they were, so
-it finds the file, and no other graph can. It holds only the names of nodes and buffers.
+it finds the file, and no other graph can. It holds only the names of nodes, buffers and variables.
 """
 
 import json
@@ -18,7 +18,7 @@ from inspector.torch_trace.kernel_links import Step
 
 FOLDER = "inspector_links"
 #: Part of each name. It goes up whenever a file's layout or meaning changes.
-_FORMAT = "1"
+_FORMAT = "2"
 #: The stage that each one's links lead to.
 _EARLIER = {
     "aten": "dynamo",

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from inspector.model import KernelKind, Node, NodeKind, Stage
 from inspector.torch_trace.parsers.graphs import op_name, split_arguments
+from inspector.torch_trace.statements import Draft
 from inspector.torch_trace.wrappers.launches import Launch, Wrapper
 
 VIEWS = {
@@ -37,6 +38,8 @@ class Step(NamedTuple):
     writes: Sequence[str]
     nodes: Sequence[str]
     external: bool
+    #: The versions of its code that were seen being written.
+    drafts: Sequence[Draft] = ()
 
 
 def members(wrapper: Wrapper, graph: Stage, schedule: Sequence[Step]) -> dict[str, set[str]]:
@@ -67,26 +70,35 @@ def members(wrapper: Wrapper, graph: Stage, schedule: Sequence[Step]) -> dict[st
     return found
 
 
-def _scheduled(launches: Sequence[Launch], schedule: Sequence[Step]) -> dict[str, set[str]]:
-    """Pairs steps with launches in order, since several launches may write one buffer."""
+def placed(launches: Sequence[Launch], schedule: Sequence[Step]) -> dict[int, int]:
+    """The index of each step's launch. They pair in order, since several may write one buffer."""
+    writers, found, at = _writers(launches), {}, -1
+    for index, step in enumerate(schedule):
+        # Only a C++ kernel holds several steps.
+        start = at if at >= 0 and launches[at].node.op.startswith("cpp_") else at + 1
+        later = [i for buffer in step.writes for i in writers[buffer, step.external] if i >= start]
+        if later:
+            at = found[index] = min(later)
+        elif not step.external and start < len(launches) and not launches[start].external:
+            # What it writes is used up inside the kernel, so the wrapper has no name for it.
+            at = found[index] = start
+    return found
+
+
+def _writers(launches: Sequence[Launch]) -> dict[tuple[str, bool], list[int]]:
     writers: dict[tuple[str, bool], list[int]] = defaultdict(list)
     for index, launch in enumerate(launches):
         # The wrapper does not say which operand a library call mutates.
         for buffer in launch.writes + launch.reads * launch.external:
             writers[buffer, launch.external].append(index)
+    return writers
+
+
+def _scheduled(launches: Sequence[Launch], schedule: Sequence[Step]) -> dict[str, set[str]]:
+    writers = _writers(launches)
     found: dict[str, set[str]] = defaultdict(set)
-    at = -1
-    for step in schedule:
-        # Only a C++ kernel holds several steps.
-        start = at if at >= 0 and launches[at].node.op.startswith("cpp_") else at + 1
-        later = [i for buffer in step.writes for i in writers[buffer, step.external] if i >= start]
-        if later:
-            at = min(later)
-        elif not step.external and start < len(launches) and not launches[start].external:
-            # What it writes is used up inside the kernel, so the wrapper has no name for it.
-            at = start
-        else:
-            continue
+    for index, at in placed(launches, schedule).items():
+        step = schedule[index]
         # A mutation also claims the nodes of the launch that filled its buffer.
         fillers = (i for buffer in step.writes for i in writers[buffer, False] if i < at)
         filled = {node for i in fillers for node in found[launches[i].node.name]}

@@ -15,7 +15,16 @@ from inspector.observe.privacy import (
     redact_code,
     withheld_strings,
 )
-from inspector.torch_trace import buckets, graph_links, handlers, kernel_links, tuning
+from inspector.torch_trace import (
+    buckets,
+    fusions,
+    graph_links,
+    handlers,
+    kernel_links,
+    statements,
+    triton_builds,
+    tuning,
+)
 from inspector.torch_trace.graph_links import NodeFacts
 from inspector.torch_trace.parsers.graphs import op_name, parse_graph
 from inspector.torch_trace.parsers.names import module_path, user_name
@@ -63,9 +72,7 @@ class _Builder:
         self.stages: dict[str, Stage] = {}
         wrappers = []
         for name, text in texts.items():
-            text = _without_long_values(text)
-            if names:
-                text = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), text)
+            text = readable(text, names)
             self.stages[name] = Stage(name, text, [])
             with self._noting("This text could not be read as nodes", name):
                 if name.endswith("kernels"):
@@ -82,11 +89,16 @@ class _Builder:
         for name, (earlier, origins) in links.items():
             with self._noting(_UNLINKED, name):
                 self._inherit(self.stages[name], self.stages[earlier], origins)
+        for name in artifacts.builds.keys() & self.stages.keys():
+            with self._noting("What Triton built could not be read", name):
+                triton_builds.annotate(self.stages[name], artifacts.builds[name])
         for wrapper in wrappers:
             graph = self.stages.get(wrapper.stage.name.replace("kernels", "inductor"))
             if graph and graph.nodes:
                 with self._noting(_UNLINKED, wrapper.stage.name):
                     self._link_kernels(wrapper, graph)
+                with self._noting("What is fused in its kernels is not known", wrapper.stage.name):
+                    self._open_kernels(wrapper, graph)
 
     def _noting(self, consequence: str, *stages: str) -> AbstractContextManager[None]:
         def note(text: str) -> None:
@@ -222,6 +234,20 @@ class _Builder:
                 node.type, node.label, node.mark = last.type, last.label, last.mark
                 placed = next((each for each in made_from[::-1] if each.location), last)
                 node.location, node.layer = placed.location, placed.layer
+
+    def _open_kernels(self, wrapper: Wrapper, graph: Stage) -> None:
+        schedule = self.artifacts.schedules.get(wrapper.stage.name, [])
+        places = kernel_links.placed(wrapper.launches, schedule)
+        launches = {step: wrapper.launches[at].node for step, at in places.items()}
+        statements.annotate(wrapper.stage, launches, [step.drafts for step in schedule])
+        if decided := self.artifacts.fusions.get(wrapper.stage.name):
+            fusions.annotate(launches, graph, decided)
+
+
+def readable(text: str, names: Mapping[str, str]) -> str:
+    """Without the user's data. `names` are the shorter names of the inputs."""
+    text = _without_long_values(text)
+    return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), text) if names else text
 
 
 def _without_long_values(text: str) -> str:

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cached_property
 from itertools import islice
 from pathlib import PureWindowsPath
@@ -21,15 +21,20 @@ from inspector.model import (
     Profile,
     Stage,
 )
+from inspector.model.statements import short_op
 from inspector.observe import excerpts
 from inspector.observe.cells import as_typed
 from inspector.observe.privacy import shorten
 from inspector.observe.sources import in_package, is_installed
 from inspector.views import wording
+from inspector.views.builds import triton_link
+from inspector.views.graph import own_statements
+from inspector.views.graph.boundaries import Kernels
 from inspector.views.graph.heat import Heat, percent
 from inspector.views.graph.listing import PAGE, Listing
-from inspector.views.graph.outline import Group, Outline, short_op, title
+from inspector.views.graph.outline import Group, Outline, title
 from inspector.views.graph.picture import Picture, picture
+from inspector.views.graph.steps.answers import Steps
 from inspector.views.markup import Child, Element, chip, el, message, quoted
 
 SOURCE = "source"
@@ -63,6 +68,7 @@ class Linked:
         self._expression = expression
         #: The DOT behind each layout key that `graph` gave out.
         self.dots: dict[str, str] = {}
+        self.steps = Steps(compilation, journal, self.dots)
         self._compilation = compilation
         self._outlines: dict[str, Outline] = {}
         #: The newest picture, which an opening dashboard asks for twice.
@@ -138,7 +144,7 @@ class Linked:
         lines += [frame for each in family for frame in reversed(each.stack)]
         return {
             "details": self._details(stage, node, next((n for n in family if n.location), node)),
-            "marks": {each: self._marks(each, nodes) for each, nodes in related.items()},
+            "marks": {each: self._marks(each, related, is_whole=each == stage) for each in related},
             "lines": [line for line in dict.fromkeys(lines) if line[0] in self.files],
         }
 
@@ -161,12 +167,13 @@ class Linked:
             )
             counts.append(spent + ", without the lines that it calls" * calls_out)
         where = self.files.get(file, PureWindowsPath(file).name)
+        related = {stage: list(nodes.values()) for stage, nodes in found.items() if nodes}
         return {
             "details": el(
                 ".details",
                 el(".heading", el("b", f"{where} line {line}"), el("span.dim", " · ".join(counts))),
             ),
-            "marks": {s: self._marks(s, nodes.values()) for s, nodes in found.items() if nodes},
+            "marks": {stage: self._marks(stage, related) for stage in related},
             "lines": [(file, line)],
         }
 
@@ -270,8 +277,10 @@ class Linked:
             self._related[stage, name] = self._compilation.related(stage, name)
         return self._related[stage, name]
 
-    def _marks(self, stage: str, nodes: Iterable[Node]) -> dict[str, Any]:
-        nodes = list(nodes)
+    def _marks(
+        self, stage: str, related: dict[str, list[Node]], is_whole: bool = False
+    ) -> dict[str, Any]:
+        nodes = related[stage]
         outline = self.outline(stage)
         marks: dict[str, Any] = {
             "boxes": list(dict.fromkeys(outline.drawn_as(node.name) for node in nodes)),
@@ -282,7 +291,7 @@ class Linked:
             more = f" (1 of {len(kernels)} kernels)" if len(kernels) > 1 else ""
             marks["caption"] = f"{title(kernels[0])} computes {fused}{more}"
             marks["body"] = self._body(stage, kernels[0])
-        return marks
+        return marks if is_whole else marks | own_statements.marks(stage, related)
 
     def _body(self, stage: str, kernel: Node) -> int | None:
         """The first line of a kernel's arithmetic, which comes after a screen of preamble."""
@@ -312,10 +321,13 @@ class Linked:
                 else None
             ),
             **_kernel_facts(node.kernel),
+            "Triton": triton_link(self._compilation.id, stage, node),
             "time": self._time(self._heat.nodes.get(stage, {}).get(node.name), (stage, node.name)),
             "module": node.module and el("code", node.module),
             "source": quoted(location),
             "note": node.note,
+            "not fused": Kernels(self._compilation, stage).around(node),
+            **self.steps.facts(stage, node.name),
         }
         if holder := self._expression(stage):
             fetch = f"{holder}.node({node.name!r})"
@@ -369,7 +381,7 @@ def _stage_listing(stage: Stage) -> Listing:
         targets.update(dict.fromkeys(range(first, min(last, len(lines)) + 1), node.name))
         if node.mark in ("failed", "fallback"):
             badges[first] = node.mark
-    return Listing(lines, stage.language, targets, badges)
+    return Listing(lines, stage.language, targets, badges, owners=own_statements.owners(stage))
 
 
 def _search_words(stages: dict[str, Stage]) -> dict[tuple[str, str], dict[str, None]]:

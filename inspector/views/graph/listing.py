@@ -20,7 +20,7 @@ _STYLES = (
     (Name.Class, "name"),
     (Name.Decorator, "name"),
 )
-_LEXERS = {"python": "python", "source": "python", "cpp": "cpp", "mlir": "llvm"}
+_LEXERS = {"python": "python", "source": "python", "cpp": "cpp", "mlir": "llvm", "ptx": "ptx"}
 _CPP_OPENERS = ("async_compile.cpp", "async_compile.cuda", "async_compile.rocm")
 
 #: Plain text, or a style and its text.
@@ -30,7 +30,8 @@ Token = str | tuple[str, str]
 class Listing:
     """`targets` says what a click on a line selects, and `badges` what to show beside it.
 
-    `heat` holds each line's share of the time.
+    `heat` holds each line's share of the time, and `owners` the stage and the node that a
+    statement of a fused kernel leads back to.
     """
 
     def __init__(
@@ -40,12 +41,14 @@ class Listing:
         targets: Mapping[int, str],
         badges: Mapping[int, str],
         heat: Mapping[int, float] | None = None,
+        owners: Mapping[int, tuple[str, str]] | None = None,
     ) -> None:
         self.lines = [line.rstrip("\r\n").expandtabs(4)[:_LONGEST_LINE] for line in lines]
         self._language = language
         self._targets = targets
         self._badges = badges
         self._heat = heat or {}
+        self._owners = owners or {}
 
     @property
     def pages(self) -> range:
@@ -60,6 +63,7 @@ class Listing:
             "targets": {str(n): self._targets[n] for n in numbers if n in self._targets},
             "badges": {str(n): self._badges[n] for n in numbers if n in self._badges},
             "heat": {str(n): self._heat[n] for n in numbers if n in self._heat},
+            "owners": {str(n): self._owners[n] for n in numbers if n in self._owners},
         }
 
     def _outside_docstring(self, start: int) -> int:

@@ -73,7 +73,8 @@ class Pane {
   #showStage(stage, failure) {
     const { client, compilation } = this.panes;
     const textual = Boolean(failure) || (this.#textual.get(stage.name) ?? stage.textual) || !stage.drawable;
-    const onselect = (node) => this.panes.select({ stage: stage.name, node }, this);
+    // A statement of a fused kernel leads back to a node of an earlier stage.
+    const onselect = (node, _, earlier) => this.panes.select({ stage: earlier ?? stage.name, node }, this);
     const host = { client, compilation, stage: stage.name, onselect };
     this.#view = textual
       ? new TextView({ ...host, file: "", length: stage.length, start: stage.start, page: this.panes.contents.page })
@@ -326,7 +327,7 @@ export class Panes {
     }
     this.#target = target;
     this.#focus = focus;
-    if (!isSame && this.names().includes(stage) && !this.#panes.some(({ shows }) => shows === stage)) {
+    if (!isSame && !origin && this.names().includes(stage) && !this.#panes.some(({ shows }) => shows === stage)) {
       (this.#panes[1] ?? this.#panes[0]).show(stage);
     }
     for (const pane of isSame ? [] : this.#panes) pane.mark(focus, pane === origin);

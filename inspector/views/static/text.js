@@ -12,7 +12,7 @@ export class TextView {
   #gaps;
   #wanted;
 
-  /** `host` has client, compilation, stage, file, length, gaps, start, page, onselect(node, line). */
+  /** `host` has client, compilation, stage, file, length, gaps, start, page, onselect(node, line, stage). */
   constructor(host) {
     this.host = host;
     this.#wanted = host.start;
@@ -137,7 +137,7 @@ export class TextView {
     this.#align();
   }
 
-  #row(line, tokens, { targets, badges, heat }) {
+  #row(line, tokens, { targets, badges, heat, owners }) {
     const [first, last] = this.#gaps.find(([from, to]) => from <= line && line <= to) ?? [];
     if (first) {
       const title = "Only the functions that this graph points into are kept.";
@@ -150,7 +150,12 @@ export class TextView {
     ].filter(Boolean);
     return h(
       `.row.${line in targets ? "mapped" : ""}.${ARITHMETIC.test(tokens.flat().join(" ")) ? "arithmetic" : ""}`,
-      { "data-line": line, "data-node": targets[line] || null, style: line in heat ? `--ci-heat:${heat[line]}` : null },
+      {
+        "data-line": line,
+        "data-stage": owners?.[line]?.[0],
+        "data-node": owners?.[line]?.[1] ?? (targets[line] || null),
+        style: line in heat ? `--ci-heat:${heat[line]}` : null,
+      },
       h("span.gutter", {}, String(line)),
       ...tokens.map((token) => (typeof token === "string" ? token : h(`span.${token[0]}`, {}, token[1]))),
       chips.length > 0 && h("span.badges", {}, ...chips),
@@ -178,7 +183,7 @@ export class TextView {
   #pick(row) {
     if (!row?.classList.contains("ci-mapped")) return;
     this.cursor = Number(row.dataset.line);
-    this.host.onselect(row.dataset.node, this.cursor);
+    this.host.onselect(row.dataset.node, this.cursor, row.dataset.stage);
   }
 
   #key(event) {
