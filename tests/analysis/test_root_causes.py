@@ -1,5 +1,6 @@
 """A finding names what is behind a symptom, where the symptom alone would mislead."""
 
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -135,3 +136,77 @@ def test_a_cxx_compiler_that_cannot_build_anything_is_no_crash(output, quoted):
     reason = f"CppCompileError: C++ compile error\n\nCommand:\ng++ a.cpp\n\nOutput:\n{output}\n"
     failure = parse_failure("InductorError", reason, "", {}, {})
     assert failure.kind == "toolchain" and quoted in failure.message
+
+
+def test_an_exception_that_only_tracing_met_is_not_blamed_on_the_inputs():
+    def scale(x):
+        if torch.compiler.is_compiling():
+            raise TypeError("only while tracing")
+        return x * 2
+
+    [finding] = findings_of(compile_(scale), X)
+    assert "TypeError" in finding.message
+    assert "No recorded call raised it" in finding.fix and "inputs that" not in finding.fix
+
+
+def test_a_size_that_follows_a_parameters_is_not_to_be_padded(low_limit):
+    def program(dynamic):
+        compiled = compile_(lambda weight, step: weight - step, dynamic=dynamic)
+        for width in range(2, 8):
+            compiled(nn.Parameter(torch.ones(width)), torch.ones(width))
+
+    [finding] = findings_of(program, None)
+    assert finding.fix.startswith("Parameter shapes are static") and "Pad" not in finding.fix
+    with torch._dynamo.config.patch(force_parameter_static_shapes=False):
+        assert not findings_of(program, True)
+
+
+def test_an_out_argument_that_fixes_a_size():
+    def into(x, best, where):
+        torch.topk(x, 2, out=(best, where))
+        return best
+
+    def returned(x, best, where):
+        return torch.topk(x, 2).values
+
+    def program(fn):
+        compiled = compile_(fn, dynamic=True)
+        for rows in (5, 6, 7):
+            compiled(torch.ones(rows, 4), torch.empty(rows, 2), torch.empty(rows, 2).long())
+
+    # Newer torch keeps these sizes symbolic, and then there is nothing to find.
+    assert all("Drop `out=`" in each.fix for each in findings_of(program, into))
+    assert not findings_of(program, returned)
+
+
+def test_apply_that_is_reached_through_an_instance():
+    class Round(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.round()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient
+
+    def program(holder):
+        with suppress(Exception):
+            compile_(lambda x: holder.apply(x + 1))(X.clone().requires_grad_())
+
+    with pytest.warns(DeprecationWarning):
+        instance = Round()
+    # Newer torch traces it, and then there is nothing to find.
+    assert all("by the name of its class" in each.fix for each in findings_of(program, instance))
+    assert not findings_of(program, Round)
+
+
+def test_generate_is_left_out_of_the_graph():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(n_layer=0, n_embd=4, n_head=1, vocab_size=8, eos_token_id=1)
+    model = transformers.GPT2LMHeadModel(config).eval()
+
+    def program():
+        compile_(model.generate)(torch.ones(1, 2).long(), max_new_tokens=1, use_cache=False)
+
+    breaks = [each for each in findings_of(program) if each.kind in ("graph_break", "uncompiled")]
+    assert any("model.forward = torch.compile(model.forward)" in each.fix for each in breaks)

@@ -30,7 +30,7 @@ def describe(site: Break) -> str:
     if site.in_checkpoint and "side effect" in site.title.lower():
         why = "a checkpointed function changes something outside itself"
     if site.raised:
-        why = f"the code raised {site.raised} while it was traced"
+        why = f"tracing it raised {site.raised}"
     elif site.operand == "numpy":
         why = "control flow depends on a NumPy value"
     elif site.operand:

@@ -118,6 +118,7 @@ def _told(failure: Failure) -> tuple[str, Remedy]:
             code = f"the code of `{failure.subject}`" if failure.subject else "your code"
             words = f"failed to compile{at}. Dynamo itself crashed on {code}: {failure.message}"
             known = frameworks.for_library(failure.subject, failure.location)
+            known = known or errors.for_apply(failure.message, failure.location)
             return words, known or errors.KeepLineFromDynamo(failure.location)
         case FailureKind.DATA_CONDITION | FailureKind.DATA_NUMBER:
             what = (

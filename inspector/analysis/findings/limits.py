@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from inspector.analysis.findings.changes import FRESH, changes_text
+from inspector.analysis.findings.changes import FRESH, changes_text, outside_library
 from inspector.analysis.findings.recompiles import counts_up, remedy_of, users_line
 from inspector.analysis.findings.roots import Group
 from inspector.analysis.remedies import others
@@ -137,5 +137,6 @@ def _near_limit(journal: Journal, groups: list[Group]) -> Iterator[Finding]:
             remedy: Remedy = others.StayUnderLimit(each.function, each.limit_kind)
             if any(each in g.compilations and _never_ends(g.history, each) for g in groups):
                 remedy = others.RemoveCauses(each.function)
-            finding = remedy.finding("near_limit", message, 0.0, each.location, each.id)
+            at = outside_library(each.location, each)
+            finding = remedy.finding("near_limit", message, 0.0, at, each.id)
             yield replace(finding, subjects=_subjects(each.function, groups))

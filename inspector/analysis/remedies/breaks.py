@@ -1,9 +1,10 @@
 """Remedies for graph breaks. The target of each is the line that breaks."""
 
 import re
+from pathlib import PurePath
 from typing import ClassVar
 
-from inspector.analysis.remedies import frameworks
+from inspector.analysis.remedies import errors, frameworks
 from inspector.analysis.remedies.base import NoKnownFix, Remedy
 from inspector.model import Break, BreakKind, Journal
 from inspector.model.journal import torch_is_before
@@ -46,8 +47,10 @@ class BreakRemedy(Remedy):
             names = re.findall(r"\w+", site.location.code.lower() if site.location else "")
             is_written = site.culprit.lower() in names and not site.is_derived
             return (AvoidPyTensorOp if is_written else UseOtherLinker)(site.location)
-        if known := frameworks.for_break(site):
+        if known := frameworks.for_break(site) or errors.for_apply(site.reason, site.location):
             return known
+        if site.raised and not _reached_the_caller(site, journal):
+            return LeaveRaisingLineOut(site.location)
         for each in cls._known:
             fits = each._kind is None or (each._kind == site.kind and not site.library)
             if fits and each.applies(site):
@@ -70,6 +73,20 @@ class FixFirstBreak(Remedy):
     wording = "This can follow from the graph break at {target}. Fix that one first."
 
 
+def _reached_the_caller(site: Break, journal: Journal) -> bool:
+    """Whether a call ended in the exception that tracing met. A log does not tell."""
+    ended = (run.call.error for run in journal.calls.runs if run.call.function == site.function)
+    name = site.raised.rpartition(".")[2]
+    return journal.origin == "log" or any(name in error for error in ended)
+
+
+class LeaveRaisingLineOut(Remedy):
+    wording = (
+        "No recorded call raised it, so either code further out caught it, or dynamo traces that "
+        "line wrongly. Move the line out of the compiled function."
+    )
+
+
 class AvoidPyTensorOp(Remedy):
     wording = (
         "Express it without that Op: `pt.switch` for a branch, static shapes for a size. Or use "
@@ -90,6 +107,21 @@ class CheckBeforeCalling(BreakRemedy):
     @staticmethod
     def applies(site: Break) -> bool:
         return bool(site.raised)
+
+
+class CompileForwardOfGenerate(BreakRemedy):
+    wording = (
+        "The loop of `generate` cannot be traced. Call it uncompiled, after "
+        "`model.forward = torch.compile(model.forward)`."
+    )
+
+    @staticmethod
+    def applies(site: Break) -> bool:
+        if site.library != "transformers" or site.inner is None:
+            return False
+        return (
+            site.function.endswith(".generate") or "generation" in PurePath(site.inner.file).parts
+        )
 
 
 class UsePythonNumber(BreakRemedy):

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 
 from inspector.analysis.remedies.base import Remedy
-from inspector.model import Failure, FailureKind
+from inspector.model import Failure, FailureKind, Location
 
 
 class MatchOperands(Remedy):
@@ -37,6 +37,18 @@ class KeepLineFromDynamo(Remedy):
         "If that line runs uncompiled, this is a bug in torch. Move it out of the compiled "
         "function, or into one under `@torch.compiler.disable`."
     )
+
+
+class CallApplyOnClass(Remedy):
+    wording = (
+        "Dynamo cannot follow the way to this `autograd.Function`, such as through an instance. "
+        "Call it by the name of its class, as in `MyFunction.apply(x)`."
+    )
+
+
+def for_apply(message: str, at: Location | None) -> Remedy | None:
+    """Dynamo reads `setup_context` only if it took `apply` for a plain method."""
+    return CallApplyOnClass(at) if "AutogradFunctionVariable(), setup_context" in message else None
 
 
 class WriteOutOfPlace(Remedy):

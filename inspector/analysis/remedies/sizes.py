@@ -1,5 +1,6 @@
 """Remedies for a size that changed."""
 
+import re
 from typing import ClassVar
 
 from inspector.analysis.remedies.base import CauseRemedy, Change, Dimensions, dims_text, listed
@@ -7,6 +8,7 @@ from inspector.model import Caller, CauseKind, Compilation, Location, Part, Role
 from inspector.torch_trace.parsers.guards import parse_tensor
 
 SHAPE = CauseKind.SHAPE
+_STATIC = (Role.PARAMETER, Role.BUFFER)
 
 
 def compile_dynamic(caller: Caller) -> str:
@@ -66,12 +68,25 @@ class PadForJit(CauseRemedy, kind=SHAPE, use=Use.SPECIALIZED):
     )
 
 
-class DynamicParameters(CauseRemedy, kind=SHAPE, role=(Role.PARAMETER, Role.BUFFER), use=Use.OTHER):
+class DynamicParameters(CauseRemedy, kind=SHAPE, use=(Use.OTHER, Use.CONSTANT)):
     wording = (
         "Parameter shapes are static. To share one graph, compile with `dynamic=True` after "
         "setting `force_parameter_static_shapes = False` and "
         "`force_nn_module_property_static_shapes = False` in `torch._dynamo.config`."
     )
+
+    @staticmethod
+    def applies(change: Change) -> bool:
+        """Also for a size that is a constant only because it must match a parameter's."""
+        if change.use == Use.OTHER:
+            return change.role in _STATIC
+        sizes = [each for each in change.compilation.causes if each.kind == SHAPE]
+        static = {
+            (each.old, each.new)
+            for each in sizes
+            if each.path.role in _STATIC and each.use == Use.OTHER
+        }
+        return any(each.name == change.name and (each.old, each.new) in static for each in sizes)
 
 
 class CloneView(CauseRemedy, kind=(SHAPE, CauseKind.STRIDE), role=Role.BASE, held=True):
@@ -152,6 +167,21 @@ class AcceptLibraryBranch(
     accepts = True
     location: Location | None
     wording = "This recompile is needed: a library branches on it{location}. Each graph is kept."
+
+
+class DropOutArgument(CauseRemedy, kind=SHAPE, use=Use.CONSTANT, editable=True):
+    location: Location | None
+    wording = (
+        "Dynamo fixes the sizes of what is passed as `out=`{location}. Drop `out=`, and use what "
+        "the operation returns; `copy_` that if the old tensor must hold it."
+    )
+
+    @staticmethod
+    def applies(change: Change) -> bool:
+        code = change.location.code if change.location else ""
+        written = re.search(r"[(,]\s*out=(\([^)]*|[^,)]*)", code)
+        names = re.findall(r"\w+", written[1]) if written else []
+        return any(each.path.leaf in names for each in change.compilation.causes)
 
 
 class PadToFixedSizes(CauseRemedy, kind=SHAPE, use=Use.CONSTANT, held=True):

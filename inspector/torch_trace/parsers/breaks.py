@@ -18,6 +18,8 @@ Stack = Sequence[tuple[str, int]]
 _LONGEST = 2000
 # This line stands between the title and the explanation of a break inside `cond` and its like.
 _OPERATOR = r"\n +Higher Order Operator: (.*)"
+# This says only which instruction was being traced. The reason follows it.
+_LEAD_IN = r"(?:Encountered graph break when attempting.*:\s+(?=\S))?"
 _DDP = "DistributedDataParallel"
 _DDP_HELPERS = re.compile(r"torch[/\\](nn[/\\]parallel|distributed|autograd)[/\\]")
 # Tried in order on torch's title, explanation and debug context.
@@ -122,7 +124,10 @@ def _reason(text: str) -> tuple[str, str]:
     """The title of the first break in the text, and that with its explanation."""
     found = re.search(r"(?:Reason: |Unsupported: )?([^\n]+)\n\s+Explanation: ([^\n]*)", text)
     if found is None:
-        line = _first(r"Reason: (?:Unsupported: )?(.+)", text) or text.strip().split("\n")[0]
+        line = (
+            _first(rf"Reason: {_LEAD_IN}(?:Unsupported: )?(.+)", text)
+            or text.strip().split("\n")[0]
+        )
         return (shorten(line, _LONGEST),) * 2
     title = re.sub(r"^.*(?:Reason|Unsupported): ", "", found[1]).strip().rstrip(".")
     explanation = re.sub(r"\b[LG]\['(\w+)'\]", r"\1", found[2].strip())
