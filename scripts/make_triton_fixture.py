@@ -21,7 +21,7 @@ from unittest import mock
 import torch
 import triton
 import triton.language as tl
-from simulated_cuda import simulated_cuda
+from simulated_cuda import Driver, simulated_cuda
 from torch._inductor import async_compile, select_algorithm
 from torch._inductor.kernel import mm
 from torch._inductor.utils import clear_caches
@@ -61,7 +61,15 @@ def lose_tritons_files():
 def recorded(driver, passes=True):
     driver.launched.clear()
     with inspector.record(passes=passes) as driver.recording:
-        yield driver.recording
+        yield
+        before_closing = builds(driver.recording)
+    # A dashboard that is still open must have each choice too.
+    assert before_closing == builds(driver.recording)
+
+
+def builds(recording):
+    stages = recording.compilations[0].stages.values()
+    return [node.kernel.builds for stage in stages for node in stage.nodes if node.kernel]
 
 
 def training(driver):
@@ -110,6 +118,25 @@ def files_gone(driver):
 def single(driver):
     with recorded(driver):
         run(bump, 4096)
+
+
+def small(driver):
+    """It has one candidate, which is not yet the choice if a search is to come."""
+    with recorded(driver):
+        run(bump, 64)
+
+
+def refused(driver):
+    """The device has no room for the first candidate, which so is never loaded."""
+    load, refusals = Driver.load_binary, [triton.OutOfResources(2, 1, "shared memory")]
+
+    def load_or_refuse(*arguments):
+        if refusals:
+            raise refusals.pop()
+        return load(*arguments)
+
+    with mock.patch.object(Driver, "load_binary", load_or_refuse):
+        single(driver)
 
 
 def workers(driver):
@@ -186,6 +213,8 @@ CASES = {
     "files_gone": (files_gone, {}),
     "in_memory": (files_gone, TRITONS_LAUNCHER),
     "descent": (single, {"coordinate_descent_tuning": True}),
+    "descent_from_one": (small, {"coordinate_descent_tuning": True}),
+    "refused": (refused, {}),
     "branch": (branch, {}),
     "multi_kernel": (multi_kernel, {"triton.multi_kernel": 1}),
     "twice": (twice, {}),

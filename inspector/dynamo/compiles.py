@@ -33,6 +33,7 @@ from inspector.dynamo.guards.evaluate import Scope
 from inspector.dynamo.guards.naming import frame_aliases, hidden_aliases
 from inspector.dynamo.hazards import report_redefinition
 from inspector.dynamo.names import Names
+from inspector.dynamo.triton_builds import TritonBuilds
 from inspector.model import Break, Cause, CauseKind, Compilation, Dispatch, Hazard, Limit, LimitKind
 from inspector.observe import hub, sources, syntax
 from inspector.observe.values import describe
@@ -80,6 +81,7 @@ class Compiles:
         self._splits = Splits()
         self.names = Names()
         self.limits = limits.LimitWatch()
+        self.triton = TritonBuilds()
 
     def receive(self, event: Event) -> None:
         if event.compile_id and hub.listening():
@@ -88,6 +90,8 @@ class Compiles:
             except Exception:
                 self.thread.lost_track |= event.name in OPENERS
                 raise
+        if hub.listening():
+            self.triton.receive(event, self._assembler.compiles.get(event.compile_id))
 
     def _route(self, event: Event) -> None:
         known = self._assembler.compiles.get(event.compile_id)
@@ -143,6 +147,7 @@ class Compiles:
 
     def end_call(self) -> list[Compilation]:
         """The compiles of this call that gave no graph, those that an interrupt cut included."""
+        self.triton.end_call()
         thread = self.thread
         for running in thread.running.values():
             running.status.close()
@@ -167,6 +172,7 @@ class Compiles:
                 self._assembler, *found, name, values()
             )
             self._register(compilation)
+            self.triton.add_entry(compilation, captured, found[1])
             if not self.thread.running:  # Otherwise the entry was missed, and did not run.
                 _note_settings(compilation)
             if captured.state is None:
@@ -296,6 +302,8 @@ class Compiles:
                 running.hazards += ((running.attempt, each) for each in lost)
             _keep_hazards(running, call)
             self._by_code[id(code)] = weakref.ref(code), compilation if built else None
+        elif compile_.refused_at is None:
+            held_entries.note_empty(running.code, compile_)
         if (failure := compilation.failure) and (at := failure.location):
             compilation.failure = replace(failure, location=sources.locate(at.file, at.line))
         if built:

@@ -11,7 +11,7 @@ import cattrs
 from cattrs.cols import list_structure_factory
 from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn, override
 
-from inspector.model import Cause, Compilation, Config, Described, Location, Value
+from inspector.model import Cause, Code, Compilation, Config, Described, Location, Value
 from inspector.model.values import from_repr
 from inspector.observe.limits import Unreadable
 from inspector.storage.migrations import typed_cause
@@ -35,13 +35,14 @@ class Malformed(Unreadable):
 
 
 class Encoder:
-    """Locations, source files, settings and compilations become indices into tables."""
+    """Locations, source files, settings, Triton's code and compilations become table indices."""
 
     def __init__(self) -> None:
         self.compilations: dict[Compilation, int] = {}
         self.locations: dict[tuple[Location, int | None], int] = {}
         self.sources: dict[tuple[str, ...], int] = {}
         self.configs: list[Config] = []
+        self.codes: dict[Code, int] = {}
         converter = self._converter = cattrs.Converter()
         converter.register_unstructure_hook_factory(dataclasses.is_dataclass, self.fields)
         hooks: dict[Any, Callable[[Any], Any]] = {
@@ -49,6 +50,7 @@ class Encoder:
             Location: lambda at: self.locations.setdefault((at, at.cell), len(self.locations)),
             Sources: self.files,
             Config: self._config,
+            Code: lambda code: self.codes.setdefault(code, len(self.codes)),
             Value: _write_value,
         }
         for hint, hook in hooks.items():
@@ -85,6 +87,7 @@ class Decoder:
 
     def __init__(self) -> None:
         self.tables: dict[Any, list[Any]] = {Location: [], Compilation: [], Sources: [], Config: []}
+        self.tables[Code] = []
         converter = self._converter = cattrs.Converter()
         converter.register_structure_hook_factory(_is_sequence, self._sequence)
         for kind in _NOUNS:
@@ -94,6 +97,7 @@ class Decoder:
             Compilation: self._row,
             Location: self._row,
             Config: self._row,
+            Code: self._row,
             Sources: lambda files, _: {name: self._row(files[name], Sources) for name in files},
             Value: lambda data, _: _read_value(data),
         }

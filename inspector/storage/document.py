@@ -10,6 +10,7 @@ from itertools import accumulate, islice
 from typing import Any
 
 from inspector.model import Break, Call, CallLog, Compilation, Config, Journal, Location, Profile
+from inspector.model.builds import Code
 from inspector.model.compilation import Detail
 from inspector.observe import excerpts, limits
 from inspector.observe.limits import Foreign, Unreadable
@@ -27,7 +28,7 @@ _APART = (*_TRANSIENT, "calls", "compilations")
 _SIGNATURE = re.compile(rb'\s*\{.*?"format"\s*:\s*"' + re.escape(FORMAT.encode()), re.DOTALL)
 _OPENING = b'{"format":"' + FORMAT.encode()
 _GROWING = re.compile(re.escape(_OPENING) + rb'","version":\d+,"unfinished":')
-_TABLES = ("locations", "sources", "configs")
+_TABLES = ("locations", "sources", "configs", "codes")
 
 Document = dict[str, Any]
 
@@ -52,6 +53,7 @@ class Writer:
         self._outline = encoder.fields(Compilation, without=["sources"])
         self._detail = encoder.fields(Detail)
         self._call, self._location = encoder.fields(Call), encoder.fields(Location)
+        self._code = encoder.fields(Code)
         self._calls = self._runs = self._started = 0
         self._rows = dict.fromkeys(_TABLES, 0)
         self._fields: Document = {}
@@ -87,6 +89,7 @@ class Writer:
         for name in _TABLES:
             if rows := list(islice(getattr(encoder, name), self._rows[name], None)):
                 self._rows[name] += len(rows)
+                rows = list(map(self._code, rows)) if name == "codes" else rows
                 is_places = name == "locations"
                 changes[name] = [self._location(at) for at, _ in rows] if is_places else rows
         return changes
@@ -225,6 +228,7 @@ def _journal(document: dict[str, Any]) -> Journal:
     configs = document.get("configs", [])
     decoder.tables[Config] = decoder.read("configs", configs, list[dict[str, str]])
     decoder.tables[Location] = table("locations", Location)
+    decoder.tables[Code] = table("codes", Code) if "codes" in document else []
     journal: Journal = decoder.read("", document, decoder.fields(Journal, without=_APART))
     journal.compilations = decoder.tables[Compilation] = table("compilations", Compilation)
     details = table("compilations", Detail)

@@ -14,6 +14,7 @@ from inspector.views.graph.layout import LayoutError, lay_out
 from inspector.views.graph.linked import SOURCE
 from inspector.views.markup import Element, el, html, to_json
 from inspector.views.overview import summary
+from inspector.views.panels import triton
 from inspector.views.panels.base import tabs
 from inspector.views.panels.diff import shared_stages
 from inspector.views.report import report
@@ -78,6 +79,10 @@ def _requests(handler: RequestHandler, compilation: Compilation) -> Iterator[Req
     yield from (["panel", name, tab.name] for tab in tabs("compilation"))
     if missed := handler.journal.compilation(compilation.previous):
         yield from (["diff", name, missed.id, s] for s in ["", *shared_stages(missed, compilation)])
+    yield from (["triton", name, *question] for question in triton.questions(compilation))
+    yield ["steps", name]
+    for number in range(len(linked.steps.replay.changes)):
+        yield from (["step", name, number, part] for part in range(len(linked.steps.parts(number))))
     for stage in linked.stages:
         outline = linked.outline(stage)
         yield ["index", name, stage]

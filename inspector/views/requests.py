@@ -22,6 +22,7 @@ from inspector.views.graph.linked import SOURCE, Line, Linked, lines_of
 from inspector.views.lanes import lanes
 from inspector.views.markup import el, message
 from inspector.views.panels import diff as diff_panel
+from inspector.views.panels import triton as triton_panel
 from inspector.views.panels import tune as tune_panel
 from inspector.views.panels.base import DROPPED, TABS, tabs
 
@@ -150,6 +151,8 @@ class RequestHandler:
                 return self._across_graphs(name, lambda linked: linked.line(file, line))
             case ["search", name, stage, query]:
                 return self.linked(name).search(stage, query)
+            case ["triton", name, *question]:
+                return triton_panel.answer(self.compilation(name), question)
             case ["index", name, stage]:
                 return self.linked(name).index(stage)
         raise InspectorError(f"the dashboard has no answer to {request!r}")

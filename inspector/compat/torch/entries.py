@@ -115,6 +115,11 @@ class Entry:
             (each for each in held if isinstance(each, torch.fx.GraphModule)), None
         ), outputs
 
+    def compiled_graphs(self) -> list[Any]:
+        """The objects through which it calls inductor's wrappers."""
+        held = filter(_is_machinery, _reachable(self._added_globals(GRAPH)))
+        return [each for each in held if isinstance(getattr(each, "source_code", None), str)]
+
 
 def with_settings(guards: str, helpers: Mapping[str, Any] | None) -> str:
     """Torch 2.10 prints the guard on the settings without their values, which later ones add."""

@@ -3,6 +3,8 @@
 import { fill, h, patch, patiently, picker, same, say, STEPS, Turns } from "./dom.js";
 import { zoomable } from "./flame.js";
 import { Panes } from "./pane.js";
+import { Triton } from "./triton.js";
+import { Steps } from "./steps.js";
 import { tunable } from "./tune.js";
 
 function holdsNumbers(head) {
@@ -162,13 +164,13 @@ export class Tabs {
   /** `tabs` are the tabs that Python registered, in order. */
   constructor(dashboard, tabs) {
     this.dashboard = dashboard;
-    const scripted = { graph: Panes, diff: Diff };
+    const scripted = { graph: Panes, rewrites: Steps, diff: Diff, triton: Triton };
     this.tabs = new Map(
       tabs.map((tab) => {
         const { name, scope } = tab;
         const button = h("button.tab", { type: "button", role: "tab", "data-name": name, onclick: () => this.open(name) });
         const request = (compilation) => ["panel", scope === "recording" ? null : compilation, name];
-        const view = scope === "script" ? new scripted[name](dashboard) : new Listed(dashboard.client, request);
+        const view = name in scripted ? new scripted[name](dashboard) : new Listed(dashboard.client, request);
         return [name, { ...tab, button, view }];
       }),
     );
