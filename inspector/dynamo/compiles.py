@@ -302,8 +302,6 @@ class Compiles:
                 running.hazards += ((running.attempt, each) for each in lost)
             _keep_hazards(running, call)
             self._by_code[id(code)] = weakref.ref(code), compilation if built else None
-        elif compile_.refused_at is None:
-            held_entries.note_empty(running.code, compile_)
         if (failure := compilation.failure) and (at := failure.location):
             compilation.failure = replace(failure, location=sources.locate(at.file, at.line))
         if built:

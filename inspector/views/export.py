@@ -80,9 +80,6 @@ def _requests(handler: RequestHandler, compilation: Compilation) -> Iterator[Req
     if missed := handler.journal.compilation(compilation.previous):
         yield from (["diff", name, missed.id, s] for s in ["", *shared_stages(missed, compilation)])
     yield from (["triton", name, *question] for question in triton.questions(compilation))
-    yield ["steps", name]
-    for number in range(len(linked.steps.replay.changes)):
-        yield from (["step", name, number, part] for part in range(len(linked.steps.parts(number))))
     for stage in linked.stages:
         outline = linked.outline(stage)
         yield ["index", name, stage]
