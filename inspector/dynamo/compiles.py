@@ -9,7 +9,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
-from types import CodeType
+from itertools import takewhile
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from inspector.dynamo import (
     earlier_entries,
     frozen,
     global_state,
+    held_entries,
     limits,
 )
 from inspector.dynamo.captured import Captured, recall, remember
@@ -240,7 +242,7 @@ class Compiles:
             callee = frames.callee_of(frame)
             call.function = call.function or self.names.of(callee)
             first = callables.first_frame(callee)
-            if first and first[0].__code__ is code:
+            if first and first[0].__code__ is code and not _is_running(code, frame):
                 return self.names.of(callee)
         return None
 
@@ -302,6 +304,8 @@ class Compiles:
                 running.hazards += ((running.attempt, each) for each in lost)
             _keep_hazards(running, call)
             self._by_code[id(code)] = weakref.ref(code), compilation if built else None
+        elif compile_.refused_at is None:
+            held_entries.note_empty(running.code, compile_)
         if (failure := compilation.failure) and (at := failure.location):
             compilation.failure = replace(failure, location=sources.locate(at.file, at.line))
         if built:
@@ -375,6 +379,16 @@ def translate(found: list[Cause]) -> tuple[Cause, ...]:
         with hub.contained("Telling a cause in PyTensor's names"):
             return tuple(map(call.frontend.translate_cause, found))
     return tuple(found)
+
+
+def _is_running(code: CodeType, wrapper: FrameType) -> bool:
+    """Whether the call is inside this code already, as when two functions share a decorator."""
+    inside = takewhile(lambda each: each is not wrapper, sources.frames(inspect.currentframe()))
+    # Dynamo runs a rewritten copy, which keeps the name and the file.
+    return any(
+        (each.f_code.co_qualname, each.f_code.co_filename) == (code.co_qualname, code.co_filename)
+        for each in inside
+    )
 
 
 def _note_settings(compilation: Compilation) -> None:

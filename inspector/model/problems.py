@@ -15,6 +15,8 @@ class FailureKind(StrEnum):
     FIXED_SIZE = "fixed_size"
     #: A graph break where none is allowed.
     BREAK = "break"
+    #: The same in a function of an operator such as `torch.cond`, which is the subject.
+    INNER_BREAK = "inner_break"
     BACKEND = "backend"
     #: The code breaks a condition that an export puts on its sizes.
     CONSTRAINT = "constraint"

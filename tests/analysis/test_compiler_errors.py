@@ -236,3 +236,20 @@ def test_a_graph_that_is_traced_on_every_run_was_not_served_by_the_cache(is_allo
             torch.compile(Reverse.apply)(leaf()).sum().backward()
     assert rec.compilations[1].disk_cache == ("hit" if is_allowed else "bypass")
     assert any("allow_custom_autograd" in each.fix for each in rec.findings) != is_allowed
+
+
+def test_a_break_inside_a_branch_of_cond_is_told_with_its_reason():
+    seen = []
+
+    def noting(value):
+        seen.append(1)
+        return value.sin()
+
+    choose = torch.compile(
+        lambda x: torch.cond(x.sum() > 0, noting, torch.cos, (x,)), backend="eager"
+    )
+    with inspector.record() as rec, pytest.raises(Exception, match="captured completely"):
+        choose(torch.ones(3))
+    (finding,) = rec.findings
+    assert finding.location.code == "seen.append(1)" and "Mutating a variable" in finding.message
+    assert finding.remedy.kind == "move_out_of_operator"

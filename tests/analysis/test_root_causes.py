@@ -210,3 +210,26 @@ def test_generate_is_left_out_of_the_graph():
 
     breaks = [each for each in findings_of(program) if each.kind in ("graph_break", "uncompiled")]
     assert any("model.forward = torch.compile(model.forward)" in each.fix for each in breaks)
+
+
+def test_a_decorators_frame_further_in_is_not_the_callers():
+    def counted(fn):
+        def wrapper(*args):
+            args[0].sin()
+            return fn(*args)
+
+        return wrapper
+
+    @counted
+    def inner(x):
+        return x.cos()
+
+    @counted
+    def outer(x):
+        for size in (2, 3):
+            torch._dynamo.graph_break()
+            inner(torch.ones(size))
+        return x
+
+    found = findings_of(compile_(outer), X)
+    assert found and not any("mark_dynamic" in each.fix or "Reuse" in each.fix for each in found)

@@ -109,6 +109,12 @@ def _told(failure: Failure) -> tuple[str, Remedy]:
             suggested = suggested or "`Dim.AUTO`, in `dynamic_shapes`"
             remedy = errors.RedefineDims(failure.location, suggested)
             return f"breaks its `dynamic_shapes`{at}: {failure.message}", remedy
+        case FailureKind.INNER_BREAK:
+            operator = f"`{failure.subject}`" if failure.subject else "a higher-order operator"
+            words = (
+                f"failed to compile{at}, since {operator} allows no graph break in its functions"
+            )
+            return f"{words}: {failure.message}", errors.MoveOutOfOperator(failure.location)
         case FailureKind.BACKEND:
             words = f"failed to compile{at}, in the backend `{failure.subject}`: {failure.message}"
             is_plain = failure.subject in ("eager", "aot_eager")

@@ -51,6 +51,13 @@ def for_apply(message: str, at: Location | None) -> Remedy | None:
     return CallApplyOnClass(at) if "AutogradFunctionVariable(), setup_context" in message else None
 
 
+class MoveOutOfOperator(Remedy):
+    wording = (
+        "Keep those functions to work on tensors: have them return what is needed, and do the "
+        "rest before or after the operator."
+    )
+
+
 class WriteOutOfPlace(Remedy):
     wording = (
         "Eager mode raises this too, but only in `backward()`. Drop the `inplace=True`, `+=` or "

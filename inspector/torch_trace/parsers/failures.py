@@ -55,6 +55,10 @@ def parse_failure(
         if marked:
             value = re.search(r"a constant \((\d+)\)", reason)
             return Failure(FailureKind.FIXED_SIZE, value[1] if value else "", where, marked=marked)
+    if kind == "UncapturedHigherOrderOpError":
+        operator = re.search(r"Higher Order Operator: (\S+)", reason)
+        inner_words = _words(reason.rpartition("Explanation:")[2])
+        return Failure(FailureKind.INNER_BREAK, inner_words, where, operator[1] if operator else "")
     if kind == "Unsupported":
         return Failure(FailureKind.BREAK, _words(reason), where)
     if backend := re.match(r"backend='(.*?)' raised:\s*(.*)", reason, re.DOTALL):
