@@ -201,8 +201,8 @@ class _Funcified:
         if each.inner and self.reads_inner:
             yield from ((inner, each) for inner in generated.inside(callee))
         elif composite := composites.only_one(each):
-            if generated.is_generated(inner := numba_composite(callee)):
-                yield inner, composite
+            found = filter(generated.is_generated, [numba_composite(callee)])
+            yield from ((inner, composite) for inner in found)
 
     def _mirror(self, node: Node, name: str, first: int, last: int) -> Node:
         self.mirrors[node.name] = replace(

@@ -94,7 +94,25 @@ def test_a_pytensor_node_and_its_kernel_light_each_other(lab, main):
     kernel_line.click()
     expect(exp).to_have_attribute("aria-pressed", "false")
     expect(exp).to_have_class(re.compile("ci-lit"))
-    expect(main.locator(".ci-focus")).to_contain_text("fused")
+    expect(main.locator(".ci-focus").first).to_contain_text("aten.exp.default in inductor")
+
+
+def test_rewrites_are_stepped_through_and_python_shares_the_step(lab):
+    cell = lab.run(
+        "%%inspect -o stepped\nu = pt.dvector('u')\n"
+        "pytensor.function([u], pt.log(1 + u), mode=inspector.mode(backend='eager'))([1.0]);"
+    )
+    lab.run("stepped.view('stages').selection = {'step': 0}")
+    expect(cell.locator(".ci-position")).to_contain_text("Step 1 of")
+    cell.get_by_role("option", name="local_log1p").click()
+    expect(cell.locator("[data-side=after] .ci-added")).to_contain_text("Log1p")
+    expect(cell.locator(".ci-stepper .ci-row.ci-lit")).to_contain_text("pt.log(1 + u)")
+    lab.page.keyboard.press("ArrowLeft")
+    expect(cell.locator(".ci-says").last).not_to_contain_text("local_log1p")
+    number = int(cell.get_by_role("slider").input_value())
+    expect(lab.run("print(stepped.view('stages').selection['step'] + 100)")).to_contain_text(
+        str(number + 100)
+    )
 
 
 def test_the_diff_shows_the_entry_missed_or_any_other(lab, main):
@@ -218,6 +236,28 @@ def test_inspect_on_updates_one_dashboard_across_cells(lab):
     expect(dashboard.locator(".ci-track")).to_contain_text("hit × 500")
     lab.run("%inspect off")
     expect(dashboard.locator(".ci-totals")).not_to_contain_text("live")
+
+
+def test_the_cache_tab_counts_hits_as_they_come_and_answers_a_shape(lab):
+    dashboard = lab.run("%inspect on").locator(".ci-dashboard")
+    lab.run(
+        "grow = torch.compile(lambda x: x.cosh(), backend='eager')\n"
+        "for n in (4, 6): grow(torch.ones(n))"
+    )
+    dashboard.get_by_role("tab", name="Cache").click()
+    hits = dashboard.locator("[data-row]").first.locator(".ci-cost").first
+    expect(hits).to_have_text("0")
+    # JupyterLab would take a digit for a shortcut that changes the cell's type.
+    dashboard.get_by_label("Shape of x").press_sequentially("1")
+    answer = dashboard.locator(".ci-answer")
+    expect(answer).to_contain_text("sizes 0 and 1 get entries of their own")
+    lab.run("for _ in range(70): grow(torch.ones(9))")
+    expect(hits).to_have_text("70")
+    lab.run("grow(torch.ones(1))\n%inspect off")
+    expect(answer).to_contain_text(re.compile(r"Entry \d+/2 serves it"))
+    oldest = dashboard.locator("[data-row]").last
+    oldest.locator("td").first.click()
+    expect(oldest.get_by_role("button")).to_have_attribute("aria-pressed", "true")
 
 
 def test_a_large_trace_shows_before_and_after_as_linked_panes(lab):
