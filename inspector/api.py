@@ -7,12 +7,15 @@ from typing import Any
 from inspector.adapters.base import adapter_for
 from inspector.display import Displayable
 from inspector.model import Cause, Check, Journal
+from inspector.observe import held_caches
 from inspector.recording import Recording, observed
 
 
 def peek(compiled: Any, /) -> Recording:
     """What a compiled function, module or PyTensor function holds now. Runs nothing."""
-    return Recording(adapter_for(compiled).peek())
+    journal = adapter_for(compiled).peek()
+    journal.held = held_caches.read(journal)
+    return Recording(journal)
 
 
 def would_recompile(compiled: Any, /, *args: object, **kwargs: object) -> list[Cause]:

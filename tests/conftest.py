@@ -62,7 +62,7 @@ def facts():
             ],
             "rest": _plain([journal.breaks, journal.limits, journal.reported, journal.notes]),
             "problems": _plain([journal.skips, journal.hazards, journal.profiles, journal.watched]),
-            "fixes": _plain([journal.repair, journal.began, journal.spared]),
+            "fixes": _plain([journal.repair, journal.began, journal.spared, journal.held]),
             "tunings": _plain([journal.tunings, journal.tuned_patch, journal.job]),
             "origin": journal.origin,
             "environment": {k: v for k, v in journal.environment.items() if k != "rank"},

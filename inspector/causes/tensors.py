@@ -163,6 +163,12 @@ def _key_changes(path: Path, before: frozenset[str], after: frozenset[str]) -> l
     return causes
 
 
+def peculiarities(keys: frozenset[str]) -> list[str]:
+    """What dispatch keys say of a tensor, apart from its device and autocast."""
+    found = [text for key, text in _KEY_MEANINGS.items() if _has(keys, key)]
+    return found + [["made in inference mode"], ["in inference mode"], []][_autograd_level(keys)]
+
+
 def _has(keys: frozenset[str], prefix: str) -> bool:
     return any(key.startswith(prefix) and key != "PythonDispatcher" for key in keys)
 

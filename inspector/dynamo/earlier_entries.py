@@ -7,7 +7,7 @@ import torch
 
 from inspector.compat.torch import callables, graphs
 from inspector.compat.torch.entries import Entry, is_resume, resumed_code
-from inspector.dynamo import capture
+from inspector.dynamo import capture, held_entries
 from inspector.dynamo.captured import Captured, recall, remember
 from inspector.dynamo.guards.evaluate import Scope
 from inspector.dynamo.guards.naming import frame_aliases
@@ -39,6 +39,7 @@ def describe_frame(
     compilation.modes = captured.state.modes if captured.state else ()
     captured.keep_sources({code.co_filename})
     capture.add_live_steps(compile_)
+    held_entries.note(compilation, code, compile_.id, captured)
 
 
 def find_mutations(compile_: Compile, graph_module: Any) -> None:

@@ -3,15 +3,16 @@
 import weakref
 from collections.abc import Iterator
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from inspector.compat.torch import cache_lists, callables, entries
+from inspector.compat.torch import cache_lists, caches, callables, entries
 from inspector.compat.torch.entries import Entry
 from inspector.dynamo.captured import Captured, recall
 from inspector.model import Compilation, Guard
 from inspector.model.cache_keys import HeldCache, HeldEntry
 from inspector.observe import held_caches
 from inspector.observe.privacy import redact_code
+from inspector.torch_trace.assembler import Compile
 from inspector.torch_trace.parsers.guard_wording import readable_guards
 from inspector.torch_trace.parsers.guards import parse_tree
 
@@ -26,6 +27,20 @@ class _Origin(NamedTuple):
 _origins: "weakref.WeakKeyDictionary[Compilation, _Origin]" = weakref.WeakKeyDictionary()
 #: By the `id` of an entry's generated code. Printing the guards of a large model is slow.
 _guards: dict[int, tuple["weakref.ref[CodeType]", tuple[Guard, ...]]] = {}
+#: By the `id` of a frame's code: its latest compile that left no entry, and if dynamo gave up then.
+_empty: dict[int, tuple["weakref.ref[CodeType]", str, bool]] = {}
+
+
+def note_empty(code: CodeType, compile_: Compile) -> None:
+    """After a compile without a graph, dynamo skips the frame for good, unless it raised."""
+    is_swallowed = compile_.gave_up or (compile_.unsupported and compile_.allows_breaks)
+    is_skipped = not compile_.compilation.error or is_swallowed or cache_lists.suppresses_errors()
+    _empty[id(code)] = _key_in(_empty, code), compile_.id, is_skipped
+
+
+def _key_in(table: dict[int, Any], code: CodeType) -> "weakref.ref[CodeType]":
+    key = id(code)
+    return weakref.ref(code, lambda _: table.pop(key, None))
 
 
 def note(compilation: Compilation, code: CodeType, compile_id: str, captured: Captured) -> None:
@@ -65,7 +80,12 @@ def _cache(code: CodeType, seen: list[Compilation]) -> HeldCache:
     present = {each.id for each in held if each.is_recorded}
     gone = [each.id for each in seen if each.id not in present]
     counted = cache_lists.counted_with(listed) if listed else 0
-    return HeldCache(held, gone, len(held), counted=counted)
+    cache = HeldCache(held, gone, len(held), counted=counted)
+    if listed and (last := caches.last_try(listed[0])) not in {entry.id for entry in listed}:
+        _, known, is_skipped = _empty.get(id(code), (None, "", False))
+        cache.may_be_skipped = known != last
+        cache.skipped = sorted(present) if is_skipped and known == last else []
+    return cache
 
 
 def _is_of(compilation: Compilation, code: CodeType, entry: Entry) -> bool:
@@ -81,5 +101,5 @@ def _guards_of(code: CodeType, entry: Entry, aliases: dict[str, str]) -> tuple[G
         known = recall(code, entry)
         parsed = parse_tree(known.guard_tree if known else entry.guard_tree())
         guards = tuple(readable_guards(parsed, aliases, lambda *_: None))
-        _guards[key] = weakref.ref(entry.code, lambda _, held=_guards: held.pop(key, None)), guards  # type: ignore[misc]
+        _guards[key] = _key_in(_guards, entry.code), guards
     return _guards[key][1]

@@ -55,9 +55,14 @@ class HeldCache:
     limit: int = 0
     #: How many count towards the limit, for a call like the latest.
     counted: int = 0
+    #: The ids of the compilations whose frame dynamo gave up on, so that it looks up no entry.
+    skipped: list[str] = field(default_factory=list)
+    #: True if the frame's last compile left no entry, and how it ended was not seen.
+    may_be_skipped: bool = False
 
     def rename(self, names: dict[str, str]) -> None:
         self.gone = [names.get(each, each) for each in self.gone]
+        self.skipped = [names.get(each, each) for each in self.skipped]
         self.entries = [
             replace(each, id=names.get(each.id, each.id)) if each.is_recorded else each
             for each in self.entries

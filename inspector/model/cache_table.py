@@ -94,6 +94,8 @@ class CacheTable(Displayable):
     unseen: int | None = 0
     #: True if the whole cache is gone, as after `torch._dynamo.reset()`.
     is_cleared: bool = False
+    #: True if dynamo has given up on the frame, and uses no entry. None if it may have.
+    is_skipped: bool | None = False
     #: True if the first entry runs for every call, as with `skip_specialization`.
     is_unchecked: bool = False
     #: The tensors whose shape, and the integers whose value, can be asked about.

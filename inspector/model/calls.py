@@ -175,6 +175,11 @@ class CallLog(Sequence[Call]):
         for index, ended, nanoseconds in zip(items, items, items, strict=True):
             yield index, nanoseconds, (ended - nanoseconds) // 1000
 
+    def last_positions(self) -> dict[int, int]:
+        """By the index of each run, the position of its latest call."""
+        indices = self._entries[::_WIDTH]
+        return dict(zip(indices, range(len(indices)), strict=True))
+
     def stretches(self, most: int) -> Iterator[Stretch]:
         """Those of the first `most` calls."""
         runs, entries = self.runs, self._entries

@@ -1,9 +1,10 @@
 """Everything that a recording knows."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+from inspector.model.cache_keys import HeldCache
 from inspector.model.calls import CallLog, Outcome
 from inspector.model.checks import Watched
 from inspector.model.compilation import Compilation
@@ -32,6 +33,9 @@ class Journal:
     skips: list[Skip] = field(default_factory=list)
     hazards: list[Hazard] = field(default_factory=list)
     spared: list[SparedRecompile] = field(default_factory=list)
+    #: The compilers' own lists of entries when the recording ended, and until then what reads them.
+    held: list[HeldCache] = field(default_factory=list)
+    read_held: Callable[[], list[HeldCache]] | None = None
     #: Findings that only an observer could make. Analysis derives the others.
     reported: list[Finding] = field(default_factory=list)
     #: Those that are worked out. `analysis.profiles` adds those of `samples`.

@@ -23,7 +23,7 @@ FORMAT = "compile-inspector recording"
 VERSION = 1
 
 # These say what is happening now, which a file cannot.
-_TRANSIENT = ("compiling", "live", "raised", "samples")
+_TRANSIENT = ("compiling", "live", "raised", "samples", "read_held")
 _APART = (*_TRANSIENT, "calls", "compilations")
 _SIGNATURE = re.compile(rb'\s*\{.*?"format"\s*:\s*"' + re.escape(FORMAT.encode()), re.DOTALL)
 _OPENING = b'{"format":"' + FORMAT.encode()

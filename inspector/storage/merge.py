@@ -31,6 +31,7 @@ def merge(parts: list[Journal]) -> Journal:
         whole.profiles += part.profiles
         whole.watched += part.watched
         whole.spared += part.spared
+        whole.held += part.held
         whole.tunings += part.tunings
         whole.tuned_patch = whole.tuned_patch or part.tuned_patch
         whole.job = whole.job or part.job
@@ -76,6 +77,8 @@ def _rename(part: Journal, rank: int | None, taken: set[str]) -> None:
         compilation.previous = names.get(compilation.previous or "")
         if rank is not None:
             compilation.rank = rank
+    for cache in part.held:
+        cache.rename(names)
     for profile in part.profiles:
         profile.rank = profile.rank if rank is None else rank
         profile.compilations = [names.get(each, each) for each in profile.compilations]

@@ -35,7 +35,7 @@ def described(key: keys.Key, passed: Collection[str] = ()) -> Key:
             found.cells |= {path: describe(held) for path, held in fields.items()}
             found.identities |= {path: _digest(keys.token(held)) for path, held in fields.items()}
             # An object that is keyed by value needs no number, if its fields say all.
-            if not (fields and _is_dataclass(part) and _by_value(part)):
+            if not (fields and _is_dataclass(part) and keys.is_by_value(part)):
                 found.identities[name] = _digest(part.token)
         else:
             found.cells[name.removeprefix("the ")] = keys.text_of(part)
@@ -44,10 +44,6 @@ def described(key: keys.Key, passed: Collection[str] = ()) -> Key:
 
 def _is_dataclass(part: object) -> bool:
     return isinstance(part, ValueField) and hasattr(part.kind, "__dataclass_fields__")
-
-
-def _by_value(part: ValueField) -> bool:
-    return part.kind.__eq__ is not object.__eq__ and part.kind.__hash__ is not None
 
 
 def _of_tensor(name: str, part: TensorField) -> dict[str, str]:

@@ -253,9 +253,13 @@ def _changes(name: str, old: Any, new: Any, shared: Collection[str]) -> Iterator
         yield Cause.of(kind, path, from_repr(text_of(old)), from_repr(_other(old, new)))
 
 
+def is_by_value(part: ValueField) -> bool:
+    return getattr(part.kind, "__eq__", None) is not object.__eq__ and bool(part.kind.__hash__)
+
+
 def _changed_fields(name: str, old: ValueField, new: ValueField) -> list[Cause]:
     """For objects that are keyed by value and read alike, the fields in which they differ."""
-    if new.kind.__eq__ is object.__eq__ or text_of(old) != text_of(new):
+    if not is_by_value(new) or text_of(old) != text_of(new):
         return []
     was, now = fields_of(name, old.value), fields_of(name, new.value)
     return [

@@ -177,7 +177,11 @@ def _cache(cache: CacheTable) -> list[Element]:
         return [heading, el(".section", message("Nothing is compiled yet. Call it once."))]
     differing = cache.differing
     rows: list[list[Child]] = [
-        [str(number), f"{row.hits:,}", *(el("mark.mono", row.key.get(f, "–")) for f in differing)]
+        [
+            str(number),
+            f"{row.hits or 0:,}",
+            *(el("mark.mono", row.key.get(f, "–")) for f in differing),
+        ]
         for number, row in enumerate(cache.rows, 1)
     ]
     common = [

@@ -29,6 +29,7 @@ from inspector.model import (
     Tuning,
     Watched,
 )
+from inspector.model.cache_keys import HeldCache
 from inspector.model.compilation import Detail
 from inspector.model.problems import SparedRecompile
 from inspector.observe import limits
@@ -125,6 +126,7 @@ def invent_recording(rng):
     journal.reported = invent(rng, list[Finding], [])
     journal.notes = invent(rng, list[str], [])
     journal.environment = invent(rng, dict[str, str], [])
+    journal.held = invent(rng, list[HeldCache], [])
     return Recording(journal)
 
 
@@ -166,9 +168,9 @@ def test_every_field_of_every_record_is_in_the_round_trip():
     assert {each.name for each in dataclasses.fields(Journal)} == {
         *("calls", "compilations", "breaks", "limits", "reported", "notes"),
         *("skips", "hazards", "profiles", "origin", "environment", "repair", "began", "watched"),
-        *("job", "tunings", "tuned_patch", "spared"),
+        *("job", "tunings", "tuned_patch", "spared", "held", "passes"),
         # These are about the recording itself, and not the program.
-        *("compiling", "live", "raised", "samples"),
+        *("compiling", "live", "raised", "samples", "read_held"),
     }
 
 

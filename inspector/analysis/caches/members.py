@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from inspector.model import Compilation, Journal, Outcome
+from inspector.model import Call, Compilation, Journal, Outcome, SkipKind
 from inspector.model.cache_keys import HeldCache, HeldEntry
 from inspector.model.cache_table import Compiler, Order
 
@@ -24,6 +24,7 @@ class Members:
     held: HeldCache | None = None
     evicted: list[Compilation] = field(default_factory=list)
     is_cleared: bool = False
+    is_skipped: bool | None = False
 
     @property
     def compilations(self) -> list[Compilation]:
@@ -62,11 +63,18 @@ def caches(journal: Journal) -> list[Members]:
     placed = {each for members in found for each in members.compilations}
     gone = {name for each in held for name in each.gone}
     rest = [each for each in known.values() if each not in placed]
-    uses = _last_uses(journal) if rest else {}
+    latest = _latest_calls(journal)
+    uses = {each: position for position, call in latest for each in call.compilations}
     for is_cleared in (True, False):
         for group in _grouped([each for each in rest if (each.id in gone) == is_cleared]):
             found.append(_as_used(group, journal, uses))
             found[-1].is_cleared = is_cleared
+    skipped = {name for each in held for name in each.skipped}
+    for members in found:
+        if any(each.id in skipped for each in members.compilations):
+            members.is_skipped = True
+        elif members.compiler == Compiler.DYNAMO and _may_be_skipped(members, journal, latest):
+            members.is_skipped = None
     positions = {each: position for position, each in enumerate(known.values())}
     return sorted(found, key=lambda members: min(map(positions.__getitem__, members.compilations)))
 
@@ -101,12 +109,23 @@ def _grouped(compilations: list[Compilation]) -> Iterator[list[Compilation]]:
     yield from groups.values()
 
 
-def _last_uses(journal: Journal) -> dict[Compilation, int]:
-    runs, uses = list(journal.calls.runs), dict[Compilation, int]()
-    for index, position in sorted(journal.calls.last_positions().items(), key=lambda at: at[1]):
-        for run in runs[index : index + 1]:
-            uses |= dict.fromkeys(run.call.compilations, position)
-    return uses
+def _latest_calls(journal: Journal) -> list[tuple[int, Call]]:
+    """The last call of each run, with its position, oldest first."""
+    positions, runs = journal.calls.last_positions(), journal.calls.runs
+    return [(at, runs[index].call) for index, at in sorted(positions.items(), key=lambda i: i[1])]
+
+
+def _may_be_skipped(members: Members, journal: Journal, latest: list[tuple[int, Call]]) -> bool:
+    """Torch does not say so, but then a call runs eagerly with nothing else to explain it."""
+    if members.is_cleared or (members.held and members.held.may_be_skipped):
+        return not members.is_cleared
+    own = {(each.function, each.rank) for each in members.compilations}
+    last = next((c for _, c in reversed(latest) if (c.function, c.rank) in own), None)
+    if last is None or last.outcome != Outcome.EAGER:
+        return False
+    explained = {each.function for each in journal.limits}
+    explained |= {each.function for each in journal.skips if each.kind == SkipKind.SWITCHED_OFF}
+    return last.function not in explained and not any(e.has_no_graph for e, _ in members.entries)
 
 
 def _as_used(group: list[Compilation], journal: Journal, uses: dict[Compilation, int]) -> Members:

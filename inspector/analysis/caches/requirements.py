@@ -80,6 +80,7 @@ class _Reader:
         #: The user's name for each source that is a tensor or an integer.
         self._names: dict[str, str] = {}
         self._types: dict[str, tuple[str, str]] = {}
+        self._numeric: set[str] = set()
         rest = [guard for guard in guards if not self._declare(guard)]
         for guard in rest:
             self._take(guard)
@@ -88,9 +89,10 @@ class _Reader:
     def _name(self, source: str, wanted: str) -> str:
         """The values that wait at a graph break all go by one name, and must stay apart."""
         if source not in self._names:
-            waiting = re.search(r"___stack(\d{1,9})", source)
-            is_later = waiting and waiting[1] != "0"
-            self._names[source] = f"{wanted} {int(waiting[1]) + 1}" if is_later else wanted  # type: ignore[index]
+            waiting = re.search(r"___stack([1-9]\d{0,8})", source)
+            if waiting and wanted.startswith("intermediate"):
+                wanted = wanted.replace("intermediate", f"intermediate_{int(waiting[1]) + 1}", 1)
+            self._names[source] = wanted
         return self._names[source]
 
     def _declare(self, guard: Guard) -> bool:
@@ -107,6 +109,8 @@ class _Reader:
                 self._identities[name] = self._identities.get(name, "") + address
             elif not source.endswith(("__dict__", "_modules", "_parameters", "_buffers", "']')")):
                 self._types.setdefault(name, (kind or "type", address))
+                if kind in ("int", "float"):
+                    self._numeric.add(source)
                 if kind == "int":
                     self.found.numbers[name] = None
         return bool(found)
@@ -140,7 +144,7 @@ class _Reader:
         elif member := _MEMBER.fullmatch(code):
             if not guard.boilerplate:
                 cells[f"{member[2]} in {guard.name}"] = str(not member[1])
-        elif self._reads_number(code) and not guard.raw.startswith("not math.isnan"):
+        elif self._reads_number(code) and not re.match(r"not (math\.)?isnan", code):
             self._add_condition(guard, self._parse(code))
         elif code.endswith(" is not None"):
             cells.setdefault(guard.name, "not None")
@@ -149,8 +153,7 @@ class _Reader:
         return equal[2] == "==" and bool(_SOURCE.search(equal[3]))
 
     def _reads_number(self, code: str) -> bool:
-        sources = (source for source, name in self._names.items() if name in self.found.numbers)
-        return ").item()" in code or any(source in code for source in sources)
+        return ").item()" in code or any(source in code for source in self._numeric)
 
     def _value(self, guard: Guard, source: str, value: str) -> None:
         name = self._name(source, guard.name)

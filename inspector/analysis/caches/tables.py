@@ -38,6 +38,7 @@ def _table(members: Members, journal: Journal, hits: Counter[Compilation] | None
         order=members.order,
         unseen=_unseen(members),
         is_cleared=members.is_cleared,
+        is_skipped=members.is_skipped,
         is_unchecked=any(each.key.is_unchecked for each in required),
         location=own[0].location,
         is_resumed=bool(own[0].continues or own[0].split_at),
@@ -49,7 +50,9 @@ def _table(members: Members, journal: Journal, hits: Counter[Compilation] | None
     for (entry, compilation), needs, key in zip(entries, required, cells, strict=True):
         state = EntryState.INVALIDATED if entry.invalidation else EntryState.VALID
         # A frame without a graph is not in the call log.
-        count = None if hits is None or entry.has_no_graph else hits[compilation] if compilation else 0  # fmt: skip
+        count = None
+        if hits is not None and not entry.has_no_graph:
+            count = hits[compilation] if compilation else 0
         row = CacheRow(
             key,
             count,
@@ -162,7 +165,23 @@ def _cells(
         if each and each.id in by_id and each.previous in by_id
     ]
     _add_causes([row for row in rows if row], links)
+    if compiler == Compiler.DYNAMO:
+        _mark_twins([rows[i] for i in by_age if rows[i] and not entries[i][0].invalidation])
     return rows
+
+
+def _mark_twins(rows: list[dict[str, str]]) -> None:
+    """Dynamo compiles only on a miss, so entries that read alike differ in a guard we pass over."""
+    twins = [
+        row
+        for row in rows
+        if any(
+            other is not row and all(other.get(name, cell) == cell for name, cell in row.items())
+            for other in rows
+        )
+    ]
+    for number, row in enumerate(twins, 1):
+        row["another guard"] = f"#{number}"
 
 
 Link = tuple[dict[str, str], dict[str, str], tuple[Cause, ...]]
@@ -180,9 +199,7 @@ def _add_causes(rows: list[dict[str, str]], links: list[Link]) -> None:
     for old, new, cause in found:
         name = (cause.guard or cause.name) if cause.kind == CauseKind.OTHER else cause.name
         name = f"{cause.aspect} of {name}" if cause.aspect else name
-        if any(name in row for row in rows) and name not in added:
-            name = f"{name} (by its cause)" if old.get(name) == new.get(name) else ""
-        if name:
+        if name in added or all(name not in row for row in rows):
             added[name] = None
             old.setdefault(name, cause.before)
             new.setdefault(name, cause.after)
@@ -206,8 +223,6 @@ def _is_untold(cause: Cause, old: dict[str, str], new: dict[str, str]) -> bool:
     conflicts = [name for name in differing if name in old and name in new]
     if cause.kind in (CauseKind.GRAD_MODE, CauseKind.AUTOCAST, CauseKind.INFERENCE_MODE):
         return all(name == SIZES or name.endswith(".shape") for name in conflicts)
-    if cause.kind == CauseKind.VALUE and cause.name in old.get(SIZES, "") + new.get(SIZES, ""):
-        return False
     subjects = [cause.name.removeprefix("the "), *filter(None, [cause.path.name])]
     if cause.kind == CauseKind.VALUE:
         del subjects[1:]

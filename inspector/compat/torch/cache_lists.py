@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from inspector.compat.torch import caches
 from inspector.compat.torch.entries import Entry
 
@@ -18,6 +20,10 @@ def held_still() -> Iterator[bool]:
     finally:
         if is_free:
             lock.release()
+
+
+def suppresses_errors() -> bool:
+    return bool(getattr(torch._dynamo.config, "suppress_errors", False))
 
 
 def counted_with(entries: list[Entry]) -> int:

@@ -29,6 +29,17 @@ _WORD = ctypes.sizeof(ctypes.c_void_p)
 entries_set_aside: dict[int, list[entries.Entry]] = {}
 
 
+def compile_lock() -> Any:
+    """Dynamo holds it while it compiles or resets."""
+    return _compile_lock.get()
+
+
+def last_try(entry: entries.Entry) -> str:
+    """The id of the latest compile of an entry's frame, whether or not that left an entry."""
+    frame = entry.id.rpartition("/")[0]
+    return f"{frame}/{_compiles_by_frame.get().get(entry.order[0], 0) - 1}"
+
+
 class Entries:
     """All that dynamo knows of any code, as a set that can take the place of the one in use."""
 

@@ -3,6 +3,7 @@
 import inspect
 import threading
 import time
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -13,8 +14,9 @@ import jax
 from inspector.compat.jax import cache_size
 from inspector.errors import InspectorError
 from inspector.model import Cause, Compilation, Stage
+from inspector.model.cache_keys import HeldCache, HeldEntry, Key
 from inspector.model.compilation import Detail
-from inspector.observe import hub
+from inspector.observe import held_caches, hub
 from inspector.observe.functions import closure_of
 from inspector.observe.values import error_text
 from inspector.pytensor import failures, functions, reporting
@@ -34,6 +36,24 @@ _PHASES = {
 
 # By a function's `vm`: the compilation for each key that was seen while recording.
 _entries: WeakKeyDictionary[Any, dict[Signature, Compilation]] = WeakKeyDictionary()
+# By the same: a name for its cache, and the result of `jax.jit`, which knows the cache's size.
+_caches: WeakKeyDictionary[Any, tuple[str, "weakref.ref[Any]"]] = WeakKeyDictionary()
+_keys: WeakKeyDictionary[Compilation, Key] = WeakKeyDictionary()
+
+
+@held_caches.reader
+def _held(compilations: list[Compilation]) -> Iterator[HeldCache]:
+    for vm, (name, function) in list(_caches.items()):
+        seen = [each.id for each in compilations if each in _keys and _keys[each].cache == name]
+        if seen and (alive := function()) is not None:
+            size = cache_size(alive)
+            known = list(_entries[vm].values()) if size else []
+            entries = [
+                HeldEntry(e.id, is_recorded=True) if e.id in seen else HeldEntry(e.id, key=_keys[e])
+                for e in known
+            ]
+            present = {each.id for each in known}
+            yield HeldCache(entries, [each for each in seen if each not in present], size)
 
 
 def jitted(fn: Function) -> Any:
@@ -78,6 +98,10 @@ def _read(fn: Function, key: Signature) -> Compilation:
     source_map.add_to(compilation, {})
     guards = signatures.guards(key, source_map.inputs)
     compilation._add_step(lambda detail: detail.guards.extend(guards))
+    cache, _ = _caches.setdefault(fn.vm, (compilation.id, weakref.ref(jitted(fn))))
+    cells = signatures.described_key(key, source_map.inputs, cache)
+    compilation._add_step(lambda detail: setattr(detail, "key", cells))
+    _keys[compilation] = cells
     with hub.contained("JAX's stages"), jax.default_device(device) if device else nullcontext():
         traced = jitted(fn).trace(*signatures.stand_ins(key))
         sources = [

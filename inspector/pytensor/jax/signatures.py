@@ -15,6 +15,8 @@ from inspector.causes.tensors import TensorFacts, compare
 from inspector.causes.values import described
 from inspector.compat.jax import MISS_LOGGERS
 from inspector.model import Cause, CauseKind, Guard, Node, Path, Root
+from inspector.model.cache_keys import Key
+from inspector.model.values import show
 from inspector.observe.patches import Patches
 from inspector.pytensor.graphs import short_dtype
 
@@ -83,6 +85,21 @@ def guards(key: Signature, inputs: Sequence[Node]) -> list[Guard]:
         Guard(node.label, condition(argument), location=node.location)
         for argument, node in zip(key, inputs, strict=True)
     ]
+
+
+def described_key(key: Signature, inputs: Sequence[Node], cache: str) -> Key:
+    found = Key(cache)
+    for argument, node in zip(key, inputs, strict=True):
+        if argument.tree is None:
+            found.cells[node.label] = str(argument.static)
+        for index, array in enumerate(argument.arrays):
+            name = node.label if len(argument.arrays) == 1 else f"{node.label}[{index}]"
+            # Two inputs of a PyTensor function may have one name.
+            while name in found.shapes:
+                name += "'"
+            found.shapes[name], found.cells[f"{name}.shape"] = array.shape, show(array.shape)
+            found.cells[f"{name}.dtype"] = _facts(array).dtype
+    return found
 
 
 def nearest(

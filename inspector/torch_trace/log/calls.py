@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from inspector.model import Break, BreakKind, Cause, Journal, Limit, Location, Outcome
+from inspector.model.cache_keys import HeldCache
 from inspector.observe.hub import OpenCall
 from inspector.observe.sources import caller_of, in_package, library_of
 from inspector.torch_trace.assembler import Compile, Frame
@@ -85,6 +86,10 @@ class CallGrouper:
             limit = compile_.refused_at or len(earlier)
             self._journal.add_limit(Limit(name, limit, tuple(causes), compilation.limit_kind))
             return
+        is_empty = compile_.finished and not (compilation.error or compile_.artifacts.guard_tree)
+        if (is_empty or compile_.gave_up) and any(each.artifacts.guard_tree for each in earlier):
+            skipped_ids = [each.compilation.id for each in earlier if each in self._kept]
+            self._journal.held.append(HeldCache(skipped=skipped_ids))
         if not compilation.error:
             earlier.append(compile_)
         call.error = compilation.error = "" if compile_.gave_up else compilation.error

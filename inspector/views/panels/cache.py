@@ -59,7 +59,7 @@ def cache(journal: Journal) -> list[Element]:
 
 def card(table: CacheTable) -> Element:
     columns = _columns(table)
-    asks = bool(table.tensors or table.numbers) and not table.is_unchecked
+    asks = bool(table.tensors or table.numbers) and not (table.is_unchecked or table.is_skipped)
     return el(
         ".card.cache",
         prose(_headline(table, columns), "p.cache-headline"),
@@ -108,6 +108,8 @@ def _facts(table: CacheTable) -> list[Child]:
 def _room(table: CacheTable) -> Child:
     if table.is_cleared:
         return el("span.end", chip("cleared"))
+    if table.is_skipped:
+        return el("span.end", chip("given up", "eager"))
     if table.room is None:
         unlimited = table.compiler == Compiler.JAX
         return el("span.end.dim", "no recompile limit" if unlimited else "its limit was not seen")
@@ -124,6 +126,16 @@ def _notes(table: CacheTable) -> list[str]:
     notes = []
     if table.is_cleared:
         notes.append("This cache was cleared, as by a reset. It is shown as it last was.")
+    elif table.is_skipped:
+        notes.append(
+            "No entry is used any more. A later compile left no graph, so dynamo gave up on this "
+            "code, and every call of it runs eagerly."
+        )
+    elif table.is_skipped is None:
+        notes.append(
+            "Dynamo may have given up on this code: its last compile left no entry, or its last "
+            "call ran eagerly. If so, no entry is used."
+        )
     elif table.room == 0:
         notes.append(f"It is full, so a call that misses {_on_a_miss(table)}.")
     elif table.room is not None and table.limit - table.room < len(_held(table)):
@@ -291,6 +303,7 @@ def _for_script(table: CacheTable, columns: list[Column]) -> dict[str, Any]:
         "hasUnseen": table.unseen != 0,
         "hasStrides": table.compiler != Compiler.JAX,
         "isCleared": table.is_cleared,
+        "mayBeSkipped": table.is_skipped is None,
         "onMiss": _on_a_miss(table),
         "rows": [_judged(row, table, columns) for row in _held(table)],
     }

@@ -1,10 +1,11 @@
 // The Cache tab's maps of sizes, and its answer to a typed shape. Python has written the rest.
 
 import { patch } from "./dom.js";
-import { judge, LARGEST, sizeMaps, TRIED } from "./sizes.js";
+import { judge, LARGEST, links, sizeMaps, TRIED } from "./sizes.js";
 
 const MOST_MAPS = 4;
 const MOST_LANES = 12;
+const MOST_GRID = 9;
 const MOST_NEEDS = 4;
 const MOST_REASONS = 12;
 
@@ -103,7 +104,9 @@ function reason(verdict, chosen) {
 
 function answer(cache, typed) {
   const verdicts = cache.rows.map((entry) => judge(cache, entry, typed));
-  const [outcome, chosen, sentence] = conclude(cache, verdicts);
+  const [concluded, chosen, told] = conclude(cache, verdicts);
+  const outcome = cache.mayBeSkipped ? "unknown" : concluded;
+  const sentence = cache.mayBeSkipped ? `Unless dynamo has given up on this code: ${told}` : told;
   const telling = verdicts.length > MOST_REASONS ? [...chosen, ...verdicts.filter((each) => !chosen.includes(each))] : verdicts;
   const reasons = telling.slice(0, MOST_REASONS).map((verdict) => {
     const sign = chosen.includes(verdict) ? (isCertain(verdict) ? "✓" : "?") : fits(verdict) ? "·" : "✕";
@@ -130,8 +133,8 @@ function someOf({ sizes }) {
 }
 
 /** A stretch of a lane. A click types its first size. */
-function stretch(selector, axis, size, label, text) {
-  return el(`button.stretch.${selector}`, { type: "button", "data-try": JSON.stringify([axis, size]), "aria-label": label, title: label }, text);
+function stretch(selector, axis, size, label, text, more = []) {
+  return el(`button.stretch.${selector}`, { type: "button", "data-try": JSON.stringify([[axis, size], ...more]), "aria-label": label, title: label }, text);
 }
 
 function lanes({ axes, entries, ranges }, isTyped, gapWord) {
@@ -162,22 +165,51 @@ function strip({ axes, entries, ranges }, isTyped, gapWord) {
   return el(".strip", {}, ...pieces);
 }
 
+/** Two sizes against each other, as batch and length are, since most gaps lie in the combinations. */
+function grid([down, across], typedOn, gapWord) {
+  const isLinked = down.entries.map((entry) => links(entry, [down, across]));
+  const cell = (row, column) => {
+    const owners = down.entries
+      .map(({ id }, at) => ({ id, shares: [row.shares[at], column.shares[at]], isLinked: isLinked[at] }))
+      .filter(({ shares }) => shares.every(({ kind }) => kind !== "none"));
+    const isFull = owners.some(({ shares, isLinked }) => !isLinked && shares.every(({ kind }) => kind === "all"));
+    const [first, second] = owners[0]?.shares.map(({ sizes }) => sizes[0]) ?? [row.first, column.first];
+    const ids = owners.map(({ id }) => id).join(", ");
+    const label = `${ids || "No entry"} cover${owners.length > 1 ? "" : "s"} ${owners.length && !isFull ? "some of " : ""}${rangeName(row)} by ${rangeName(column)}`;
+    const selector = owners.length ? `covered.${isFull ? "all" : "some"}` : "gap.all";
+    const drawn = stretch(selector, down.axes[0], first, label, ids || gapWord, [[across.axes[0], second]]);
+    return el(typedOn(down)(row) && typedOn(across)(column) ? "td.typed.both" : "td", {}, drawn);
+  };
+  const title = (map, range, scope) => el(typedOn(map)(range) ? "th.typed" : "th", { scope }, rangeName(range));
+  const head = el("tr", {}, el("th", {}), ...across.ranges.map((range) => title(across, range, "col")));
+  const rows = down.ranges.map((row) => el("tr", {}, title(down, row, "row"), ...across.ranges.map((column) => cell(row, column))));
+  return el(".scrolls", {}, el("table.size-map", {}, el("thead", {}, head), el("tbody", {}, ...rows)));
+}
+
+function axisName({ axes }) {
+  const names = axes.map(({ name, dim }) => `\`${name}.shape[${dim}]\``);
+  return names.length > 3 ? `${names.slice(0, 2).join(", ")} and ${names.length - 2} more` : listed(names);
+}
+
 function drawMaps(cache, { drawn, left }, typed) {
   if (!drawn.length) return [];
   const isWhole = !cache.hasUnseen && cache.rows.every(({ isValid, isUnderstood }) => isUnderstood || !isValid);
-  const trees = drawn.flatMap((map) => {
-    const names = map.axes.map(({ name, dim }) => `\`${name}.shape[${dim}]\``);
-    const title = names.length > 3 ? `${names.slice(0, 2).join(", ")} and ${names.length - 2} more` : listed(names);
-    const sizes = map.axes.map(({ name, dim }) => typed.get(name)?.[dim]);
-    const isTyped = ({ first, last }) => sizes.some((size) => first <= size && size <= last);
+  const gapWord = isWhole ? "gap" : "gap?";
+  const typedOn = ({ axes }) => ({ first, last }) => axes.some(({ name, dim }) => first <= typed.get(name)?.[dim] && typed.get(name)[dim] <= last);
+  const isGrid = drawn.length === 2 && drawn.every(({ ranges }) => ranges.length <= MOST_GRID);
+  const alone = (map) => {
     const draw = map.entries.length > MOST_LANES || map.ranges.length > MOST_LANES ? strip : lanes;
-    return [prose("h4", `Sizes of ${title} that each entry covers`), draw(map, isTyped, isWhole ? "gap" : "gap?")];
-  });
-  const isLinked = drawn.length > 1 || drawn[0].axes.length > 1 || cache.rows.some(({ needs, conditions }) => needs.length || conditions.some(({ test }) => !test));
+    return [prose("h4", `Sizes of ${axisName(map)} that each entry covers`), draw(map, typedOn(map), gapWord)];
+  };
+  const trees = isGrid
+    ? [el("h4", {}, "Sizes that each entry covers"), prose("p.dim.legend", `Down: ${axisName(drawn[0])}. Across: ${axisName(drawn[1])}.`), grid(drawn, typedOn, gapWord)]
+    : drawn.flatMap(alone);
+  const isPartial = drawn.length > (isGrid ? 2 : 1) || drawn.some(({ axes }) => axes.length > 1) || cache.rows.some(({ needs, conditions }) => needs.length || conditions.some(({ test }) => !test));
+  const isDotted = drawn.some(({ ranges }) => ranges.some(({ shares }) => shares.some(({ kind }) => kind === "some")));
   const notes = [
-    drawn.some(({ ranges }) => ranges.some(({ shares }) => shares.some(({ kind }) => kind === "some"))) && "A dotted stretch holds only some sizes of its range.",
+    (isDotted || (isGrid && drawn[0].entries.some((entry) => links(entry, drawn)))) && "A dotted stretch holds only some sizes of its range.",
     "Click a stretch to try its first size.",
-    isLinked && "Each size is drawn alone: a call must also meet the entry's other columns.",
+    isPartial && "A call must also meet the entry's other columns.",
     !isWhole && "An entry that was not seen may fill a gap.",
     drawn.some(({ ranges }) => ranges.some(({ isSampled }) => isSampled)) && `A long range is tried on its first ${TRIED.toLocaleString("en")} sizes.`,
     left > 0 && `${left} more size${left > 1 ? "s vary" : " varies"}.`,
@@ -236,10 +268,13 @@ export function askable(element) {
   element.addEventListener("click", ({ target }) => {
     const tried = target.closest("[data-try]")?.dataset.try;
     if (!tried) return;
-    const [axis, size] = JSON.parse(tried);
     const card = target.closest(".ci-cache");
     const { cache, texts } = stateOf(card);
-    texts.set(axis.name, shapeWith(cache, typedIn(card).typed, axis, size).join(", "));
+    const { typed } = typedIn(card);
+    for (const [axis, size] of JSON.parse(tried)) {
+      typed.set(axis.name, shapeWith(cache, typed, axis, size));
+      texts.set(axis.name, typed.get(axis.name).join(", "));
+    }
     show(card);
     card.querySelector(".ci-question").scrollIntoView({ block: "nearest" });
   });

@@ -103,10 +103,10 @@ export class Client {
     return this.#answers.get(key);
   }
 
-  /** The facts about a call count the calls like it, which grow without a new revision. */
+  /** A call's facts count the calls like it, and a cache its hits. These grow without a new revision. */
   forgetCalls() {
     for (const key of this.#answers.keys()) {
-      if (key.startsWith('["call"')) this.#answers.delete(key);
+      if (key.startsWith('["call"') || key === '["panel",null,"cache"]') this.#answers.delete(key);
     }
   }
 

@@ -90,7 +90,8 @@ export class Dashboard {
     const { entries, counts } = this.overview;
     const isEmpty = !entries.length && !Object.values(counts).some(Boolean);
     if (this.tabs) this.tabs.element.hidden = this.panel === "dashboard" && isEmpty;
-    if (isRevised || !same([before.default, before.entries], [this.overview.default, entries])) this.refresh();
+    const showsHits = this.tabs?.current === "cache";
+    if (isRevised || showsHits || !same([before.default, before.entries], [this.overview.default, entries])) this.refresh();
     else this.#press();
   }
 

@@ -219,6 +219,13 @@ function ranges(conditions) {
   return found;
 }
 
+/** Whether an entry's conditions tie a size of one map to a size of the other. */
+export function links(entry, maps) {
+  const isOn = (leaf, { axes }) => axes.some(({ name, dim }) => keyOf(leaf) === keyOf(["size", name, dim]));
+  const ties = ({ test }) => test === null || maps.every((map) => leavesOf(test).some((leaf) => isOn(leaf, map)));
+  return entry.conditions.some((condition) => !condition.isLayout && ties(condition));
+}
+
 /** For each size that varies: the ranges in which every entry answers alike. Equal maps are one. */
 export function sizeMaps(cache, most) {
   const entries = cache.rows.filter(({ isValid, isUnderstood }) => isValid && isUnderstood);
