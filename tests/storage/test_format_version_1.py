@@ -84,7 +84,7 @@ def test_the_docs_name_every_saved_field():
             seen.add(kind)
             pending += (each for hint in get_type_hints(kind).values() for each in records(hint))
     names = {name for kind in seen - {Samples, Spread} for name in kind.__dataclass_fields__}
-    names -= {"compiling", "live", "samples", "spreads"}
+    names -= {"compiling", "live", "read_held", "samples", "spreads"}
     assert not [name for name in names if f"`{name}`" not in page]
 
 
