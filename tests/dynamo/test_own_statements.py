@@ -43,13 +43,18 @@ def test_each_op_has_its_own_statements_without_passes(run, dynamic):
 
 
 def test_equal_ops_in_loops_that_read_alike_are_told_apart():
-    rec = record(lambda x, w: (x.sin().sum(0), w.sin().sum(0), x[:20].sin().sum(0)))
+    rec = record(lambda x, w: (x.sin().sum(0), w.sin().sum(0)))
     (kernel,) = kernels(rec)
-    assert len(kernel.statements) == 6
+    assert len(kernel.statements) == 4
     spans = sorted((min(lines), max(lines), name) for name, lines in kernel.statements.items())
     for (first, last, total), (start, end, sine) in zip(spans[::2], spans[1::2], strict=True):
         assert first < start < end < last
         assert rec.compilations[0].stages["inductor"].node(total).inputs == (sine,)
+
+
+def test_loops_that_cannot_be_told_apart_fall_back_to_the_whole_kernel():
+    (kernel,) = kernels(record(lambda x, w: (x.sin().sum(0), x[:20].sin().sum(0))))
+    assert kernel.statements == {}
 
 
 def test_a_value_that_two_nodes_compute_is_a_statement_of_both():
@@ -109,9 +114,7 @@ def test_a_scalar_op_lights_its_own_lines_inside_a_composite(mode, stage):
     scaled = pt.exp(x) * y
     total = pt.tanh(x - 2) + scaled
     with inspector.record() as rec:
-        pytensor.function([x, y], total.sum() if mode == "NUMBA" else total, mode=mode)(
-            np.ones(3), np.ones(3)
-        )
+        pytensor.function([x, y], total, mode=mode)(np.ones(3), np.ones(3))
     compilation = rec.compilations[0]
     for name in ("exp", "tanh"):
         assert functions_in(lit(rec, stage, "node", "pytensor", name)) == {name}
@@ -122,3 +125,10 @@ def test_a_scalar_op_lights_its_own_lines_inside_a_composite(mode, stage):
     page = RequestHandler(rec._journal).answer(["text", compilation.id, stage, "", 0])
     clicked = page["owners"].get(str(number)) or (stage, page["targets"][str(number)])
     assert [node.op for node in compilation.related(*clicked)["pytensor"]] == ["Tanh"]
+
+
+def test_numbas_composite_is_found_also_when_it_is_fused_with_a_sum():
+    x = pt.vector("x")
+    with inspector.record() as rec:
+        pytensor.function([x], (pt.exp(x) * pt.tanh(x)).sum(), mode="NUMBA")(np.ones(3))
+    assert functions_in(lit(rec, "funcified", "node", "rewritten", "exp")) == {"exp"}
