@@ -9,15 +9,17 @@ from importlib import import_module
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
+from inspector.analysis.caches import cache_tables
 from inspector.analysis.findings import findings, toolchain
 from inspector.analysis.findings.changes import all_reused
 from inspector.analysis.profiles import profiles, unprofiled
 from inspector.errors import InspectorError
 from inspector.model import Break, Call, Compilation, Dispatch, Finding, Journal, Mutation, Profile
+from inspector.model.cache_table import CacheTable
 from inspector.model.comparison import Comparison
 from inspector.model.profiles import Samples
 from inspector.model.tunings import Tuning
-from inspector.observe import hub
+from inspector.observe import held_caches, hub
 from inspector.observe.patches import Patches
 
 if TYPE_CHECKING:
@@ -51,6 +53,11 @@ class Recording:
     @property
     def breaks(self) -> list[Break]:
         return list(self._journal.breaks)
+
+    @property
+    def caches(self) -> list[CacheTable]:
+        """One for each frame of torch.compile, `jit` function and JAX function that ran."""
+        return cache_tables(self._journal)
 
     @property
     def findings(self) -> list[Finding]:
@@ -153,7 +160,7 @@ def record(
     global _newest
     with observed(fresh=fresh, profile=profile, check=check, passes=passes) as journal:
         _newest = Recording(journal)
-        with _reading_history(journal):
+        with _reading_history(journal), held_caches.kept(journal):
             yield _newest
         if reused := all_reused(journal):
             journal.note(reused)
@@ -171,6 +178,7 @@ def observed(
             with (
                 _sampling(journal) if profile else nullcontext(),
                 _watching(journal) if check else nullcontext(),
+                _following_passes() if passes else nullcontext(),
             ):
                 yield journal
         except BaseException as error:
@@ -239,6 +247,16 @@ def _watching(journal: Journal) -> Iterator[None]:
 
     with Patches() as patches:
         patches.when_imported("torch._dynamo", install)
+        yield
+
+
+@contextmanager
+def _following_passes() -> Iterator[None]:
+    def install() -> None:
+        patches.enter_context(import_module("inspector.dynamo.passes").watching())
+
+    with Patches() as patches:
+        patches.when_imported("torch._inductor.compile_fx", install)
         yield
 
 

@@ -64,7 +64,7 @@ def facts():
             "problems": _plain([journal.skips, journal.hazards, journal.profiles, journal.watched]),
             "fixes": _plain([journal.repair, journal.began, journal.spared, journal.held]),
             "tunings": _plain([journal.tunings, journal.tuned_patch, journal.job]),
-            "origin": journal.origin,
+            "origin": (journal.origin, journal.passes),
             "environment": {k: v for k, v in journal.environment.items() if k != "rank"},
         }
 

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from inspector.compat.torch import frames, graphs, private
+from inspector.dynamo.passes import passes
 from inspector.model import Compilation, Detail
 from inspector.observe import hub
 from inspector.observe.patches import Patches
@@ -90,6 +91,8 @@ def snapshot(compile_: Compile, event: Event) -> Any:
             graphs.snapshot_kernels(artifacts, stage)
         elif (graph_module := frames.logged_graph(stage)) is not None:
             graphs.snapshot(artifacts, stage, graph_module)
+    if stage:
+        passes.hand_over(artifacts, stage)
     return graph_module
 
 

@@ -4,13 +4,17 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from inspector.model import repro
+from inspector.errors import InspectorError
+from inspector.model import repro, steps
+from inspector.model.cache_keys import Key
 from inspector.model.causes import Cause
 from inspector.model.graph import Node, Stage
 from inspector.model.links import Links
 from inspector.model.problems import CudagraphSkip, Failure, KeyChange, Specialization
-from inspector.model.records import Caller, Dispatch, Guard, LimitKind, Mutation, Rewrite
+from inspector.model.records import Caller, Dispatch, Guard, LimitKind, Mutation
+from inspector.model.rewrites import Rewrite
 from inspector.model.source import Location
+from inspector.model.statements import Graph, statements
 
 # Any other stage stays behind the one that it was added after.
 _USUAL_ORDER = (
@@ -44,7 +48,10 @@ class Detail:
     stages: dict[str, Stage] = field(default_factory=dict)
     guards: list[Guard] = field(default_factory=list)
     mutations: list[Mutation] = field(default_factory=list)
+    #: With the passes that changed nothing.
     rewrites: list[Rewrite] = field(default_factory=list)
+    #: For `jit` and JAX, what `guards` says in words.
+    key: Key | None = None
     #: What could not be worked out, and why.
     notes: list[str] = field(default_factory=list)
 
@@ -157,7 +164,26 @@ class Compilation:
 
     @property
     def rewrites(self) -> list[Rewrite]:
-        return self._build()[0].rewrites
+        """PyTensor's rewrites and inductor's passes that were seen to change the graph."""
+        seen = (each for each in self._build()[0].rewrites if each.changes)
+        # Left out is what reads the same before and after, such as a merge of equal nodes.
+        return [each for each in seen if each.before != each.after or not each.has_difference]
+
+    def statements(self, stage: str) -> Graph:
+        """A stage in the form that its steps apply to."""
+        if stage not in self.stages:
+            raise InspectorError(f"no stage {stage!r}; there are: {', '.join(self.stages)}")
+        return statements(self.stages[stage])
+
+    def steps(self, stage: str) -> list[Rewrite]:
+        """Every step that leads to a stage from the one before it, also those that do nothing."""
+        detail = self._build()[0]
+        if stage not in (routes := steps.routes(detail.stages)):
+            known = ", ".join(routes) or "none"
+            raise InspectorError(f"no steps lead to a stage {stage!r}; they lead to: {known}")
+        return steps.steps_to(
+            detail.stages[stage], detail.stages, detail.rewrites, detail.mutations
+        )
 
     @property
     def is_native(self) -> bool:

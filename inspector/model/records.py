@@ -203,13 +203,3 @@ class Dispatch:
     nodes: tuple[str, ...] = ()
     #: What the handler ran in its place, if that was not just the same operation.
     became: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True, slots=True)
-class Rewrite:
-    """A PyTensor rewrite that fired, and what it replaced."""
-
-    name: str
-    before: str
-    after: str
-    location: Location | None = None

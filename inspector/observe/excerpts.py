@@ -6,7 +6,7 @@ The rest of a file may hold a token or a password, and tells nothing about the g
 import ast
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from functools import lru_cache
 from itertools import groupby
 
@@ -23,7 +23,9 @@ def of_compilation(compilation: Compilation, breaks: Iterable[Break]) -> dict[st
     """Of each file, the functions that graphs, guards, causes and breaks point into."""
     own = [compilation.location, compilation.split_at, compilation.ends_at, compilation.failure]
     own_lists = [compilation.causes, compilation.dispatches, compilation.specializations]
-    pointed = _by_file([own, own_lists, compilation._build()[0], list(breaks)])
+    # The function that makes the call was not compiled. A step is on the lines of a stage's nodes.
+    sites = [replace(site, called_at=None) for site in breaks]
+    pointed = _by_file([own, own_lists, replace(compilation._build()[0], rewrites=[]), sites])
     files = dict(compilation.sources)
     return {file: _excerpt(files[file], pointed[file]) for file in files if file in pointed}
 

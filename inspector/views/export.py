@@ -80,6 +80,9 @@ def _requests(handler: RequestHandler, compilation: Compilation) -> Iterator[Req
     if missed := handler.journal.compilation(compilation.previous):
         yield from (["diff", name, missed.id, s] for s in ["", *shared_stages(missed, compilation)])
     yield from (["triton", name, *question] for question in triton.questions(compilation))
+    yield ["steps", name]
+    for number in range(len(linked.steps.replay.changes)):
+        yield from (["step", name, number, part] for part in range(len(linked.steps.parts(number))))
     for stage in linked.stages:
         outline = linked.outline(stage)
         yield ["index", name, stage]
@@ -88,7 +91,7 @@ def _requests(handler: RequestHandler, compilation: Compilation) -> Iterator[Req
         yield from (["node", name, stage, node] for node in outline.nodes)
     for file in linked.files:
         yield from (["text", name, SOURCE, file, n] for n in linked.listing(SOURCE, file).pages)
-    located: list[Any] = [*compilation.mutations, *compilation.dispatches, *compilation.rewrites]
+    located: list[Any] = [*compilation.mutations, *compilation.dispatches]
     located += compilation.causes
     places = [each.location for each in [*located, *linked.breaks]]
     places += (line.location for each in handler.journal.profiles for line in each.lines)

@@ -82,7 +82,7 @@ class RequestHandler:
                 for each in compilations
             ],
             "tabs": [{**vars(tab), "count": None} for tab in tabs()],
-            "counts": {tab.name: tab.count(journal) for tab in tabs("recording")},
+            "counts": {tab.name: tab.count(journal) for tab in tabs("recording") if tab.count},
             "default": {"call": first_call, "compilation": shown},
         }
 
@@ -133,6 +133,15 @@ class RequestHandler:
                 return diff_panel.diff(self.compilation(before), self.compilation(name), stage)
             case ["graph", name, stage, group]:
                 return self.linked(name).graph(stage, group)
+            case ["steps", name]:
+                return self.linked(name).steps.outline()
+            case ["step", name, int(number), int(part)]:
+                return self.linked(name).steps.step(number, part)
+            case ["layout", key, name, int(number), int(part)]:
+                linked = self.linked(name)
+                if key not in linked.dots:
+                    linked.steps.step(number, part)
+                return lay_out(linked.dots[key], stop)
             case ["layout", key, name, stage, group]:
                 linked = self.linked(name)
                 known = key if key in linked.dots else linked.graph(stage, group)["layout"]
@@ -250,7 +259,9 @@ class RequestHandler:
         return self.linked(name).contents() | {
             "notices": notices,
             "causes": overview.causes_table(compilation.causes, [compilation]),
-            "counts": {tab.name: tab.count(compilation) for tab in tabs("compilation")},
+            "counts": {
+                t.name: t.count(compilation) for t in tabs() if t.count and t.scope != "recording"
+            },
         }
 
     def opening_requests(self, shown: dict[str, Any]) -> Iterator[Request]:

@@ -159,6 +159,13 @@ def record_inductor():
     return rec
 
 
+def record_each_pass():
+    settings = torch._inductor.config.patch(force_disable_caches=True)
+    with settings, inspector.record(passes=True) as rec:
+        assert torch.compile(lambda x: x.view(2, 2))(X).sum() == 4
+    return rec
+
+
 def record_disk_cache_miss():
     with (
         TemporaryDirectory() as folder,
@@ -329,6 +336,7 @@ RECORDINGS += [
     record_numba,
     record_disk_cache_miss,
     record_export,
+    record_each_pass,
     record_check,
 ]
 TOOLS = [trace, jit, check, predict, functional_op, compare_in_pytensor, profile]

@@ -126,6 +126,7 @@ def invent_recording(rng):
     journal.reported = invent(rng, list[Finding], [])
     journal.notes = invent(rng, list[str], [])
     journal.environment = invent(rng, dict[str, str], [])
+    journal.passes = invent(rng, bool, [])
     journal.held = invent(rng, list[HeldCache], [])
     return Recording(journal)
 

@@ -1,5 +1,6 @@
 // The tabs below the lanes. Each has an element, and update(state) for the selected compilation.
 
+import { askable } from "./cache.js";
 import { fill, h, patch, patiently, picker, same, say, STEPS, Turns } from "./dom.js";
 import { zoomable } from "./flame.js";
 import { Panes } from "./pane.js";
@@ -34,6 +35,7 @@ class Listed {
     this.element = h(".section.listed", { onclick: ({ target }) => this.#sort(target.closest("th:has(.ci-sort)")) });
     this.zoomAgain = zoomable(this.element);
     this.tuneAgain = tunable(this.element);
+    this.askAgain = askable(this.element);
   }
 
   /** Numbers go from the largest, and a second click reverses the order. */
@@ -62,6 +64,7 @@ class Listed {
     patch(this.element, body);
     this.zoomAgain();
     this.tuneAgain();
+    this.askAgain(compilation);
     this.#reveal(`${compilation} ${selection?.node}`);
     for (const table of this.element.querySelectorAll("table")) {
       const [head, descends] = this.#orders.get(table) ?? [];
@@ -160,6 +163,7 @@ class Diff {
 
 export class Tabs {
   #cameByLink = false;
+  #step;
 
   /** `tabs` are the tabs that Python registered, in order. */
   constructor(dashboard, tabs) {
@@ -177,8 +181,13 @@ export class Tabs {
     // Whoever asked for a search, a check or a profile wants to see it first.
     const { counts } = dashboard.model.get("_overview");
     this.current = ["tune", "values", "profile"].find((name) => counts[name] && this.tabs.has(name)) ?? tabs[0].name;
-    const buttons = [...this.tabs.values()].map(({ button }) => button);
-    this.list = h(".tab-list", { role: "tablist", onkeydown: (event) => this.#key(event) }, ...buttons);
+    const names = [...new Set(tabs.map(({ group }) => group))];
+    const groups = names.map((name) => {
+      const buttons = [...this.tabs.values()].filter(({ group }) => group === name).map(({ button }) => button);
+      const label = dashboard.panel === "dashboard" && h("span.tab-group-name", { "aria-hidden": "true" }, name);
+      return h(".tab-group", { role: "none" }, label, ...buttons);
+    });
+    this.list = h(".tab-list", { role: "tablist", onkeydown: (event) => this.#key(event) }, ...groups);
     this.entry = h("span.end");
     this.nothing = h(".section");
     this.element = h(
@@ -186,12 +195,11 @@ export class Tabs {
       {},
       h(".tab-bar", { hidden: dashboard.panel === "graph" ? "" : null }, this.list, this.entry),
       this.nothing,
-      ...[...this.tabs.values()].map(({ view }) => fill(view.element, { role: "tabpanel" }, [])),
     );
   }
 
   close() {
-    this.tabs.get("graph")?.view.close();
+    for (const { view } of this.tabs.values()) view.close?.();
   }
 
   /** `link` is what was clicked to get there, if not the tab itself. */
@@ -207,19 +215,28 @@ export class Tabs {
   update(state) {
     const { compilation, contents, failure } = state;
     const counts = { ...contents?.counts, ...this.dashboard.overview.counts };
+    // A step that Python selects is shown, as one that a link selects is.
+    const { step } = state.selection;
+    if (step != null && step !== this.#step && this.tabs.has("rewrites")) this.current = "rewrites";
+    this.#step = step;
     const isHidden = (name) => this.tabs.get(name).optional && !counts[name];
     if (isHidden(this.current)) this.current = this.tabs.keys().next().value;
     const canShow = Boolean(contents) || this.tabs.get(this.current).scope === "recording";
-    for (const [name, { button, view }] of this.tabs) {
+    for (const [name, { button, view, shows_count }] of this.tabs) {
       const isCurrent = name === this.current;
       const [before, after] = name === "diff" && compilation != null ? view.pair(compilation) : [];
-      const suffix = before != null ? `${before} → ${after}` : !["tune", "profile", "values"].includes(name) && counts[name]?.toLocaleString("en");
+      const suffix = before != null ? `${before} → ${after}` : shows_count && counts[name]?.toLocaleString("en");
       const label = name[0].toUpperCase() + name.slice(1);
       patch(button, suffix && suffix !== "0" ? [`${label} `, ["span", { class: "ci-count" }, suffix]] : [label]);
       button.hidden = isHidden(name);
+      const isEmpty = name === "diff" ? before == null : counts[name] === 0;
+      button.classList.toggle("ci-vacant", isEmpty);
+      button.title = isEmpty ? "Nothing to show here" : "";
       button.setAttribute("aria-selected", isCurrent);
       button.tabIndex = isCurrent ? 0 : -1;
       view.element.hidden = !(isCurrent && canShow);
+      // Most tabs are never opened, and stay out of the page.
+      if (isCurrent && !view.element.parentElement) this.element.append(fill(view.element, { role: "tabpanel" }, []));
     }
     const idle = this.dashboard.call == null ? "Nothing is compiled yet." : "No compiled graph ran in this call.";
     patch(this.nothing, canShow ? [] : [say(failure?.message ?? idle)]);
@@ -249,7 +266,7 @@ export class Tabs {
   }
 
   #key(event) {
-    const buttons = [...this.list.children].filter((button) => !button.hidden);
+    const buttons = [...this.list.querySelectorAll(".ci-tab:not([hidden])")];
     if (!(event.key in STEPS)) return;
     event.preventDefault();
     event.stopPropagation();

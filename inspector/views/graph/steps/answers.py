@@ -12,9 +12,9 @@ from inspector.model.statements import HOLE, Graph, Statement, short_op
 from inspector.observe.privacy import shorten
 from inspector.views.graph.outline import Outline
 from inspector.views.graph.picture import picture
-from inspector.views.markup import Child, Element, button, el, fold, message, prose
 from inspector.views.graph.steps import wording
 from inspector.views.graph.steps.replay import Change, Replay
+from inspector.views.markup import Child, Element, button, el, fold, message, prose
 from inspector.views.wording import counted
 
 #: What one pair of pictures holds: changed statements a side, their neighbours, and places.
