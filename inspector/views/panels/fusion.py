@@ -93,11 +93,9 @@ def _traffic(boundaries: list[Boundary]) -> str:
     writes = {(b.first.name, b.unfused.loop, e.name): e.extra_written for b, e in buffers}
     reads = [each.read for _, each in buffers]
     written, read = (sum(filter(None, counts)) for counts in (writes.values(), reads))
+    counts = f"{amount(written)} is written and {amount(read)} read back"
     if None not in [*writes.values(), *reads]:
-        return f"Between them, {amount(written)} is written and {amount(read)} read back."
+        return f"At the boundaries below, {counts}."
     if not written + read:
         return "How much passes between them through memory is not known."
-    return (
-        f"Between them, at least {amount(written)} is written and {amount(read)} read "
-        "back. Some sizes are not known."
-    )
+    return f"At the boundaries below, at least {counts}. Some sizes are not known."
