@@ -1,6 +1,7 @@
 """The graph as it was written, and the rewrites that led from it to the one that is linked."""
 
 from collections import defaultdict
+from collections.abc import Hashable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,7 +11,7 @@ from pytensor.graph.rewriting.basic import GraphRewriter, SequentialNodeRewriter
 
 from inspector.model import Location, Node, Rewrite
 from inspector.observe import hub
-from inspector.pytensor import graphs
+from inspector.pytensor import composites, fused_parts, graphs
 from inspector.pytensor.differences import Differences
 from inspector.pytensor.graph_to_stage import ApplyNode, GraphStage
 from inspector.pytensor.graphs import Apply, Graph, Variable
@@ -40,8 +41,8 @@ class History(Feature):  # type: ignore[misc]
         self._sources: dict[Apply, list[ApplyNode]] = {
             each.apply: [each] for each in self.graph_stage.converted
         }
-        #: For a fused node, the sources of the nodes that went into it, by their Op.
-        self._parts: dict[Apply, dict[str, list[ApplyNode]]] = {}
+        #: For a fused node, the sources of the nodes that went into it, by their expressions.
+        self._parts: dict[Apply, dict[Hashable, list[ApplyNode]]] = {}
         self._made_by: dict[Apply, Any] = {}
         self._imported: list[Apply] = []
         self._pruned: list[Apply] = []
@@ -104,12 +105,14 @@ class History(Feature):  # type: ignore[misc]
         inherited = [each for node in gone for each in self._sources[node]]
         for heir in self._heirs:
             self._sources[heir] = _distinct(self._sources.get(heir, []) + inherited)
-            if graphs.op_name(heir) == "Composite":
+            if fused_parts.is_fused(heir):
                 parts = self._parts.setdefault(heir, {})
                 for node in gone:
-                    own = self._parts.get(node, {graphs.op_name(node): self._sources[node]})
-                    for op, sources in list(own.items()):
-                        parts[op] = _distinct(parts.get(op, []) + sources)
+                    own = self._parts.get(node) or dict.fromkeys(
+                        fused_parts.expressions(node, {}, self.numbers), self._sources[node]
+                    )
+                    for key, sources in list(own.items()):
+                        parts[key] = _distinct(parts.get(key, []) + sources)
 
     def _location(self, node: Apply | None) -> Location | None:
         written = (each.node.location for each in self._sources.get(node, ()))
@@ -130,11 +133,25 @@ class History(Feature):  # type: ignore[misc]
                 self._parts.get(converted.apply, {}),
             )
             _link(converted, sources)
-            if any(each.node.op in parts for each in converted.inner):
-                # Through the fused node, each of its sources would lead to all that it computes.
-                converted.node.origins = ()
-                for each in converted.inner:
-                    _link(each, parts.get(each.node.op, sources))
+            self._link_parts(converted, {}, sources, parts)
+
+    def _link_parts(
+        self,
+        fused: ApplyNode,
+        around: fused_parts.Scope,
+        sources: list[ApplyNode],
+        parts: dict[Hashable, list[ApplyNode]],
+    ) -> None:
+        if not any((each.node.op,) in parts for each in composites.descendants(fused)):
+            return
+        # Through the fused node, each of its sources would lead to all that it computes.
+        fused.node.origins = ()
+        scope = fused_parts.inside(fused.apply, around)
+        for each in fused.inner:
+            keys = fused_parts.expressions(each.apply, scope, self.numbers)
+            _link(each, next((parts[key] for key in keys if key in parts), sources))
+            if fused_parts.is_fused(each.apply):
+                self._link_parts(each, scope, sources, parts)
 
 
 def _rewrite_name(reason: Any, replaced: Apply | None) -> str:
