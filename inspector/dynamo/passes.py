@@ -60,9 +60,13 @@ class _Passes(threading.local):
             self.begin(name, is_pattern=False)
         elif hub.wants_passes():
             self._module = module
-            self._seen = self._read()
-            if name == hooks.JOINT and any(each.startswith("tangents") for each in self._seen):
+            seen = self._read()
+            if name == hooks.JOINT and any(each.startswith("tangents") for each in seen):
+                self._seen = seen
                 self._begin_joint()
+            elif self._seen:
+                self._note(Rewrite("unseen", kind=RewriteKind.UNSEEN))
+            self._seen = seen
             self._open.append((Rewrite(name, kind=RewriteKind.PASS), -1))
 
     def begin(self, name: str, is_pattern: bool) -> None:
@@ -79,7 +83,7 @@ class _Passes(threading.local):
             return
         step = Rewrite(name, kind=RewriteKind.PASS)
         if is_pattern:
-            step = Rewrite(name or around.name, kind=RewriteKind.PATTERN, subject=around.name)
+            step = Rewrite(name or around.name, kind=RewriteKind.PATTERN, within=around.name)
         self._open.append((step, -1 if is_pattern else len(self.done)))
 
     def end(self, result: Any = None) -> None:
@@ -89,13 +93,14 @@ class _Passes(threading.local):
         if self._open and self._open[-1][0] is step:
             return
         try:
+            result = result[0] if isinstance(result, tuple) and result else result
             if not self._open and isinstance(result, torch.fx.GraphModule):
                 self._module = result
             self._note(step)
             self.done += [Pass(step)] * (done == len(self.done))
         finally:
             if not self._open:
-                self._module, self._seen = None, {}
+                self._module = None
 
     def hand_over(self, artifacts: Artifacts, stage: str) -> None:
         """Torch has logged this stage."""
@@ -104,7 +109,7 @@ class _Passes(threading.local):
         if self.done and stage != "dynamo":
             # Of a backward graph that is compiled late, only the kernels come here.
             artifacts.passes.setdefault(stage.replace("kernels", "inductor"), []).extend(self.done)
-        self.done, self._calls = [], artifacts.facts.get("dynamo", {})
+        self.done, self._seen, self._calls = [], {}, artifacts.facts.get("dynamo", {})
 
     def _begin_joint(self) -> None:
         """No stage holds the joint graph, so its passes start from a copy of it."""
@@ -142,9 +147,9 @@ class _Passes(threading.local):
 
 
 def _nodes(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    """In the order of a stage, where an inner graph stands before the node that names it."""
+    """In a stage's order: inputs first, and an inner graph before the node that names it."""
     entered = set()
-    for node in module.graph.nodes:
+    for node in sorted(module.graph.nodes, key=lambda node: node.op != "placeholder"):
         if node.op == "get_attr" and node.target not in entered:
             entered.add(node.target)
             if isinstance(inner := getattr(module, node.target, None), torch.fx.GraphModule):

@@ -47,8 +47,10 @@ class Rewrite:
     kind: RewriteKind = RewriteKind.REWRITE
     #: The stage that it leads to.
     stage: str = "rewritten"
-    #: For a pattern, its pass. For a step that concerns a write, the tensor that is written.
-    subject: str = ""
+    #: For a pattern, its pass.
+    within: str = ""
+    #: The user's tensors that the call or the kernel writes.
+    written: tuple[str, ...] = ()
     #: The difference, in the order that it applies.
     renamed: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
     removed: tuple[str, ...] = field(default=(), repr=False)

@@ -22,18 +22,23 @@ STARTS = {
     "backward_inductor": "backward",
     "backward_kernels": "backward_inductor",
 }
+#: By node, the names of the user's tensors that it writes.
+_Targets = dict[str, tuple[str, ...]]
 
 
 def routes(stages: Mapping[str, Stage]) -> dict[str, str]:
     """The part of `STARTS` that both graphs are there for."""
     known = {name for name, stage in stages.items() if stage.nodes}
-    return {end: start for end, start in STARTS.items() if {start, end} <= known}
+    first = next((name for name in ("traced", "exported") if name in known), "dynamo")
+    return {
+        end: start for end, start in (STARTS | {"aten": first}).items() if {start, end} <= known
+    }
 
 
 def steps_to(
     end: Stage, stages: Mapping[str, Stage], seen: Iterable[Rewrite], writes: Sequence[Mutation]
 ) -> list[Rewrite]:
-    graph, target = statements(stages[STARTS[end.name]]), statements(end)
+    graph, target = statements(stages[routes(stages)[end.name]]), statements(end)
     origins = {node.name: [name for _, name in node.origins] for node in end.nodes}
     if end.name.endswith("kernels"):
         return list(_kernels(graph, target, origins, end.name, _in_place(stages, writes)))
@@ -80,7 +85,7 @@ def _calls(
     products: dict[str, list[str]] = defaultdict(list)
     for name, origin in origins.items():
         products[origin] += [name] * (target[name].kind == NodeKind.OP)
-    written = {each.node: each.target for each in writes}
+    written = _targets(writes)
     replacements = []
     for name, call in graph.items():
         if call.kind == NodeKind.OP:
@@ -90,14 +95,21 @@ def _calls(
             kind = kind if products[name] else RewriteKind.ELIMINATION
             kind = RewriteKind.FUNCTIONALIZATION if name in written else kind
             step = Rewrite(short_op(call.op), kind=kind, stage="aten")
-            step = replace(step, subject=written.get(name, ""))
+            step = replace(step, written=written.get(name, ()))
             replacements.append(_Replacement(step, [name], products[name]))
     return _replaced(graph, target, origins, replacements, Rewrite("", kind=rest, stage="aten"))
 
 
-def _in_place(stages: Mapping[str, Stage], writes: Sequence[Mutation]) -> dict[str, str]:
-    """By node of `inductor`, the user's tensor that it writes with no copy left."""
-    targets = {each.node: each.target for each in writes if each.copied is False}
+def _targets(writes: Iterable[Mutation]) -> _Targets:
+    found: _Targets = {}
+    for each in writes:
+        found[each.node] = tuple(dict.fromkeys([*found.get(each.node, ()), each.target]))
+    return found
+
+
+def _in_place(stages: Mapping[str, Stage], writes: Sequence[Mutation]) -> _Targets:
+    """By node of `inductor`, the user's tensors that its call writes with no copy left."""
+    targets = _targets(each for each in writes if each.copied is False)
     for name in ("aten", "inductor"):
         nodes = stages[name].nodes if name in stages else []
         targets = {n.name: targets[of] for n in nodes for _, of in n.origins if of in targets}
@@ -118,17 +130,19 @@ def _kernels(
     target: Graph,
     origins: Mapping[str, list[str]],
     stage: str,
-    in_place: Mapping[str, str],
+    in_place: _Targets,
 ) -> Iterator[Rewrite]:
     replacements = []
     for name, kernel in target.items():
         if kernel.kind == NodeKind.OP:
             members = [each for each in origins[name] if each in graph]
             writers = (each for each in members if _writes_input(graph[each], graph, members))
-            found = (in_place.get(each) for each in writers if stage == "kernels")
-            written = "`, `".join(dict.fromkeys(filter(None, found)))
+            # Of the tensors that one call writes, an operation writes only those that it takes.
+            taken = ((each, graph.get(name)) for each in writers for name in graph[each].inputs)
+            found = (n.label for each, n in taken if n and n.label in in_place.get(each, ()))
+            written = tuple(dict.fromkeys(found)) if stage == "kernels" else ()
             kind = RewriteKind.IN_PLACE if written else RewriteKind.KERNEL
-            step = Rewrite(kernel.op, kind=kind, stage=stage, subject=written)
+            step = Rewrite(kernel.op, kind=kind, stage=stage, written=written)
             replacements.append(_Replacement(step, members, [name]))
     first = {name: of[0] for name, of in origins.items() if of}
     rest = Rewrite("", kind=RewriteKind.NAMING, stage=stage)

@@ -107,14 +107,14 @@ class OpenCall:
 
 
 class ThreadState:
-    __slots__ = ("began", "call", "muted", "wrapper")
+    __slots__ = ("began", "call", "keeps_passes", "muted", "wrapper")
 
     def __init__(self) -> None:
         self.call: OpenCall | None = None
         #: The frame of the outermost torch.compile wrapper, or a function that finds it. A plain
         #: hit needs neither that frame nor an `OpenCall`, and is cheaper without them.
         self.wrapper: FrameType | Callable[[], FrameType | None] | None = None
-        self.muted = False
+        self.muted = self.keeps_passes = False
         #: The `perf_counter_ns` at which the latest call began.
         self.began = 0
 
@@ -188,7 +188,7 @@ def listening() -> bool:
 
 
 def wants_passes() -> bool:
-    return listening() and any(journal.passes for journal in journals)
+    return (listening() or local.state.keeps_passes) and any(journal.passes for journal in journals)
 
 
 def ask_for_slow_path(asker: object, is_needed: bool) -> None:
@@ -196,15 +196,19 @@ def ask_for_slow_path(asker: object, is_needed: bool) -> None:
 
 
 @contextmanager
-def muted() -> Iterator[None]:
-    """Keeps what this thread compiles and calls out of every recording."""
+def muted(keeps_passes: bool = False) -> Iterator[None]:
+    """Keeps what this thread compiles and calls out of every recording.
+
+    `keeps_passes` is for a compile whose stages the caller gathers itself.
+    """
     state, asker = local.state, object()
-    before, state.muted = state.muted, True
+    before = state.muted, state.keeps_passes
+    state.muted, state.keeps_passes = True, keeps_passes and listening()
     try:
         slow_path.add(asker)
         yield
     finally:
-        state.muted = before
+        state.muted, state.keeps_passes = before
         slow_path.discard(asker)
 
 

@@ -322,7 +322,7 @@ class Specialized:
             with observing(compilation, traced.module) as artifacts:
                 describe_trace(compilation, artifacts, traced, note)
                 if not note:
-                    with hub.muted():
+                    with hub.muted(keeps_passes=True):
                         compiled = backends.compile_graph(options.backend, traced, inputs)
         compilation.timings["backend"] = (
             time.perf_counter() - began - compilation.timings["tracing"]

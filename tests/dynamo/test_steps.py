@@ -79,13 +79,13 @@ def test_the_steps_give_the_next_stage_with_nothing_unseen(rec, tmp_path):
 def test_a_write_is_made_functional_and_put_back_in_place(rec):
     compilation = rec.compilations[0]
     write, norm, contiguous, *_ = changes(compilation, "aten")
-    assert (write.name, write.kind, write.subject) == ("add_", "functionalization", "x")
+    assert (write.name, write.kind, write.written) == ("add_", "functionalization", ("x",))
     assert ops(write) == ["aten.add.Tensor", "aten.copy_.default"]
     assert write.location.code == "x.add_(1)"
     assert norm.kind == "decomposition" and "aten.rsqrt.default" in ops(norm)
     assert contiguous.kind == "elimination" and not contiguous.added
     (back,) = [each for each in compilation.steps("kernels") if each.kind == "in_place"]
-    assert back.subject == "x" and "copy_" in back.before
+    assert back.written == ("x",) and "copy_" in back.before
 
 
 def test_a_copy_of_what_another_kernel_stored_is_not_called_in_place():
@@ -212,3 +212,27 @@ def test_an_unknown_stage_or_step_is_refused(rec):
         rec.compilations[0].steps("dynamo")
     with pytest.raises(inspector.InspectorError, match="there is no step 999"):
         rec.view("stages").selection = {"step": 999}
+
+
+def test_each_tensor_that_one_call_writes_is_named():
+    with inspector.record() as rec:
+        torch.compile(torch.nn.BatchNorm1d(4).requires_grad_(False))(X)
+    compilation = rec.compilations[0]
+    (norm,) = [each for each in compilation.steps("aten") if each.name == "batch_norm"]
+    (kernel,) = [each for each in compilation.steps("kernels") if each.kind == "in_place"]
+    for step in (norm, kernel):
+        assert {"self.running_mean", "self.running_var"} <= set(step.written)
+
+
+def test_freezing_is_a_step_and_jit_has_steps_too():
+    linear = torch.nn.Linear(4, 4)
+    with config.patch(force_disable_caches=True), inspector.record(passes=True) as rec:
+        inspector.jit(lambda x: x.view(16).view(2, 8))(X)
+        with torch.no_grad(), config.patch(freezing=True):
+            torch.compile(lambda x: linear(x))(X)
+    jitted, frozen = rec.compilations
+    assert routes(jitted.stages)["aten"] == "traced" and jitted.rewrites
+    assert "freeze" in [each.name for each in frozen.rewrites]
+    for compilation in rec.compilations:
+        assert_adds_up(compilation)
+        assert "unseen" not in [each.kind for each in compilation.steps("inductor")]

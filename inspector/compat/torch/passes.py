@@ -18,6 +18,7 @@ UNNAMED = "pattern_matcher"
 _PHASES = {
     "pre_grad_passes": Private(_COMPILE_FX, "_recursive_pre_grad_passes"),
     JOINT: Private(_COMPILE_FX, "_recursive_joint_graph_passes"),
+    "freeze": Private("torch._inductor.freezing", "freeze"),
     "view_to_reshape": Private(_COMPILE_FX, "view_to_reshape"),
     "post_grad_passes": Private(_COMPILE_FX, "_recursive_post_grad_passes"),
 }
@@ -42,7 +43,8 @@ def install(patches: Patches, watcher: Watcher) -> None:
         name.get()
 
     def begin_phase(name: str, *args: Any, **kwargs: Any) -> None:
-        watcher.begin_phase(name, args[0] if args else kwargs["gm"])
+        # Freezing takes dynamo's graph first, and then the one that it changes.
+        watcher.begin_phase(name, args[name == "freeze"] if args else kwargs["gm"])
 
     def begin_match(entry: Any, *_: Any, **__: Any) -> None:
         watcher.begin(_pattern_name(entry), is_pattern=True)

@@ -27,6 +27,7 @@ _PURPOSES = {
     "replace_random": "Inductor draws its own random numbers, so that it can fuse them.",
     "fuse_seed_creation_pass": "All seeds of the graph are drawn in one call.",
     "move_constructors_to_cuda": "It makes tensors on the device that uses them.",
+    "freeze": "Weights become constants, and what depends on them alone is worked out now.",
     "addmm": "One library call does the product and the sum.",
     "pointless_view": "The view changes nothing.",
     "pointless_view_pair": "The second view undoes the first.",
@@ -90,6 +91,7 @@ def sentence(change: Change) -> str:
     step = change.step
     old, new = _sides(change)
     gone, come, name = _named(old), _named(new), f"`{step.name}`"
+    written = listed([f"`{each}`" for each in step.written])
     match step.kind:
         case RewriteKind.TRANSLATION if new:
             return f"{name} becomes `{new[0].op}`."
@@ -98,7 +100,7 @@ def sentence(change: Change) -> str:
         case RewriteKind.ELIMINATION:
             return f"{name} leaves no operation of its own."
         case RewriteKind.FUNCTIONALIZATION:
-            told = f"{name} writes into `{step.subject}`. Functionalization "
+            told = f"{name} writes into {written}. Functionalization "
             told += f"replaces it with {come}" if new else "leaves no operation for it"
             is_closed = any(short_op(each.op) == "copy_" for each in new)
             return (
@@ -108,7 +110,7 @@ def sentence(change: Change) -> str:
             ops = [f"`{op}`" for each in new for op in each.note.split(", ") if op]
             told = f"{name} computes {listed(ops)}." if ops else f"{name} is launched."
             if step.kind == RewriteKind.IN_PLACE:
-                told += f" It writes `{step.subject}` in place, so no copy is left."
+                told += f" It writes {written} in place, so no copy is left."
             return told
         case RewriteKind.AUTOGRAD:
             return f"AOTAutograd adds {counted(len(new), 'operation')} that compute the gradients."
@@ -120,8 +122,8 @@ def sentence(change: Change) -> str:
     if not step.has_difference:
         return f"{name} replaces `{step.before}` with `{step.after}`."
     who = "What was not seen singly" if step.kind == RewriteKind.UNSEEN else name
-    if step.kind == RewriteKind.PATTERN and step.name != step.subject:
-        who = f"The pattern {name}, in `{step.subject}`,"
+    if step.kind == RewriteKind.PATTERN and step.name != step.within:
+        who = f"The pattern {name}, in `{step.within}`,"
     purpose = _PURPOSES.get(re.sub(r"_\d+\w*$", "", step.name), "")
     return f"{who} {_deed(change, gone, come)}. {purpose}".strip()
 
