@@ -62,7 +62,7 @@ def route_note(route: Route, changes: list[Change], shown: Compilation, journal:
     if route.end.endswith("kernels"):
         return "Inductor plans all kernels at once. They are shown in the order of their launches."
     if route.end == "aten":
-        note = "Torch traces all calls in one go. Each step shows what one call became."
+        note = "Torch traces all calls in one go. A step with an arrow shows what one call became."
         return f"{note} {shown.stages['aten'].note}".strip()
     if route.end == "rewritten" or not any(c.step.kind == RewriteKind.UNSEEN for c in changes):
         return ""
