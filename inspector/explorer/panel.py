@@ -11,6 +11,7 @@ import ipywidgets as widgets
 import torch
 import traitlets
 
+from inspector import devices
 from inspector.adapters.base import adapter_for
 from inspector.compat.torch.fake_tensors import errors_unlogged
 from inspector.errors import InspectorError
@@ -22,7 +23,6 @@ from inspector.observe.privacy import shorten
 from inspector.observe.values import dtype_name, error_text
 from inspector.recording import Recording, observed
 from inspector.settings import settings
-from inspector.tracing import devices
 from inspector.views.markup import Child, chip, el, html, prose
 from inspector.views.references import after_each_cell
 
@@ -319,8 +319,7 @@ class _InputRow:
 def _first_device(subject: Subject) -> torch.device:
     values = [example.value for example in subject.arguments.examples]
     own = next((value.device for value in values if isinstance(value, torch.Tensor)), None)
-    device = devices.resolve(settings.device or own)
-    return device if device.type == "cuda" else torch.device(device.type)
+    return devices.resolve(settings.device or own)
 
 
 def _dropdown(name: str, options: Any, value: str | None = None) -> Any:

@@ -3,31 +3,35 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from time import perf_counter
 from typing import Any
 
 import torch
 
+from inspector import devices
+
 
 class Clock:
     """On a GPU a launch returns at once, so only events in its queue tell how long work took."""
 
     def __init__(self, device: str) -> None:
-        self._device = None if device in ("cpu", "meta") else device
-        self.mark: Callable[[], Any] = self._event if self._device else perf_counter
-
-    def _event(self) -> Any:
-        event = torch.Event(self._device, enable_timing=True)
-        event.record()
-        return event
+        self.is_queued = device not in devices.HOST
+        self.mark: Callable[[], Any] = perf_counter
+        if self.is_queued:
+            self.mark = partial(devices.event, torch.device(device))
 
     def intervals(self, marks: Sequence[Any]) -> list[float]:
-        """The seconds from each mark to the next. It waits for the device."""
-        if self._device is None:
+        """The seconds from each mark to the next. It waits for the device.
+
+        Empty if a graph was being captured, when work is only noted and takes no time.
+        """
+        if not self.is_queued:
             return [end - start for start, end in pairwise(marks)]
-        for last in marks[-1:]:
-            last.synchronize()
+        if not marks or any(each is None for each in marks):
+            return []
+        marks[-1].synchronize()
         return [start.elapsed_time(end) / 1e3 for start, end in pairwise(marks)]
 
 

@@ -5,11 +5,12 @@ from functools import cache, partial
 
 import torch
 
+from inspector import devices
 from inspector.compat.torch import private
 from inspector.model.profiles import Limits
 from inspector.profiling.clocks import Clock
 
-_COPIED_BYTES = [1 << power for power in range(16, 27, 2)]
+_LEAST_BYTES, _LARGE_BYTES = 1 << 16, 1 << 26
 
 
 @cache
@@ -22,12 +23,21 @@ def limits(device: str) -> Limits | None:
             matrix = torch.ones(side, side, dtype=dtype, device=device)
             product = partial(torch.mm, matrix, matrix, out=torch.empty_like(matrix))
             rates = {}
-            for size in _COPIED_BYTES:
+            for size in copied_bytes(device):
                 source, target = torch.ones(2, size // 8, dtype=torch.float32, device=device)
                 rates[size] = size / _best(partial(torch.neg, source, out=target), clock)
             return Limits(2 * side**3 / _best(product, clock), rates)
     except torch.OutOfMemoryError:
         return None
+
+
+def copied_bytes(device: str) -> list[int]:
+    """The largest copy must not fit in the device's cache, or memory would look too fast."""
+    largest = max(_LARGE_BYTES, 4 * devices.cache_bytes(torch.device(device)))
+    sizes = [_LEAST_BYTES]
+    while sizes[-1] < largest:
+        sizes.append(4 * sizes[-1])
+    return sizes
 
 
 def _best(work: Callable[[], object], clock: Clock) -> float:

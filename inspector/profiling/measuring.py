@@ -41,7 +41,7 @@ def measure(
         raise InspectorError(f"{trials.name} compiles again on every call, so it cannot be timed.")
     profile = journal.profiles[0]
     journal.profiles, profile.backward = [profile], profile.backward or backward
-    if backward and timer.device == "cpu":
+    if backward:
         beside_eager.add_autograd(profile, whole)
     is_compile_known = _add_unseen_compiles(profile, journal)
     with hub.muted():
@@ -62,8 +62,10 @@ def _median_call(trials: Trials) -> float:
     seconds: list[float] = []
 
     def timed(call: Call) -> None:
+        wait = trials.timer.waiter()
         began = perf_counter()
         call()
+        wait()
         seconds.append(perf_counter() - began)
 
     @contextmanager

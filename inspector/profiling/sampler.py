@@ -32,6 +32,8 @@ class _Thread(threading.local):
     busy = False
     #: When the last graph on this thread ended.
     ended = 0
+    #: If that graph was traced on a device: the device, and a mark in its queue after the graph.
+    left: tuple[str, Any] | None = None
 
 
 _thread = _Thread()
@@ -108,13 +110,16 @@ class Sampler:
     def _measure(self, graph: _Graph, run: Run, inputs: Any) -> Any:
         samples, state, began = graph.samples, hub.local.state, perf_counter_ns()
         count, samples.runs = samples.runs, samples.runs + 1
+        left, _thread.left, is_first = _thread.left, None, True
         if state.wrapper is not None or state.call is not None:
             samples.inside += 1
             samples.calls += graph.last_call != state.began
             graph.last_call = state.began
             is_first = _thread.ended <= state.began
             samples.leads.append((began - state.began) / 1e9 * is_first)
-            samples.gaps.append((began - _thread.ended) / 1e9 * (not is_first))
+            # On the host, a gap would hold the wait for the graph before it.
+            if is_first or not graph.clock.is_queued:
+                samples.gaps.append((began - _thread.ended) / 1e9 * (not is_first))
             if state.began != self._followed:
                 self._stop_following()
                 if not count and len(self._samples.memory) < _MOST_FOLLOWED_CALLS:
@@ -125,7 +130,8 @@ class Sampler:
             return self._follow_memory(graph, run, inputs, self._allocations)
         if count >= graph.next_traced:
             graph.next_traced = count + min(max(2, count // 6), _LONGEST_GAP)
-            return _time_lines(graph, run)
+            follows = left and not is_first and left[0] == samples.device
+            return _time_lines(graph, run, left[1] if left and follows else None)
         result = run()
         if count and samples.device == "cpu":
             samples.seconds.append((perf_counter_ns() - began) / 1e9)
@@ -164,7 +170,8 @@ def _only_in(file: str, on_line: Any) -> Any:
     return lambda frame, *_: on_line if frame.f_code.co_filename.endswith(file) else None
 
 
-def _time_lines(graph: _Graph, run: Run) -> Any:
+def _time_lines(graph: _Graph, run: Run, previous: Any) -> Any:
+    """`previous` marks the end of the graph before it in this call, on the same device."""
     mark, lines = graph.clock.mark, [0]
     sizes: dict[str, int] = {}
 
@@ -184,7 +191,10 @@ def _time_lines(graph: _Graph, run: Run) -> Any:
         result = run()
         marks.append(mark())
     with hub.contained(FEATURE):
-        intervals = graph.clock.intervals(marks)
+        if not (intervals := graph.clock.intervals(marks)):
+            return result
+        if previous is not None:
+            graph.samples.gaps += graph.clock.intervals([previous, marks[0]])
         # Most lines do next to nothing, so the quickest of them show what tracing adds to each.
         added = median(sorted(intervals)[: max(len(intervals) // 4, 1)]) * (len(intervals) > 4)
         by_line: dict[int, float] = defaultdict(float)
@@ -192,4 +202,6 @@ def _time_lines(graph: _Graph, run: Run) -> Any:
             by_line[line] += max(seconds - added, 0.0)
         graph.samples.traces.append(dict(by_line))
         graph.samples.sizes |= sizes
+        if graph.clock.is_queued:
+            _thread.left = graph.samples.device, mark()
     return result

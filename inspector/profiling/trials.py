@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from inspector import devices
 from inspector.compat.torch import callables, private
 from inspector.compat.torch.distributed import local_part
 from inspector.errors import InspectorError
@@ -86,7 +87,7 @@ def _trials(
     arguments = Arguments(Signature(plain), args, kwargs)
     given = list(arguments.leaves.values())
     tensors = [each for each in (*given, *first.values.values()) if isinstance(each, torch.Tensor)]
-    device = min({each.device.type for each in tensors} - {"cpu"}, default="cpu")
+    device = devices.doing_the_work(each.device for each in tensors)
     if device == "meta":
         raise InspectorError(f"{name} runs on `meta`, where nothing is computed and so timed.")
     modules = _named_modules(plain, modules_of(plain, arguments))

@@ -55,8 +55,8 @@ def _torch_linker(
 ) -> Any:
     import torch
 
+    from inspector.devices import resolve
     from inspector.pytensor.torch.linker import InspectedPytorchLinker, Options
-    from inspector.tracing.devices import resolve
 
     if not callable(backend) and backend not in torch.compiler.list_backends(exclude_tags=()):
         usual = ", ".join(["eager", "aot_eager", *torch.compiler.list_backends()])

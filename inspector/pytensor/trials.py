@@ -45,11 +45,12 @@ def of_function(
             f"{name} raises uncompiled, so it cannot be timed: {reason}"
         ) from error
     lines = {at: node.location for at, node in functions.source_map(fn).lines.items()}
+    is_placed = subject.backend == "torch" and functions.is_ours(fn)
     return Trials(
         name,
         subject.compiled,
         subject.eager,
-        Timer(),
+        Timer(str(fn.maker.linker.options.device) if is_placed else "cpu"),
         lines=lines,
         uses_torch=subject.backend == "torch",
         finish=subject.finish,

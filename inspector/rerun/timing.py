@@ -1,7 +1,6 @@
 """The one timer of calls. Two are timed in alternating pairs, so that load favours neither."""
 
 import math
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -47,11 +46,12 @@ class Timer:
         with trial() as call:
             if calls > 1:
                 call()
-            self._wait()
+            wait = self.waiter()
+            wait()
             began = perf_counter()
             for _ in range(calls):
                 call()
-            self._wait()
+            wait()
             seconds = (perf_counter() - began) / calls
         return self.agree(seconds)
 
@@ -83,9 +83,13 @@ class Timer:
             pairs.append((times[first], times[second]))
         return summed_up(pairs)
 
-    def _wait(self) -> None:
-        if self.device != "cpu":
-            sys.modules["torch"].accelerator.synchronize()
+    def waiter(self) -> Callable[[], None]:
+        """What waits until the queued work is done."""
+        if self.device == "cpu":
+            return lambda: None
+        from inspector import devices
+
+        return devices.waiter()
 
 
 def summed_up(pairs: list[tuple[float, float]]) -> Paired:

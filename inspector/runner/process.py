@@ -74,7 +74,8 @@ class _Process:
             if self._is_forked and (util := sys.modules.get("multiprocessing.util")):
                 # Such a worker leaves by `os._exit`, which runs no exit handlers.
                 util.Finalize(None, finish, exitpriority=-sys.maxsize)
-        self._environment |= ranks.launched() or ranks.joined()
+        # A launcher may start one process for each node, which then starts the ranks.
+        self._environment = ranks.launched() | self._environment | ranks.joined()
         self.file.update(self.journal, self._environment)
 
     def _warn(self, error: Exception) -> None:

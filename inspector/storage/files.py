@@ -37,7 +37,7 @@ def save(
 ) -> None:
     def packed() -> bytes:
         knows_ranks = journal.origin == "log" or {"rank", "ranks"} & journal.environment.keys()
-        known = environment or ({} if knows_ranks else ranks.launched())
+        known = environment or ({} if knows_ranks else ranks.joined() or ranks.launched())
         timed = profiles(journal, with_limits=True) if journal.samples else journal.profiles
         text = document.dumps(document.Writer().whole(journal, known, timed, marks or {}))
         if len(text) > limits.RECORDING_BYTES:

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from inspector.compat.torch import private
 from inspector.compat.torch.private import pytree
+from inspector.devices import move
 from inspector.errors import InspectorError
 from inspector.observe import sources
 from inspector.observe.privacy import conceal
@@ -27,7 +28,6 @@ from inspector.tracing.arguments import (
     own_tensors,
     require_initialized,
 )
-from inspector.tracing.devices import move
 from inspector.tracing.effects import Effects
 from inspector.tracing.keys import token
 from inspector.tracing.state import GENERATORS

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from inspector import devices
 from inspector.causes.misses import Miss, nearest
 from inspector.compat.torch import private
 from inspector.errors import InspectorError
@@ -25,7 +26,7 @@ from inspector.observe.privacy import environment_read_once
 from inspector.observe.values import describe, error_text
 from inspector.ops.writes import storage_of
 from inspector.settings import settings
-from inspector.tracing import backends, devices, key_cells, keys, recorder
+from inspector.tracing import backends, key_cells, keys, recorder
 from inspector.tracing.arguments import (
     Arguments,
     Signature,

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from inspector import devices
 from inspector.compat.torch import configs, private
 from inspector.errors import InspectorError
 from inspector.model.tunings import FROZEN_WEIGHTS, LOWER_PRECISION, UNCHECKED_GUARDS
@@ -419,7 +420,7 @@ class Tf32(Setting):
     @classmethod
     def promise(cls, facts: Facts) -> Promise:
         suits = facts.is_cuda and facts.has_products and facts.is_float32
-        return _promise(suits and torch.cuda.get_device_capability() >= (8, 0), True)
+        return _promise(suits and devices.has_tf32(), True)
 
     @classmethod
     def change(cls, recipe: Recipe) -> None:

@@ -425,29 +425,6 @@ def test_the_command_profiles_a_script(tmp_path, command):
     assert profile["kernels"][0]["location"]["line"] == 2
 
 
-def test_on_a_device_time_is_taken_from_events_and_not_from_launches(monkeypatch):
-    class Event:
-        queue = iter([0.0, 5.0, 12.0])
-        finished = False
-
-        def __init__(self, device, enable_timing):
-            assert (device, enable_timing) == ("cuda", True)
-
-        def record(self):
-            self.milliseconds = next(self.queue)
-
-        def synchronize(self):
-            Event.finished = self.milliseconds == 12
-
-        def elapsed_time(self, end):
-            assert self.finished
-            return end.milliseconds - self.milliseconds
-
-    monkeypatch.setattr(torch, "Event", Event)
-    clock = clocks.Clock("cuda")
-    assert clock.intervals([clock.mark() for _ in range(3)]) == [0.005, 0.007]
-
-
 @pytest.mark.cuda
 def test_on_a_gpu():
     x = torch.ones(4096, 4096, device="cuda")

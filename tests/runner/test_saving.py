@@ -125,7 +125,12 @@ def test_children_are_recorded_however_they_start(tmp_path, command):
 
 
 @pytest.mark.slow
-def test_spawned_ranks_get_their_lanes(tmp_path, command):
+@pytest.mark.parametrize(
+    ("node", "file"),
+    [({}, "job"), ({"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}, "job.rank1")],
+    ids=["alone", "on_a_node_of_slurms"],
+)
+def test_spawned_ranks_get_their_lanes(tmp_path, command, node, file):
     (tmp_path / "job.py").write_text(
         DOUBLE + "import os, torch.distributed as dist\n"
         "def work(rank):\n"
@@ -136,8 +141,8 @@ def test_spawned_ranks_get_their_lanes(tmp_path, command):
         "if __name__ == '__main__':\n"
         "    torch.multiprocessing.spawn(work, nprocs=2)\n"
     )
-    done = command("run", "job.py", env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
-    rec = inspector.load(tmp_path / "job.inspector")
+    done = command("run", "job.py", env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | node)
+    rec = inspector.load(tmp_path / f"{file}.inspector")
     assert [call.rank for call in rec.calls] == [0, 1], done.stderr
     assert [each.kind for each in rec.findings] == ["rank_divergence"] and not rec.notes
 

@@ -54,7 +54,9 @@ class Summary:
         on_host = sum(share * seconds for _, share, seconds in self._runs) + after
         is_queued = any(call.is_launch_time for call, _, _ in self._runs)
         if is_queued:
-            profile.seconds, scale = in_graphs or None, 1.0
+            # The host runs ahead of the device, so the slower of the two sets the pace.
+            on_device = in_graphs + self._waiting(lambda each: each.gaps)
+            profile.seconds, scale = max(on_device, on_host - after) if in_graphs else None, 1.0
         else:
             # What was seen outside the graphs must not vanish in the noise of a long call.
             seen = self._waiting(lambda each: each.leads) + self._waiting(lambda each: each.gaps)
@@ -100,7 +102,7 @@ class Summary:
                 "Its time varies widely, with sizes or with load, so the shares are rough."
             )
         if is_queued:
-            notes.append("The time is the device's, inside the graphs.")
+            notes.append("The kernels' times are the device's own.")
         return " ".join(notes)
 
     def _outside(self, wrapper: float, rest: float, timed: set[Compilation]) -> list[Outside]:

@@ -12,8 +12,9 @@ _metrics = Private("torch._dynamo.utils", "get_compilation_metrics")
 
 def wrapper_of(graph: Any) -> tuple[str, str, str]:
     """The source of a compiled graph's wrapper, the name of its file, and the graph's device."""
-    devices = set(graph.device_types) - {"cpu", "meta"}
-    return graph.source_code, f"{graph.cache_key}.py", min(devices, default="cpu")
+    kind = min(set(graph.device_types) - {"cpu", "meta"}, default="cpu")
+    indices = [] if kind == "cpu" else sorted(graph.device_idxs)[:1]
+    return graph.source_code, f"{graph.cache_key}.py", ":".join([kind, *map(str, indices)])
 
 
 def variables(frame: FrameType) -> Any:

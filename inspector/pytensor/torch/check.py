@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from inspector.devices import random_state_restored
 from inspector.errors import InspectorError
 from inspector.pytensor import failures, functions, generated, reference
 from inspector.pytensor.check import Culprit, StageRunner
@@ -66,8 +67,7 @@ class _Copies:
 
     def run(self, backend: Any, inputs: list[Any]) -> Any:
         backend = backend and self._counting(backend)
-        gpus = [self.options.device] if self.options.device.type == "cuda" else []
-        with torch.random.fork_rng(devices=gpus), apart():
+        with random_state_restored(), apart():
             if self.ours:
                 return self._program(self.ours, backend)(inputs)
             function = with_own_code(functions.source_function(self.fn))
@@ -94,7 +94,7 @@ class _Copies:
         function, tensors, _ = self._eager(inputs)
         exposing = _exposing(function)
         runner = None if self.ours else self.fn.vm.jit_fn
-        with torch.random.fork_rng(devices=[]), apart(), stock.functors_in_place(runner):
+        with random_state_restored(), apart(), stock.functors_in_place(runner):
             expected = exposing(*tensors)
             try:
                 with sizes_from_data():

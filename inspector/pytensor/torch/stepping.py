@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from inspector.devices import random_state_restored
 from inspector.observe import hub
 from inspector.observe.values import dtype_name
 from inspector.pytensor import failures, graphs, reference
@@ -34,7 +35,7 @@ def _gives_numbers(step: Step) -> bool:
 @contextmanager
 def _aside() -> Iterator[None]:
     """Keeps a run that the user did not ask for out of recordings, warnings and random state."""
-    with hub.muted(), warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+    with hub.muted(), warnings.catch_warnings(action="ignore"), random_state_restored():
         yield
 
 
