@@ -21,6 +21,7 @@ from inspector.observe import hub
 from inspector.observe.upstream import MissingUpstream
 from inspector.observe.values import error_text
 from inspector.ops import writes
+from inspector.rerun import lockstep
 from inspector.torch_trace.parsers.toolchain import missing_tool
 
 #: Each of the searches that compile again and again stops after so long.
@@ -41,7 +42,7 @@ class Blame:
         #: The lines that have a part in the fault, the likeliest first.
         self._lines: list[Location] = []
         # Ranks would have to agree at every step of a search.
-        self._can_search = not reference.sandbox.groups
+        self._can_search = not lockstep.is_joined()
 
     def for_error(self) -> None:
         """The stage raised."""

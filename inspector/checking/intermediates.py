@@ -12,6 +12,7 @@ from inspector.checking.reference import Reference
 from inspector.checking.subject import Build
 from inspector.model import Accuracy, Compilation, Spread
 from inspector.ops import writes
+from inspector.rerun import lockstep
 from inspector.rerun.accuracy import deviation
 from inspector.rerun.departures import Reruns, as_array
 from inspector.rerun.float64 import Float64, is_plain
@@ -37,7 +38,7 @@ class Intermediates:
         self._jittered = cache(
             lambda seed: self._exposed(self._subject.first, partial(Jitter, seed))
         )
-        if reference.sandbox.groups:
+        if lockstep.is_joined():
             _ = self._wide, *map(self._jittered, range(RERUNS))
 
     @cached_property

@@ -12,16 +12,35 @@ from inspector.analysis.remedies.breaks import BreakRemedy
 from inspector.fixing import edits, sites
 from inspector.fixing.edits.edit import Edit, Line, Problem
 from inspector.fixing.source import Project
-from inspector.model import Attempt, Journal, Use
+from inspector.model import Advice, Attempt, Journal, Use
 from inspector.rerun.capture import CapturedCall
 
 for _module in iter_modules(edits.__path__):
     import_module(f"{edits.__name__}.{_module.name}")
 
 
+#: An edit in words, what it is meant to fix, and the number of the way in which it is made.
+Key = tuple[str, tuple[str, ...], int]
+
+
+@dataclass(frozen=True)
+class Borrowed:
+    """What a rank needs to know of an edit that only other ranks proposed."""
+
+    words: str
+    data: Advice
+    may_change_results: bool
+
+    def vet(self, replayed: Journal) -> None:
+        """Those ranks do that."""
+
+    def __str__(self) -> str:
+        return self.words
+
+
 @dataclass(frozen=True)
 class Candidate:
-    edit: Edit
+    edit: Edit | Borrowed
     #: What it is meant to fix, as in `Finding.subjects`, and the function that has it.
     subjects: tuple[str, ...]
     function: str

@@ -8,6 +8,7 @@ from inspector.analysis.findings import findings
 from inspector.analysis.tunings import CALL_NOISE, COMPILE_NOISE, COMPILE_NOISE_SECONDS
 from inspector.analysis.units import counted, duration
 from inspector.model import Journal, Outcome, Proof
+from inspector.rerun import lockstep
 from inspector.rerun.replay import Replay
 from inspector.rerun.timing import Paired
 
@@ -24,15 +25,19 @@ class Counts:
 
     @classmethod
     def of(cls, journal: Journal) -> "Counts":
+        """Of a job's ranks, the most that any has, since all wait for the slowest."""
         breaks = [each for each in journal.breaks if not each.internal]
         eager = (run.count for run in journal.calls.runs if run.call.outcome == Outcome.EAGER)
-        return cls(
+        own = (
             sum(not each.error for each in journal.compilations),
             len(breaks),
             sum(eager),
             sum(bool(each.skipped) for each in breaks),
-            frozenset(subject for each in findings(journal) for subject in each.subjects),
         )
+        subjects = {subject for each in findings(journal) for subject in each.subjects}
+        counts, everyones = zip(*lockstep.gathered((own, subjects)), strict=True)
+        graphs, broken, eager_calls, uncompiled = map(max, zip(*counts, strict=True))
+        return cls(graphs, broken, eager_calls, uncompiled, frozenset().union(*everyones))
 
     def no_gain_over(self, old: "Counts") -> str:
         """Why these are no better. Empty if they are."""
@@ -63,7 +68,7 @@ def weighed(old: Replay, new: Replay, call: Paired | None) -> Proof:
     low, high = call.spread if call else (1.0, 1.0)
     calls = sum(each.count for each in old.calls)
     before, after = (
-        max(each.cold_seconds - len(each.cold) * steady, 0.0)
+        lockstep.largest(max(each.cold_seconds - len(each.cold) * steady, 0.0))
         for each, steady in zip((old, new), seconds, strict=True)
     )
     is_slower, is_faster = high < 1 - CALL_NOISE, low > 1 + CALL_NOISE

@@ -23,7 +23,8 @@ from inspector.model import Journal, Repair
 from inspector.observe import sources
 from inspector.observe.patches import Patches
 from inspector.recording import observed
-from inspector.storage import files
+from inspector.rerun import lockstep
+from inspector.storage import files, ranks
 from inspector.views.repairs import report
 
 if TYPE_CHECKING:
@@ -62,6 +63,8 @@ class Script:
         self._streams = sys.stdout, sys.stderr
         self._capture: Capture | None = None
         self._is_cut_short = False
+        #: Keeps the program's process groups for the replays.
+        self._job = Patches()
         self._bar = tqdm(
             total=most_calls,
             unit=" calls",
@@ -74,14 +77,31 @@ class Script:
         """Gives the exit status."""
         process = os.getpid()
         with ExitStack() as own_streams:
+            own_streams.enter_context(self._job)
             # Open for the replays too, so that they name each function as the run did.
             with observed() as journal:
                 if (status := self._run(arguments)) or os.getpid() != process:
                     return status
                 own_streams.enter_context(redirect_stdout(self._streams[0]))
                 own_streams.enter_context(redirect_stderr(self._streams[1]))
+                if not (lockstep.has_several_ranks() or is_first_rank()):
+                    return 0  # The ranks do not communicate, so the first searches alone.
+                own_streams.enter_context(lockstep.session(at_once=True, is_patient=True))
+                self._reshard()
                 fixed = self._search(journal)
             return self._finish(journal, fixed)
+
+    def _reshard(self) -> None:
+        """A call's past state has the sharded weights, so FSDP must take them for that too."""
+        if self._capture:
+            from inspector.compat.torch.distributed import Sharding
+
+            Sharding(each for call in self._capture.calls for each in call.state.modules).reshard()
+
+    def _keep_groups(self) -> None:
+        from inspector.compat.torch.collectives import groups_kept
+
+        self._job.enter_context(groups_kept())
 
     def _run(self, arguments: list[str]) -> int:
         home = program.enter(self._name, False)
@@ -112,6 +132,7 @@ class Script:
         return 0
 
     def _before_script(self, patches: Patches) -> None:
+        patches.when_imported("torch", self._keep_groups)
         patches.when_imported("torch._dynamo", lambda: self._watch(patches))
 
     def _watch(self, patches: Patches) -> None:
@@ -160,9 +181,10 @@ class Script:
         repair = fixed.repair if fixed else Repair(note=NOTHING_COMPILED)
         diff = self._difference(fixed.original, fixed.edited) if fixed else b""
         repair = replace(repair, patch=diff.decode(errors="backslashreplace") or None)
-        print(f"\n{report(repair, findings(journal))}", flush=True)
-        if diff:
-            print(f"\n{self._write(diff)}", flush=True)
+        if is_first_rank():
+            print(f"\n{report(repair, findings(journal))}", flush=True)
+            if diff:
+                print(f"\n{self._write(diff)}", flush=True)
         return 130 if fixed and fixed.was_interrupted else 0
 
     def _difference(self, original: "Project", edited: "Project") -> bytes:
@@ -253,4 +275,10 @@ def _patch_file(script: str, output: str | None) -> str:
 
 
 def say(message: str) -> None:
-    print(f"inspector: {message}", file=sys.stderr, flush=True)
+    if is_first_rank():
+        print(f"inspector: {message}", file=sys.stderr, flush=True)
+
+
+def is_first_rank() -> bool:
+    """It reports and writes for the whole job."""
+    return (ranks.joined() or ranks.launched()).get("rank", "0") == "0"

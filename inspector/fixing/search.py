@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from inspector.analysis.findings import findings
-from inspector.fixing import gains, sites
-from inspector.fixing.candidates import Candidate, Proposer
+from inspector.fixing import gains, ranks, sites
+from inspector.fixing.candidates import Candidate, Key, Proposer
 from inspector.fixing.changes import Change, Statement
-from inspector.fixing.edits.edit import LineEdit, Unproven
+from inspector.fixing.edits.edit import Edit, LineEdit, Unproven
 from inspector.fixing.gains import Counts
 from inspector.fixing.progress import Progress
 from inspector.fixing.source import Project
@@ -19,16 +19,15 @@ from inspector.fixing.version import Program, Version
 from inspector.model import Attempt, Journal, Repair
 from inspector.observe import hub
 from inspector.observe.values import error_text
+from inspector.rerun import lockstep
 from inspector.rerun.capture import Capture
 from inspector.rerun.interrupts import OutOfTime, limited
 from inspector.rerun.live_code import Unswappable
+from inspector.rerun.runs import freeing, is_out_of_memory
 
 MOST_TRIALS = 30
 #: How many edits in a row may gain nothing, as long as each removes what it aimed at.
 _LOOKAHEAD = 3
-
-#: An edit in words, what it is meant to fix, and the number of the way in which it is made.
-_Key = tuple[str, tuple[str, ...], int]
 
 
 @dataclass(frozen=True)
@@ -58,28 +57,38 @@ class Search:
         self._places, self._is_cut_short, self._prefers_live = places, is_cut_short, prefers_live
         self._progress = Progress(say, 2 * sum(each.seconds for each in real_run.compilations))
         self._program = Program(original)
-        self._skipped = dict(capture.refused)
-        self._rejected: dict[_Key, Attempt] = {}
-        self._harmful: set[_Key] = set()
+        self._rejected: dict[Key, Attempt] = {}
+        self._harmful: set[Key] = set()
         #: The newest version that is proven, and its proof against the original.
         self._best: tuple[Project, Repair] = original, Repair()
 
     def run(self, seconds: float | None = None) -> Fixed:
         ending, was_interrupted = "", False
-        with self._progress.searching():
+        with freeing(), lockstep.session(at_once=True), self._progress.searching():
+            ranks.align(self._capture)
+            self._skipped = dict(self._capture.refused)
+            own = [bool(each.accepts) for each in findings(self._real_run) if each.subjects]
+            accepted = [each for rank in lockstep.gathered(own) for each in rank]
             try:
-                if any(each.subjects for each in findings(self._real_run)):
-                    with nullcontext() if seconds is None else limited(seconds):
+                if accepted:
+                    with (
+                        lockstep.together(),
+                        nullcontext() if seconds is None else limited(seconds),
+                    ):
                         while self._search():
                             self._rejected.clear()
             except KeyboardInterrupt:
                 was_interrupted, ending = True, "The search was interrupted."
             except OutOfTime:
                 ending = "The search for fixes ran out of time."
+            except lockstep.OutOfStep as error:
+                ending = f"The search ended, since {error}."
             except Exception as error:
-                if hub.strict:
-                    raise
                 ending = f"The search ended on a fault of its own: {error_text(error, lines=1)}."
+                if is_out_of_memory(error):
+                    ending = "The search for fixes ran out of memory."
+                elif hub.strict:
+                    raise
         if self._progress.trials >= MOST_TRIALS:
             ending = ending or f"The search stopped after {MOST_TRIALS} edits."
         project, repair = self._best
@@ -88,22 +97,22 @@ class Search:
         repair = replace(
             repair,
             attempts=(*repair.attempts, *rejected),
-            note=ending or ("" if repair.proof else self._why_not()),
+            note=ending or ("" if repair.proof else self._why_not(accepted)),
             skipped=tuple(self._skipped.items()),
         )
         return Fixed(repair, self._original, project, self._places, was_interrupted)
 
-    def _why_not(self) -> str:
-        found = [each for each in findings(self._real_run) if each.subjects]
+    def _why_not(self, accepted: list[bool]) -> str:
+        """`accepted` says of each finding whether its graphs are needed."""
         if not self._capture.count:
             return "No function made by `torch.compile` was called."
-        if not found:
+        if not accepted:
             return "There is no recompile and no graph break to remove."
         if self._rejected:
             return "No edit could be proven."
         if self._skipped:
             return "Not all calls could be replayed."
-        if all(each.accepts for each in found):
+        if all(accepted):
             return "Each graph is needed, or has no known fix."
         return "No edit of your own source is known for these findings."
 
@@ -143,7 +152,9 @@ class Search:
         First one that removes its problem, then one that lessens it, and then a chain of edits.
         """
         lessening, leads = [], []
-        variants = list(self._variants(base, function))
+        variants = ranks.pooled(
+            [*self._variants(base, function)], base.version.project, self._calls
+        )
         for index, (key, candidate, project) in enumerate(variants):
             if _key(project) not in self._tried:
                 if self._progress.trials >= MOST_TRIALS:
@@ -170,18 +181,22 @@ class Search:
         return None
 
     @contextmanager
-    def _rejecting(self, key: _Key, candidate: Candidate) -> Iterator[None]:
+    def _rejecting(self, key: Key, candidate: Candidate) -> Iterator[None]:
         try:
-            yield
+            with lockstep.together():
+                yield
         except Unproven as unproven:
             self._harmful.add(key)
             self._rejected[key] = candidate.attempt(str(unproven))
 
-    def _variants(self, base: Step, function: str) -> Iterator[tuple[_Key, Candidate, Project]]:
+    def _variants(self, base: Step, function: str) -> Iterator[tuple[Key, Candidate, Project]]:
         replay = None if base is self._start else base.real or base.quick
         journal = replay.journal if replay else self._real_run
         executed = cache(partial(self._unseen.executed, self._calls, base.version))
+        if lockstep.is_joined():
+            executed()  # One rank alone could not make these calls later.
         for candidate in self._proposer.candidates(journal, executed):
+            assert isinstance(candidate.edit, Edit)
             words, subjects = str(candidate.edit), candidate.subjects
             # Two lines may read alike, but the same argument is never wrapped twice.
             is_repeat = any(each.edit == words for each in base.edits)
@@ -208,10 +223,12 @@ class Search:
         self._trials.screen_original(self._start)
         if (known := self._tried.get(_key(project))) is None:
             try:
-                known = Step(Version(self._program, project), (*base.edits, candidate.attempt()))
-                known.inputs_compared = base.inputs_compared
-                known.is_unprobed = base.is_unprobed or candidate.edit.may_change_results
-                candidate.edit.vet(self._trials.screen(known))
+                with lockstep.together():
+                    version = Version(self._program, project)
+                    known = Step(version, (*base.edits, candidate.attempt()))
+                    known.inputs_compared = base.inputs_compared
+                    known.is_unprobed = base.is_unprobed or candidate.edit.may_change_results
+                    candidate.edit.vet(self._trials.screen(known))
             except Unswappable as error:
                 known = Unproven(f"It cannot be tried on the running program: {error}.")
             except Unproven as unproven:

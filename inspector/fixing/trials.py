@@ -13,6 +13,7 @@ from inspector.fixing.gains import Counts
 from inspector.fixing.version import Version
 from inspector.model import Attempt, Journal, Proof
 from inspector.recording import observed
+from inspector.rerun import lockstep
 from inspector.rerun.capture import CapturedCall
 from inspector.rerun.replay import PLAIN_BACKENDS, Replay, time_calls
 
@@ -86,6 +87,7 @@ class Trials(ExitStack):
         if step.quick is None:
             step.quick = self._replay(step.version, is_quick=True)
             step.real = step.quick if self._is_plain else None
+            _require_memory(step.quick)
             if mismatches := step.quick.mismatches:
                 told = "its replay is not like the run, since {}"
                 raise Untrusted({m.call.function: told.format(m.how) for m in mismatches[::-1]})
@@ -96,17 +98,19 @@ class Trials(ExitStack):
         """Raises `Untrusted`."""
         if step.real is None:
             step.real = self._replay(step.version, is_quick=False)
+        _require_memory(step.real)
         if reasons := self._unlike_real_run(step.real):
             raise Untrusted(reasons)
 
     def _unlike_real_run(self, replay: Replay) -> dict[str, str]:
         real, replayed = gains.by_function(self._real_run), gains.by_function(replay.journal)
-        return {
+        own = {
             name: f"its replay gives {counted(now[0], 'graph')} and {counted(now[1], 'break')}, "
             f"where the run had {real[name][0]} and {real[name][1]}"
             for name in dict.fromkeys(each.function for each in self._calls)
             if name in real and (now := replayed.get(name, (0, 0))) != real[name]
         }
+        return {name: why for each in lockstep.gathered(own)[::-1] for name, why in each.items()}
 
     def screen(self, step: Step) -> Journal:
         """Raises `Unproven` if the version changes what a call does."""
@@ -134,8 +138,15 @@ class Trials(ExitStack):
         return proof
 
 
+def _require_memory(original: Replay) -> None:
+    if short := [each.call.function for each in original.mismatches if each.is_out_of_memory]:
+        raise Untrusted(dict.fromkeys(short, "its replay ran out of memory"))
+
+
 def _agreeing(replay: Replay) -> Replay:
     for mismatch in replay.mismatches:
         replay.close()
+        if mismatch.is_out_of_memory:
+            raise Unproven(f"It was not compared: `{mismatch.call.function}` ran out of memory.")
         raise Unproven(f"It changes a call of `{mismatch.call.function}`: {mismatch.how}.")
     return replay

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from operator import attrgetter
 from time import perf_counter
 from typing import Any
 
@@ -20,10 +21,10 @@ from inspector.fixing.version import Program, Version
 from inspector.model import Location
 from inspector.observe.cells import cell_number
 from inspector.observe.patches import overlaid
-from inspector.rerun import live_code
+from inspector.rerun import live_code, lockstep
 from inspector.rerun.capture import CapturedCall
 from inspector.rerun.isolation import apart
-from inspector.rerun.variant import EagerRun, Variant, is_finite
+from inspector.rerun.variant import EagerRun, Variant, is_finite, lacks_memory
 from inspector.tracing.arguments import Arguments, Signature
 
 #: After this long, only the essential inputs are still tried.
@@ -56,11 +57,15 @@ class Unseen:
         with apart():
             for call, steps in self._reaching(calls, original, version, ran):
                 for probe, pair in self._inputs(call, original, version):
-                    if probe.is_essential or perf_counter() < began + _SECONDS:
+                    if probe.is_essential or lockstep.largest(perf_counter() - began) < _SECONDS:
                         self._on_step()
                         count += self._agree(probe, *pair, 10_000 + 50 * steps)
         if not count:
             raise Unproven("It could not be compared on any other input.")
+        for lines, taken in lockstep.gathered((ran, dict(original.sides))):
+            ran |= lines
+            for branch, sides in taken.items():
+                original.sides[branch] |= sides
         for branch, function in original.branches.items():
             sides = self._sides[branch] | original.sides[branch]
             if len(sides) < 2 and not ran.isdisjoint(function):
@@ -82,7 +87,7 @@ class Unseen:
             is_valid = EagerRun(call, original, confinement).outcome.run is not None
             ran |= confinement.lines
             meets = is_global or call.position in positions or confinement.lines & original.edited
-            if is_valid and meets:
+            if is_valid and lockstep.largest(bool(meets)):
                 leaves = pytree.tree_leaves((call.args, call.kwargs))
                 kinds = [getattr(each, "dtype", type(each)) for each in leaves]
                 chosen[call.function, call.settings, *kinds] = call, confinement.steps
@@ -94,7 +99,9 @@ class Unseen:
         trained = _with_gradients(call)
         with_gradients = EagerRun(trained, original).outcome.run is not None
         leaves = Arguments(Signature(None), (), call.arguments).leaves
-        for probe in [Probe("the program's own input", {}), *probes(leaves)]:
+        # Ranks with other sizes have other probes, and try theirs side by side.
+        others = lockstep.common(probes(leaves), attrgetter("is_essential", "must_raise_alike"))
+        for probe in [Probe("the program's own input", {}), *others]:
             args, kwargs = pytree.tree_map(
                 lambda each, probe=probe: probe.values.get(id(each), each), (call.args, call.kwargs)
             )
@@ -118,10 +125,14 @@ class Unseen:
         """False if the input tells nothing."""
         files = self._program.project.texts
         expected = EagerRun(call, original, Confinement(files, steps))
+        if lacks_memory(expected.outcome):
+            return False
         run, error = expected.outcome.run, expected.outcome.error
         if isinstance(error, TooMuch) or (error and not probe.must_raise_alike):
             return False
         actual = EagerRun(call, version, Confinement(files, steps)).outcome
+        if lacks_memory(actual):
+            raise Unproven(f"It was not compared: with {probe.description}, it ran out of memory.")
         # The gradient of a result that is not finite is of no use on either side.
         has_gradients = run is not None and is_finite(run)
         if run and actual.run:

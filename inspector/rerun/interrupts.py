@@ -16,6 +16,7 @@ from unittest.mock import patch
 
 from inspector.compat.torch import private
 from inspector.observe import sources
+from inspector.rerun import lockstep
 
 #: A time limit that had to wait, or that the compiler swallowed, is raised again after this long.
 _RETRY_SECONDS = 0.2
@@ -103,6 +104,8 @@ def limited(seconds: float) -> Iterator[None]:
 
 
 def _is_restoring(frame: FrameType | None, outer: set[FrameType]) -> bool:
-    """Whether state is being swapped or a module imported, neither of which can stop halfway."""
+    """Whether state is swapped, a module imported or a rank met: none can stop halfway."""
+    if lockstep.is_busy():
+        return True
     names = ("__enter__", "__exit__", "_find_and_load")
     return any(each.f_code.co_name in names for each in sources.frames(frame) if each not in outer)

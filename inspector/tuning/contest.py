@@ -17,6 +17,7 @@ from inspector.model.tunings import LOWER_PRECISION
 from inspector.observe import hub
 from inspector.observe.values import error_text
 from inspector.recording import observed
+from inspector.rerun import lockstep
 from inspector.rerun.accuracy import Compared
 from inspector.rerun.capture import CapturedCall
 from inspector.rerun.isolation import Caches, apart
@@ -71,7 +72,7 @@ class TorchContest(ExitStack):
         self.workload = workload
         self._calls = [each for each in workload.calls if not each.has_raised]
         self._originals = {call: self._original(call) for call in self._calls}
-        seconds = max(_run_of(each).seconds for each in self._originals.values())
+        seconds = lockstep.largest(max(_run_of(each).seconds for each in self._originals.values()))
         self._weights = calls_to_time(self._calls, seconds < _QUICK_SECONDS)
         self._main = next(iter(self._weights))
         self.facts = self._first_facts(counts_compiling)
@@ -145,6 +146,10 @@ class TorchContest(ExitStack):
         return [self._trial({}), *eager]
 
     def proposals(self, tuning: Tuning) -> Iterator[tuple[Trial, float]]:
+        """A setting that does not suit one rank's calls is tried on none."""
+        return iter(lockstep.common(self._proposals(tuning), lambda each: each[0].name))
+
+    def _proposals(self, tuning: Tuning) -> Iterator[tuple[Trial, float]]:
         baseline = tuning.baseline
         self.facts.seconds = min(each.seconds for each in tuning.trials[:2] if each.seconds)
         self.facts.counts_compiling |= baseline.seconds is None
@@ -217,19 +222,23 @@ class TorchContest(ExitStack):
             for node in measures.launches(journal.compilations)
             if node.kernel and node.kernel.kind != KernelKind.LIBRARY
         }
-        trial.shares_kernels = bool(own & self._kernels_built)
+        trial.shares_kernels = lockstep.largest(bool(own & self._kernels_built))
         self._kernels_built |= own
         if not trial.settings:
             self.journal = journal
-            self.facts.launches, self.facts.graphs = len(nodes), len(journal.compilations)
-            self.facts.has_symbols = any(each.symbols for each in journal.compilations)
-            self.facts.break_flags = {each.option for each in journal.breaks}
+            facts, graphs = self.facts, journal.compilations
+            facts.launches, facts.graphs = map(lockstep.largest, (len(nodes), len(graphs)))
+            facts.has_symbols = lockstep.largest(any(each.symbols for each in graphs))
+            facts.break_flags = set().union(*lockstep.gathered({e.option for e in journal.breaks}))
         with hub.muted():
-            self._judge(trial, contender, runs, is_compiled=bool(journal.compilations))
+            self._judge(
+                trial, contender, runs, is_compiled=lockstep.largest(bool(journal.compilations))
+            )
             # A CUDA graph allocates when it is recorded, and not when it is replayed.
             if not (self.facts.is_cuda and recipe.option("triton.cudagraphs")):
                 timed = partial(contender.timed, self._main)
-                trial.peak_bytes = measures.peak_bytes(timed, self.facts.device)
+                peaks = lockstep.gathered(measures.peak_bytes(timed, self.facts.device))
+                trial.peak_bytes = max((each for each in peaks if each is not None), default=None)
 
     def _warm_up(self, recipe: Recipe) -> None:
         """The first compile of a process loads the compiler, which is no trial's fault."""
@@ -253,14 +262,14 @@ class TorchContest(ExitStack):
                 known = len(journal.compilations)
                 rounds[-1].append(contender.run(call))
                 cold += [call] * (len(journal.compilations) > known)
-        if trial.settings and cold.count(self._main) == len(rounds):
+        if trial.settings and lockstep.largest(cold.count(self._main)) == len(rounds):
             trial.problem = "it compiles again on every call"
         spent = (
             sum(run.seconds for run in runs) - len(runs) * runs[-1].seconds
             for call, *runs in zip(self._calls, *rounds, strict=True)
             if call in cold
         )
-        trial.compile_seconds = max(0.0, sum(spent))
+        trial.compile_seconds = lockstep.largest(max(0.0, sum(spent)))
         return rounds[-1]
 
     def _judge(
@@ -288,6 +297,7 @@ class TorchContest(ExitStack):
                 found.how = found.how or compared.how
                 found.is_equal &= compared.is_equal and not is_lower
         errors = [] if is_compiled and self._own_draws else errors
+        errors = [each for rank in lockstep.gathered(errors) for each in rank]
         trial.error = max((each for each in errors if each is not None), default=None)
         if is_lower and (trial.error or 0) > _LARGEST_ERROR:
             found.how = found.how or f"its results are off by {trial.error:.0%}"

@@ -11,8 +11,10 @@ from inspector.compat.torch import callables, private
 from inspector.dynamo.calls import unwatched
 from inspector.errors import InspectorError
 from inspector.model import Journal, Trial, Tuning
+from inspector.rerun import lockstep
 from inspector.rerun.capture import Capture
 from inspector.rerun.interrupts import Interrupts, OutOfTime, limited
+from inspector.rerun.runs import freeing
 from inspector.tracing.arguments import require_callable, require_initialized
 from inspector.tracing.specialize import Specialized
 from inspector.tuning.contest import TorchContest, workshop
@@ -27,23 +29,33 @@ from inspector.tuning.workload import Workload
 def searching() -> Iterator[Interrupts]:
     """Ctrl-C ends the block quietly, since each search has then kept its best so far."""
     interrupts = Interrupts()
-    with suppress(KeyboardInterrupt), interrupts.searching(), unwatched(), workshop():
+    with (
+        freeing(),
+        suppress(KeyboardInterrupt),
+        interrupts.searching(),
+        unwatched(),
+        workshop(),
+        lockstep.together(),
+    ):
         yield interrupts
 
 
 @contextmanager
 def contest_of(workload: Workload, tuning: Tuning, deadline: float) -> Iterator[TorchContest]:
     try:
-        with limited(deadline - perf_counter()):
+        with lockstep.together(), limited(deadline - perf_counter()):
             contest = TorchContest(workload, tuning.calls is not None)
     except OutOfTime:
         raise InspectorError(
             f"{workload.name} cannot be tuned: the time ran out in its first call, in eager mode."
         ) from None
+    except (lockstep.OutOfStep, lockstep.RankError) as error:
+        raise InspectorError(f"{workload.name} cannot be tuned: {error}.") from None
     with contest:
         yield contest
 
 
+@lockstep.session(at_once=True)
 def tune(
     fn: Any,
     args: Sequence[Any],

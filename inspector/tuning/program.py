@@ -18,6 +18,7 @@ from inspector.fixing.search import Fixed
 from inspector.fixing.source import Project
 from inspector.fixing.version import Program, Version
 from inspector.model import Journal, Tuning
+from inspector.rerun import lockstep
 from inspector.rerun.capture import Capture, CapturedCall, outline_of
 from inspector.tuning import serving, sites
 from inspector.tuning.capture import WholeCapture
@@ -44,6 +45,7 @@ class _Part:
     tuning: Tuning | None = None
 
 
+@lockstep.session(at_once=True)
 def tune(
     capture: Capture,
     fixed: Fixed,
@@ -56,6 +58,9 @@ def tune(
     """Adds the tunings to the run's journal, and gives the source with fixes and winners."""
     assert isinstance(capture, WholeCapture)
     parts = [] if fixed.was_interrupted else list(_Finder(capture, fixed, journal).parts())
+    parts = lockstep.common(parts, lambda each: each.workload.name)
+    for part in parts:
+        part.seconds = lockstep.largest(part.seconds)
     total = sum(each.seconds for each in parts) or 1.0
     shares = [each.seconds / total + _LEAST_SHARE / len(parts) for each in parts]
     with searching() as interrupts:
@@ -162,8 +167,9 @@ class _Finder:
         is_closed = graphs <= len(kept) and sum(sum(e.values()) for e in counts) >= 2 * graphs
         # An outline starts with the grad mode.
         is_one_size = all(len({outline[1:] for outline in each}) == 1 for each in counts)
+        sizes = lockstep.gathered(1 if is_one_size else graphs if is_closed else None)
         return Habits(
-            1 if is_one_size else graphs if is_closed else None,
+            None if None in sizes else max(filter(None, sizes)),
             self._changes_weights or self._capture.changed_weights(calls),
             self._capture.keeps_gradients,
             needs_module=True,

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from inspector.errors import InspectorError
-from inspector.fixing.script import NOTHING_COMPILED, Script, say
+from inspector.fixing.script import NOTHING_COMPILED, Script, is_first_rank, say
 from inspector.model import Journal
 from inspector.observe.patches import Patches
 from inspector.storage import files
@@ -103,6 +103,12 @@ class TunedScript(Script):
             journal.tuned_patch = _text(diff)
         if not (journal.tunings or journal.calls):
             journal.note(NOTHING_COMPILED)
+        if is_first_rank():
+            self._report(journal, diff)
+        was_interrupted = any(each.was_interrupted for each in journal.tunings)
+        return 130 if was_interrupted or (fixed and fixed.was_interrupted) else 0
+
+    def _report(self, journal: Journal, diff: bytes) -> None:
         next_step = self._write(diff) if diff else ""
         if self._recording:
             files.save(journal, self._recording)
@@ -110,8 +116,6 @@ class TunedScript(Script):
             print(json.dumps(summary(journal), indent=2), flush=True)
         else:
             print(f"\n{tunings.of_script(journal)}", *[f"\n{next_step}"] * bool(diff), sep="\n")
-        was_interrupted = any(each.was_interrupted for each in journal.tunings)
-        return 130 if was_interrupted or (fixed and fixed.was_interrupted) else 0
 
 
 def _text(diff: bytes) -> str:

@@ -8,6 +8,7 @@ from inspector.analysis import tunings
 from inspector.analysis.units import counted, duration
 from inspector.model import Trial, Tuning
 from inspector.observe.values import error_text
+from inspector.rerun import lockstep
 from inspector.rerun.interrupts import Interrupts, OutOfTime, limited
 from inspector.rerun.runs import is_out_of_memory
 from inspector.rerun.timing import Paired
@@ -54,15 +55,16 @@ class Search:
 
     @property
     def _left(self) -> float:
-        return self._deadline - perf_counter()
+        return float(lockstep.smallest(self._deadline - perf_counter()))
 
     def run(self, interrupts: Interrupts) -> None:
         """After Ctrl-C the best so far is chosen, and the interrupt is raised again."""
         self._interrupts, tuning = interrupts, self._tuning
         try:
-            self._open()
-            self._explore()
-            self._confirm()
+            with lockstep.together():
+                self._open()
+                self._explore()
+                self._confirm()
             self._is_final = True
         except KeyboardInterrupt:
             tuning.was_interrupted = True
@@ -127,7 +129,7 @@ class Search:
         self._interrupts.check()
         self._show(f"Trying {trial.name}, with {duration(max(self._left, 1))} left")
         try:
-            with limited(seconds):
+            with lockstep.together(), limited(seconds):
                 for step in steps:
                     step(trial)
             return True
@@ -164,7 +166,7 @@ class Search:
             self._interrupts.check()
             self._show(f"Timing {best.name} again")
             try:
-                with limited(self._left):
+                with lockstep.together(), limited(self._left):
                     self._time(best, _FINAL_SECONDS)
                     best.is_confirmed = True
                     if tuning.calls and best.shares_kernels:

@@ -12,6 +12,7 @@ from inspector.model import Tuning
 from inspector.observe import hub
 from inspector.observe.values import error_text
 from inspector.recording import observed
+from inspector.rerun import lockstep
 from inspector.rerun.capture import CapturedCall
 from inspector.rerun.interrupts import OutOfTime, limited
 from inspector.rerun.isolation import Caches
@@ -43,6 +44,8 @@ def is_served(contest: TorchContest) -> bool:
     subject, facts = contest.workload.shown, contest.facts
     is_pure = not (facts.has_backward or contest.has_mutations or subject.is_generation)
     callees = {id(each.callee) for each in contest.workload.calls}
+    # A new process could not join the job, and a made-up call may not fit the other ranks'.
+    is_pure &= not lockstep.is_joined()
     return is_pure and subject.keywords is not None and len(callees) == 1
 
 

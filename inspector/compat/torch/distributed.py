@@ -17,11 +17,6 @@ _OF_GROUP = ("_training_state", "post_forward_mesh_info", "_module_fqn")
 _OF_CONTEXT = ("iter_forward_root", "post_backward_final_callback_queued")
 
 
-def has_several_ranks() -> bool:
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return bool(is_distributed and torch.distributed.get_world_size() > 1)
-
-
 def is_wrapper_subclass(kind: type) -> bool:
     """Such a tensor, as a DTensor, keeps its values in plain tensors inside it."""
     return hasattr(kind, "__tensor_flatten__")
@@ -76,6 +71,19 @@ def is_in_fsdp() -> bool:
     return any(name.startswith(_FSDP) for name in names)
 
 
+def has_gathered_weights(modules: Iterable[Any]) -> bool:
+    """Whether some hold a weight that FSDP2 has gathered, though none of them would gather it."""
+    fsdp, modules = sys.modules.get(_FSDP), list(modules)
+    if fsdp is None:
+        return False
+    roots = [each for each in modules if isinstance(each, fsdp.FSDPModule)]
+    is_inside = any(each._get_fsdp_state()._training_state.name == "FORWARD" for each in roots)
+    owned = {module for root in roots for module in root.modules()}
+    managed = (each for each in modules if vars(each).get("_is_fsdp_managed_module"))
+    weights = (w for each in managed if each not in owned for w in each.parameters(recurse=False))
+    return is_inside or any(type(each) is torch.nn.Parameter for each in weights)
+
+
 class Sharding:
     """The modules under FSDP2 among some. It swaps their parameters, and must swap them back."""
 
@@ -94,6 +102,11 @@ class Sharding:
         # FSDP adds these in its first forward pass, which is undone.
         for group in self._groups:
             group._register_state_dict_hooks()
+
+    def reshard(self) -> None:
+        """Frees the whole parameters that a forward pass without a backward pass has left."""
+        for module in self._modules:
+            module.reshard()
 
     def has_gathered(self, tensor: Any) -> bool:
         """Whether a tensor is the whole of a sharded parameter, which exists only for a while."""
