@@ -7,6 +7,7 @@ from typing import Any
 from inspector.checking.stages import NotCompared
 from inspector.checking.subject import Build, Subject
 from inspector.observe.values import error_text
+from inspector.rerun import lockstep
 from inspector.rerun.accuracy import Compared
 from inspector.rerun.departures import Comparer
 from inspector.rerun.isolation import cached_only
@@ -70,8 +71,8 @@ class Reference:
         run = self.sandbox.compiled(fn, gradients=gradients)
         require_memory(run.backward_error)
         found = self.comparer.compare(run, gradients)
-        if self.sandbox.largest_over_ranks(bool(found.how)) and not found.how:
-            found.how = "it differs on another rank"
+        if (how := lockstep.reason(found.how)) and not found.how:
+            found.how = f"it differs on another rank: {how}"
         return found
 
     def compare_build(self, build: Build) -> Compared:
@@ -106,7 +107,8 @@ class Reference:
         try:
             again = self.sandbox.eager(self._fn, gradients=self.gradients)
             return not self.comparer.compare(again).how
-        except Exception:
+        except Exception as error:
+            require_memory(error)
             return False
 
 

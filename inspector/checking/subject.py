@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from inspector.compat.torch import private
+from inspector.compat.torch import cudagraphs, private
 from inspector.model import Compilation
 from inspector.observe.values import error_text
 from inspector.rerun.isolation import Caches, Target
@@ -46,9 +46,7 @@ class Subject:
 
     @property
     def has_cuda_graphs(self) -> bool:
-        is_asked = self.options.get("triton.cudagraphs", private.cuda_graphs.get())
-        is_asked = is_asked or self.target.backend_name == "cudagraphs"
-        return bool(is_asked and torch.cuda.is_initialized())
+        return cudagraphs.are_used_by(self.target.backend)
 
     def observed(self, backend: Backend, graphs: list[Compilation]) -> Backend:
         """A backend that adds what it compiles to `graphs`."""

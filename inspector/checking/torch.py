@@ -16,8 +16,9 @@ from inspector.model import Check, Compilation, Node, NodeKind, Verdict
 from inspector.observe import hub
 from inspector.observe.values import error_text
 from inspector.ops import schemas, writes
+from inspector.rerun import lockstep
 from inspector.rerun.accuracy import Compared
-from inspector.rerun.runs import Undeclared
+from inspector.rerun.runs import Undeclared, freeing, is_out_of_memory
 from inspector.rerun.sandbox import Sandbox
 from inspector.tracing.arguments import require_callable
 
@@ -37,7 +38,7 @@ def check(
     Without `quote`, the message holds no value of a tensor.
     """
     require_callable(fn, "check")
-    with hub.muted(), ExitStack() as builds:
+    with freeing(), hub.muted(), lockstep.session(), ExitStack() as builds:
         return _TorchChecker(Subject(fn), args, kwargs, builds, gradients, quote).check()
 
 
@@ -152,9 +153,12 @@ class _TorchChecker(Checker):
             if self.is_op and stage == subject.first:
                 raise NotCompared(f"it keeps to its schema, but under dynamo {how}") from error
             return how
-        if failures := [each.error for each in graphs if each.error]:
-            if len(failures) == len(graphs):
-                return f"it raises {failures[0]}"
+        failures = [each.error for each in graphs if each.error]
+        require_memory(RuntimeError(*failures))
+        has_failed = failures and len(failures) == len(graphs)
+        if how := lockstep.reason(f"it raises {failures[0]}" if has_failed else ""):
+            return how
+        if failures:
             self.notes.append(f"At {stage}, a graph failed and ran eagerly: {failures[0]}")
         if not graphs and subject.jitted is None:
             raise NotCompared("dynamo built no graph for it, so it all ran eagerly")
@@ -165,11 +169,16 @@ class _TorchChecker(Checker):
 
     def blame(self, stage: str, result: Check) -> None:
         blame = Blame(self.reference, stage, self._builds[stage][1], result)
-        if self._found is None:
-            blame.for_error()
-        else:
-            result.results = self._found.accuracies
-            blame.for_departure(self._found.aspect)
+        try:
+            if self._found is None:
+                blame.for_error()
+            else:
+                result.results = self._found.accuracies
+                blame.for_departure(self._found.aspect)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self.notes.append("The search for the operation at fault ran out of memory.")
 
     def agreement(self) -> Check:
         single, found, last = self.single, self._last, self.compared[-1]
@@ -188,12 +197,18 @@ class _TorchChecker(Checker):
         *earlier, final = dict.fromkeys(self.compared)
         stages = f"stages {', '.join(earlier)} and {final}" if earlier else f"stage {final}"
         result = self.passed(found, f"matches eager at the {stages}")
-        if found.improvement:
+        if all(lockstep.gathered(bool(found.improvement))):
             Blame(single, last, self._builds[last][1], result).for_improvement()
         return result
 
     def _stale_entry(self) -> str:
         if self.subject.target.backend is None:
+            return ""
+        if self.subject.has_cuda_graphs:
+            self.notes.append(
+                "The entry that it has cached was not compared: a replay of its CUDA graph would "
+                "overwrite the results that you hold."
+            )
             return ""
         try:
             how = self.single.compare_cached().how

@@ -1,5 +1,6 @@
 """Compares some of a real run's calls with eager, on copies, while their state is in place."""
 
+import gc
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from inspector.checking.reference import Reference, require_memory
 from inspector.checking.stages import NotCompared
 from inspector.checking.subject import Build, Subject
 from inspector.checking.torch import check
-from inspector.compat.torch import callables, distributed, frames, private
+from inspector.compat.torch import callables, frames, private
 from inspector.compat.torch.private import pytree
 from inspector.dynamo import calls
 from inspector.errors import InspectorError
@@ -24,10 +25,12 @@ from inspector.observe import hub, sources
 from inspector.observe.patches import Patches
 from inspector.observe.upstream import MissingUpstream
 from inspector.ops.writes import tensors_in
+from inspector.rerun import lockstep
 from inspector.rerun.accuracy import Compared
 from inspector.rerun.capture import Settings
-from inspector.rerun.copies import Copier
+from inspector.rerun.copies import Copier, static_among
 from inspector.rerun.float64 import is_plain
+from inspector.rerun.runs import is_out_of_memory, released
 
 KIND = "mismatch"
 #: Later calls are compared at numbers that grow by this factor, within this share of the time.
@@ -108,7 +111,7 @@ class Watch:
             function.due = call.number * _THINNING
             with self._guarded(function, call):
                 # The call may compile, and then be compared after it has written to these.
-                copier = Copier(tensors_only=True)
+                copier = Copier(tensors_only=True, kept=static_among((args, kwargs)))
                 call.args, call.kwargs = pytree.tree_map_only(torch.Tensor, copier, (args, kwargs))
                 if function.graphs:
                     self._compare(function, call, may_compile=False)
@@ -188,8 +191,13 @@ class Watch:
             try:
                 yield
                 function.is_done = function.record.verdict == Verdict.WRONG
-            except (InspectorError, NotCompared) as reason:
+            except Exception as reason:
                 told = str(reason).rpartition("cannot be checked: ")[2].rstrip(".")
+                if is_out_of_memory(reason):
+                    told = "it ran out of memory"
+                    self._free(function, call, reason)
+                elif not isinstance(reason, InspectorError | NotCompared):
+                    raise
                 name, record = function.record.function, function.record
                 note = f"`{name}` was not compared from call {call.number} on: {told}."
                 record.message = record.message or note
@@ -197,6 +205,14 @@ class Watch:
         if call.number >= function.owed:  # Earlier ones may have compiled a twin.
             function.seconds = perf_counter() - began
             self._spent += function.seconds * call.is_sample
+
+    def _free(self, function: _Function, call: _Call, error: Exception) -> None:
+        """The program's own call comes next, and needs the memory."""
+        if function.twin:
+            function.twin[1].close()
+        call.args, call.kwargs, function.twin = (), {}, None
+        released(error)
+        gc.collect()
 
     def _compare(
         self,
@@ -276,7 +292,7 @@ class Watch:
 
 
 def _require_safety(subject: Subject) -> None:
-    if distributed.has_several_ranks():
+    if lockstep.has_several_ranks():
         raise NotCompared("it runs on several ranks, which a second run may leave waiting")
     if subject.has_cuda_graphs:
         raise NotCompared("with CUDA graphs, a second run overwrites the results of the first")

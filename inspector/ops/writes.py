@@ -32,7 +32,13 @@ _AUGMENTED = {
 # These change only what autograd knows of a tensor.
 _BOOKKEEPING = ("requires_grad_", "detach_", "retain_grad", "record_stream")
 # These update running statistics, and their schemas do not say so.
+_ALWAYS_UPDATING = (
+    "batch_norm_gather_stats",
+    "batch_norm_gather_stats_with_counts",  # SyncBatchNorm's.
+    "batch_norm_update_stats",
+)
 _NORMS = (
+    *_ALWAYS_UPDATING,
     "batch_norm",
     "native_batch_norm",
     "cudnn_batch_norm",
@@ -86,7 +92,9 @@ def written_names(op: Any, arguments: Mapping[str, Any]) -> list[str]:
     """The arguments that this call of an overload writes."""
     name = schema_of(op).name.removeprefix("aten::")
     if name in _NORMS:
-        return list(_STATISTICS) if _updates_statistics(arguments) else []
+        return (
+            list(_STATISTICS) if name in _ALWAYS_UPDATING or _updates_statistics(arguments) else []
+        )
     if name in _BOOKKEEPING or not schema_of(op).is_mutable:
         return []
     return [each.name for each in schema_of(op).arguments if schemas.is_written(each)]

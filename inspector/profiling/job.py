@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from inspector.analysis.profiles import profiles
-from inspector.compat.torch import callables, frames
+from inspector.compat.torch import callables, cudagraphs, frames
 from inspector.dynamo import calls
 from inspector.errors import InspectorError
 from inspector.model import BreakKind, Job, Journal, Outcome
@@ -92,8 +92,7 @@ class BesideEager(ExitStack):
         ):
             raise InspectorError("it has a graph break at code that may not be safe to run again")
         call = Capture().copy_call(compiled, callee, args, kwargs)
-        options = callables.keywords_of(compiled).get("options", {})
-        if call.device == "cuda" and options.get("triton.cudagraphs"):
+        if cudagraphs.are_used_by(call.backend):
             raise InspectorError("another run of its CUDA graph would overwrite its results")
         own = (each for each in profiles(self._journal) if each.function == name)
         call.has_backward = call.settings.has_grad and any(each.backward for each in own)

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from inspector import devices
-from inspector.compat.torch import callables, private
+from inspector.compat.torch import callables, cudagraphs, private
 from inspector.compat.torch.distributed import local_part
 from inspector.errors import InspectorError
 from inspector.model import Journal, Location, Profile
 from inspector.observe import hub
 from inspector.observe.functions import closure_of
 from inspector.observe.values import error_text
+from inspector.rerun import lockstep
 from inspector.rerun.isolation import Target, apart
 from inspector.rerun.sandbox import Sandbox, explored
 from inspector.rerun.timing import Call, Timer, Trial
@@ -46,7 +47,9 @@ def of_torch(
     require_callable(fn, "profile")
     is_compiled = isinstance(fn, Specialized) or callables.is_compiled(fn)
     plain = fn._fn if isinstance(fn, Specialized) else Target.of(fn).fn
-    with nullcontext() if is_compiled else apart():
+    # A replay of the user's own CUDA graph would overwrite the results that the user holds.
+    is_shared = is_compiled and not cudagraphs.are_used_by(Target.of(fn).backend)
+    with lockstep.session(), nullcontext() if is_shared else apart(with_sizes_seen=is_compiled):
         yield _trials(plain, fn if is_compiled else torch.compile(fn), args, kwargs, backward)
 
 
@@ -79,10 +82,8 @@ def _trials(
             torch.compiler.set_stance(stance),
         ):
             tried.add(stance)
-            if backward:
-                yield _WithBackward(lambda: callee(*own_args, **own_kwargs), leaves, sandbox)
-            else:
-                yield lambda: callee(*own_args, **own_kwargs)
+            forward = cudagraphs.as_step(lambda: callee(*own_args, **own_kwargs))
+            yield _WithBackward(forward, leaves, sandbox) if backward else forward
 
     arguments = Arguments(Signature(plain), args, kwargs)
     given = list(arguments.leaves.values())
@@ -96,7 +97,7 @@ def _trials(
         name,
         lambda: trial(compiled, "default"),
         lambda: trial(plain, "force_eager"),
-        Timer(device, repeats, sandbox.largest_over_ranks),
+        Timer(device, repeats, lockstep.largest),
         modules={id(each): path for path, each in reversed(modules)},
         kinds={path: type(each).__name__ for path, each in modules},
     )

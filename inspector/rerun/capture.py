@@ -1,5 +1,6 @@
 """Keeps the compiled calls of a real run, so that they can be made again after it."""
 
+import gc
 import inspect
 import sys
 import threading
@@ -26,8 +27,9 @@ from inspector.observe.limits import MIB
 from inspector.observe.patches import Patches
 from inspector.observe.values import error_text
 from inspector.ops import writes
-from inspector.rerun.copies import Copier
+from inspector.rerun.copies import Copier, static_among
 from inspector.rerun.past import PastState
+from inspector.rerun.runs import is_out_of_memory
 from inspector.rerun.sandbox import AUTOCAST_DEVICES
 
 #: The cap on what all captured calls hold together. Hits are kept up to half of it.
@@ -36,6 +38,7 @@ MOST_BYTES = 1024 * MIB
 _FIRST_CALLS, _MOST_HITS = 3, 12
 #: The replays of a hit cost about so many calls, and all that may take this share of the run.
 _REPLAYS, _SHARE_OF_RUN = 25, 0.1
+_NO_MEMORY = "there was no memory for copies of its calls"
 
 #: A file, and the line and the byte of it at which a call ends.
 Position = tuple[str, int, int]
@@ -81,6 +84,8 @@ class CapturedCall:
     #: None where a library makes the call, since the arguments are then not the user's.
     position: Position | None
     function: str = ""
+    #: Its place among all compiled calls of the program, and among those of its function.
+    number: tuple[int, int] = 0, 0
     #: The calls that it stands for, itself included.
     count: int = 1
     has_backward: bool = False
@@ -153,12 +158,14 @@ class Capture:
         self._by_key: dict[object, CapturedCall] = {}
         self._latest: dict[str, CapturedCall] = {}
         self._seen: Counter[str] = Counter()
+        self._ended: Counter[str] = Counter()
         self._hits: Counter[str] = Counter()
         self._past_limit: set[str] = set()
         self._awaiting_backward: list[CapturedCall] = []
         self._receivers, self._gradients = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._storages: set[int | None] = set()
         self._began, self._cost = perf_counter(), 0.0
+        self._has_given_up = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -218,6 +225,7 @@ class Capture:
         if (begun := self._open.pop(threading.get_ident(), None)) is None:
             return
         function = call.function
+        self._ended[function] += 1
         is_first_miss = call.causes and not call.compilations and function not in self._past_limit
         is_needed = call.compilations or is_first_miss or function not in self._latest
         self._past_limit.update([function] if is_first_miss else [])
@@ -226,6 +234,7 @@ class Capture:
             self._capture(begun, wrapper)
         if captured := begun.captured:
             captured.function, captured.has_raised = function, bool(error)
+            captured.number = self.count, self._ended[function]
             self.calls.append(captured)
             self._by_key[begun.key] = self._latest[function] = captured
             if not is_needed:
@@ -240,6 +249,9 @@ class Capture:
         """Replays wait until the run is over."""
 
     def _capture(self, begun: _Begun, wrapper: FrameType) -> None:
+        if self._has_given_up:
+            begun.problem = _NO_MEMORY
+            return
         before = self.bytes
         try:
             with private.no_dispatch_modes():
@@ -250,17 +262,28 @@ class Capture:
             is_ours = isinstance(error, InspectorError)
             reason = f"a call cannot be copied: {error_text(error, lines=1)}"
             begun.problem = str(error) if is_ours else reason
+            if is_out_of_memory(error):
+                begun.problem = _NO_MEMORY
+                self._give_up()
         else:
             if begun.captured.settings.has_grad:
                 self._awaiting_backward.append(begun.captured)
+
+    def _give_up(self) -> None:
+        """Frees all copies, since the program needs the memory more than we do."""
+        self._has_given_up, self.bytes = True, 0
+        self.refused |= dict.fromkeys((each.function for each in self.calls), _NO_MEMORY)
+        for held in (self.calls, self._by_key, self._latest, self._awaiting_backward):
+            held.clear()
+        self._gradients.clear()
+        gc.collect()
 
     def copy_call(
         self, compiled: Any, callee: Any, args: Any, kwargs: Any, position: Position | None = None
     ) -> CapturedCall:
         """Raises `InspectorError` for a call that could not be made again."""
-        if distributed.has_several_ranks():
-            raise InspectorError("it runs on several ranks, which a replay may leave waiting")
-        copier, receivers = Copier(tensors_only=True, on_copy=self._take), {}
+        copier = Copier(tensors_only=True, on_copy=self._take, kept=static_among((args, kwargs)))
+        receivers = {}
 
         def copy(tensor: Any, gradient_of: Any = None) -> Any:
             if gradient_of is None:
@@ -282,6 +305,11 @@ class Capture:
         )
         if iterator := state.iterator_in_reach():
             raise InspectorError(f"it may take from the iterator `{iterator}`, which cannot rewind")
+        if distributed.has_gathered_weights(state.modules):
+            raise InspectorError(
+                "it runs between FSDP's hooks, on weights that are freed after it. "
+                "Compile the sharded module itself, with `module.compile()`"
+            )
         self._take_replaced(state, copier, callables.display_name(callee))
         return CapturedCall(
             compiled, callee, args, kwargs, Settings.now(), state, position, receivers=receivers

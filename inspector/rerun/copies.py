@@ -1,13 +1,13 @@
 """Copies of a call's arguments."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
-from inspector.compat.torch import private
+from inspector.compat.torch import cudagraphs, private
 from inspector.compat.torch.private import pytree
 from inspector.observe.limits import MIB
 from inspector.ops import writes
@@ -16,25 +16,47 @@ from inspector.ops import writes
 _LARGE_BYTES = 16 * MIB
 
 
+def static_among(values: Any) -> list[torch.Tensor]:
+    """The tensors whose address is part of a graph, and those that share memory with them."""
+    tensors = [each for each in writes.tensors_in(values) if each.is_leaf]
+    static = list(filter(cudagraphs.is_static, tensors))
+    storages = set(map(writes.storage_of, static)) - {None}
+    return static + [each for each in tensors if storages and writes.storage_of(each) in storages]
+
+
+def copy_of(tensor: torch.Tensor, make: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """What `make` gives, or the tensor itself if a CUDA graph has left nothing in it to read."""
+    try:
+        return make(tensor)
+    except RuntimeError as error:
+        if not cudagraphs.is_overwritten(error):
+            raise
+        return tensor
+
+
 class Copier:
     """Copies arguments so that strides, shared memory and `requires_grad` stay as they are."""
 
     def __init__(
-        self, *, tensors_only: bool = False, on_copy: Callable[[int], None] = lambda size: None
+        self,
+        *,
+        tensors_only: bool = False,
+        on_copy: Callable[[int], None] = lambda size: None,
+        kept: Iterable[torch.Tensor] = (),
     ) -> None:
-        """`on_copy` is told the bytes of each copy before it is made."""
+        """`on_copy` is told the bytes of each copy before it is made. `kept` are not copied."""
         self._tensors_only, self._on_copy = tensors_only, on_copy
         self.made: list[torch.Tensor] = []
         self.refused: list[str] = []
-        self._memo: dict[int, Any] = {}
+        self._memo: dict[int, Any] = {id(each): each for each in kept}
         self._storages: dict[int | None, Any] = {}
         self._bases: dict[int, torch.Tensor] = {}
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             if id(value) not in self._memo:
-                self._memo[id(value)] = self._tensor(value)
-                self.made.append(self._memo[id(value)])
+                self._memo[id(value)] = made = copy_of(value, self._tensor)
+                self.made += [] if made is value else [made]
             return self._memo[id(value)]
         is_shared = callable(value) or isinstance(value, torch.optim.Optimizer)
         if self._tensors_only or is_shared or type(value) is object:

@@ -17,9 +17,12 @@ from inspector.tracing import specialize
 class Caches:
     """Dynamo's entries, and its history of the sizes that varied, apart from any others."""
 
-    def __init__(self, *, with_sizes_seen: bool = False) -> None:
-        """`with_sizes_seen` starts from the present history, as the user's next compile would."""
-        self._entries, self._trees = caches.Entries(), cudagraphs.Trees()
+    def __init__(self, *, with_sizes_seen: bool = False, is_users: bool = False) -> None:
+        """`with_sizes_seen` starts from the present history, as the user's next compile would.
+
+        `is_users` says that the user's program runs in them, and not an experiment of ours.
+        """
+        self._entries, self._trees = caches.Entries(), cudagraphs.Trees(is_users=is_users)
         self._sizes = copy.deepcopy(private.size_history.get()) if with_sizes_seen else None
 
     @contextmanager
@@ -39,7 +42,7 @@ class Caches:
 
     def close(self) -> None:
         self._entries.clear()
-        self._trees = cudagraphs.Trees()
+        self._trees.close()
 
 
 @contextmanager
@@ -52,7 +55,12 @@ def apart(*, with_sizes_seen: bool = False) -> Iterator[None]:
 @contextmanager
 def cold_caches() -> Iterator[None]:
     """The block runs as if nothing had been compiled, in this process or an earlier one."""
-    with apart(), caches.without_graphs_from_disk(), specialize.caches_set_aside():
+    with (
+        closing(Caches(is_users=True)) as own,
+        own.in_use(),
+        caches.without_graphs_from_disk(),
+        specialize.caches_set_aside(),
+    ):
         yield
 
 

@@ -1,7 +1,9 @@
 """Watches the operations of an eager run, to learn what a rerun has to undo."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Protocol
+from unittest.mock import patch
 
 import torch
 
@@ -17,6 +19,8 @@ class Undoer(Protocol):
     def note_operands(self, operands: Any, own: set[int | None]) -> None: ...
 
     def note_write(self, tensor: torch.Tensor, before: Callable[[], torch.Tensor]) -> None: ...
+
+    def note_address(self, tensor: torch.Tensor) -> None: ...
 
 
 def draws(op: Any, arguments: Mapping[str, Any]) -> bool:
@@ -45,6 +49,34 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, sandbox: Undoer, own: set[int | None], run: Run, fingerprints: bool):
         super().__init__()
         self.sandbox, self.own, self.run, self.fingerprints = sandbox, own, run, fingerprints
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """A plain Triton launch passes no dispatcher, but it asks each tensor for its address."""
+        real = torch.Tensor.data_ptr
+
+        def data_ptr(tensor: torch.Tensor) -> int:
+            address = real(tensor)
+            if address and private.is_in_force(self):
+                with private.no_dispatch_modes():
+                    self._addressed(tensor)
+            return address
+
+        private.skip_with_callees(data_ptr)
+        with patch.object(torch.Tensor, "data_ptr", data_ptr), self:
+            yield
+
+    def _addressed(self, tensor: torch.Tensor) -> None:
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested
+        # FSDP frees the memory of tensors that keep their shapes.
+        if (
+            is_plain
+            and writes.storage_of(tensor) not in self.own
+            and tensor.untyped_storage().nbytes()
+        ):
+            if 0 in tensor.stride():  # An expanded tensor cannot be copied into.
+                tensor = tensor.detach().as_strided([writes.span_of(tensor)], [1])
+            self.sandbox.note_address(tensor)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

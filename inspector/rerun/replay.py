@@ -15,11 +15,12 @@ from inspector.compat.torch import caches, callables
 from inspector.model import Journal
 from inspector.observe import hub
 from inspector.observe.values import error_text
+from inspector.rerun import lockstep
 from inspector.rerun.capture import CapturedCall
 from inspector.rerun.isolation import Caches, apart
 from inspector.rerun.runs import Run
 from inspector.rerun.timing import Call, Paired, Timer, Trial, averaged
-from inspector.rerun.variant import EagerRun, Outcome, Variant, staged
+from inspector.rerun.variant import EagerRun, Outcome, Variant, lacks_memory, staged
 
 #: These run torch's own eager kernels, and so round and draw as eager mode does.
 PLAIN_BACKENDS = ("eager", "aot_eager")
@@ -34,6 +35,8 @@ class Mismatch:
     call: CapturedCall
     #: A clause.
     how: str
+    #: If so, nothing is known of the call.
+    is_out_of_memory: bool = False
 
 
 class Replay:
@@ -94,12 +97,16 @@ class Replay:
         with apart():
             reference = EagerRun(call, Variant())
             own = EagerRun(call, self.variant) if self.variant.changes_program else reference
+        if self._lacks_memory(call, reference.outcome, own.outcome):
+            return
         # Only an eager run that reaches its end tells all that a compiled one would have to undo.
         if (error := own.outcome.error or reference.outcome.error) and not call.has_raised:
             self.mismatches.append(Mismatch(call, f"it raises {error_text(error, 1).rstrip('.')}"))
             return
         known = len(self.journal.compilations), len(self.journal.breaks)
         outcome, seconds = self._compiled_run(own)
+        if self._lacks_memory(call, outcome):
+            return
         is_cold = known != (len(self.journal.compilations), len(self.journal.breaks))
         (self.cold if is_cold else self.warm)[call] = seconds
         expected = reference.outcome.run
@@ -118,6 +125,11 @@ class Replay:
             how = reference.difference(again, self.variant, instead=outcome.run)
         if how:
             self.mismatches.append(Mismatch(call, how))
+
+    def _lacks_memory(self, call: CapturedCall, *outcomes: Outcome) -> bool:
+        if is_short := lacks_memory(*outcomes) and not call.has_raised:
+            self.mismatches.append(Mismatch(call, "it ran out of memory", is_out_of_memory=True))
+        return is_short
 
     def _compiled_run(self, eager: EagerRun) -> tuple[Outcome, float]:
         call = eager.call
@@ -153,7 +165,8 @@ class Replay:
 
 def time_calls(first: Replay, second: Replay) -> Paired | None:
     """The program's average call under each of two replays. None if every call raises."""
-    weights = calls_to_time(first.calls, max(first.warm.values(), default=0) < _SECONDS / 10)
+    slowest = lockstep.largest(max(first.warm.values(), default=0))
+    weights = calls_to_time(first.calls, slowest < _SECONDS / 10)
     if not weights:
         return None
     times = []
@@ -170,11 +183,12 @@ def time_calls(first: Replay, second: Replay) -> Paired | None:
 
 def time_pair(runs: Sequence[EagerRun], first: Trial, second: Trial, seconds: float) -> Paired:
     """Times two trials of one call. `runs` are their eager runs."""
-    repeats = not any(run.changes_python_state for run in runs)
-    timer = Timer(runs[0].call.device, repeats)
+    repeats = not lockstep.largest(any(run.changes_python_state for run in runs))
+    timer = Timer(runs[0].call.device, repeats, lockstep.largest)
     for trial in (first, second):
         timer.batch(trial)
-    return timer.paired(first, second, seconds)
+    with lockstep.ungated():
+        return timer.paired(first, second, seconds)
 
 
 def calls_to_time(calls: Sequence[CapturedCall], are_quick: bool) -> dict[CapturedCall, float]:

@@ -1,7 +1,10 @@
 """What one run of a call gave."""
 
+import gc
 import re
-from contextlib import suppress
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -65,6 +68,31 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     """Torch has a class for this only on accelerators, and a compiler may wrap it."""
     told = re.search(r"out of memory|OutOfMemory|MemoryError|can't allocate memory", str(error))
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(told)
+
+
+def released(error: Exception) -> Exception:
+    """The error without the variables of its frames, which hold the tensors of a failed run."""
+    seen: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in seen:
+        traceback.clear_frames(link.__traceback__)
+        seen.append(link)
+        # The context may be an error that the user's program is still handling.
+        link = link.__cause__ or (link.__context__ if is_out_of_memory(link.__context__) else None)
+    return error
+
+
+@contextmanager
+def freeing() -> Iterator[None]:
+    """Frees the tensors of an experiment as it ends, though they are in cycles or a traceback."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            released(error)
+        raise
+    finally:
+        gc.collect()
 
 
 def fingerprint(tensor: torch.Tensor) -> object:

@@ -1,7 +1,7 @@
 """Runs one call again and again from the same start, and leaves everything as it found it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from inspector.compat.torch import distributed, private
+from inspector.compat.torch import cudagraphs, distributed, private
 from inspector.compat.torch.private import pytree
 from inspector.errors import InspectorError
 from inspector.observe import hub
@@ -18,12 +18,12 @@ from inspector.observe.limits import MIB
 from inspector.observe.values import error_text
 from inspector.ops import writes
 from inspector.ops.writes import tensors_in
-from inspector.rerun import effects, random_state, side_effects
-from inspector.rerun.copies import Copier
+from inspector.rerun import effects, lockstep, random_state, reachable, side_effects
+from inspector.rerun.copies import Copier, copy_of, static_among
 from inspector.rerun.float64 import Float64
 from inspector.rerun.jitter import Jitter
 from inspector.rerun.operations import Watcher
-from inspector.rerun.runs import Run
+from inspector.rerun.runs import Run, fingerprint, is_out_of_memory, released
 from inspector.rerun.snapshot import Snapshot
 from inspector.tracing.arguments import Arguments, ModuleState, Signature, modules_of
 from inspector.tracing.keys import module_tensors
@@ -64,13 +64,20 @@ class Sandbox:
             raise effects.Refused(self._sharding.obstacle)
         parameters = [each for module in reached for each in module.parameters(recurse=False)]
         self._python = Snapshot(roots | {"hooks": private.hooks_on(parameters)}, _LARGE_ARRAY_BYTES)
-        self._hooks = [(each, private.tensor_hooks(each)) for each in parameters]
+        given = self._arguments.leaves
+        inside = (value for _, value in reachable.walk(given)) if not tensors_only else ()
+        #: These are passed as they are, and writes to them are undone as those to a buffer are.
+        self._static = static_among([*given.values(), *filter(torch.is_tensor, inside)])
+        self._hooks = [(each, private.tensor_hooks(each)) for each in parameters + self._static]
         self._modules = ModuleState()
         for name, module in modules.items():
             self._modules.watch(name, module)
-        self._names: dict[int, str] = {}
+        static = set(map(id, self._static))
+        self._names = {id(each): name for name, each in given.items() if id(each) in static}
         #: Tensors that outlive the call and are written in it, with their values before it.
         self._outside: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        #: Those of them whose address was taken, and that no operation was seen to write.
+        self._suspects: set[int] = set()
         #: Autograd counts their writes, and a backward pass that is still to come checks the count.
         self._versions: list[tuple[torch.Tensor, int]] = []
         #: Leaves of autograd outside the arguments, with their `.grad` before the call.
@@ -114,9 +121,10 @@ class Sandbox:
                 effects.iterators_kept(self._python.iterators),
                 _read_only(self._python.large_arrays),
                 torch.compiler.set_stance("force_eager"),
-                Watcher(self, own, run, fingerprints),
+                Watcher(self, own, run, fingerprints).watching(),
             ):
                 yield
+            self._clear_suspects()
 
         try:
             with distributed.Communication(self.groups):
@@ -134,13 +142,13 @@ class Sandbox:
 
     def jittered(self, fn: Callable[..., Any], seed: int) -> Run:
         """An eager run whose sums are disturbed about as another order of rounding would."""
-        with torch.compiler.set_stance("force_eager"):
+        with torch.compiler.set_stance("force_eager"), self._on_demand():
             return self._run(fn, Run(), lambda _: Jitter(seed), backward=Jitter(~seed))
 
     def in_float64(self, fn: Callable[..., Any], *, gradients: bool = True) -> Run:
         """An eager run that gives each value as float64 would."""
         mode = Float64()
-        with torch.compiler.set_stance("force_eager"):
+        with torch.compiler.set_stance("force_eager"), self._on_demand():
             run = self._run(fn, Run(), lambda _: mode, gradients, mode, mode.of)
         run.narrow = list(mode.narrow)
         return run
@@ -151,10 +159,10 @@ class Sandbox:
 
         With `is_repeat`, the call is known to change nothing that earlier runs did not.
         """
-        copier = Copier(tensors_only=self._tensors_only)
+        copier = Copier(tensors_only=self._tensors_only, kept=self._static)
         args, kwargs = self._arguments.rebuild(copier)
         leaves = [each for each in copier.made if each.requires_grad]
-        with self._undone(is_repeat):
+        with self._undone(is_repeat), lockstep.ungated() if is_repeat else nullcontext():
             yield args, kwargs, leaves + self.weights
 
     def gradients(self, results: list[Any], inputs: list[Any], weights: list[Any]) -> Sequence[Any]:
@@ -170,13 +178,9 @@ class Sandbox:
         torch.autograd.backward(results, weights)
         return [each.grad for each in inputs]
 
-    def largest_over_ranks(self, value: float) -> float:
-        """Ranks that communicate must make the same calls, and so decide on the same numbers."""
-        for group in self.groups:
-            values = [value] * group.size()
-            torch.distributed.all_gather_object(values, value, group)
-            value = max(values)
-        return value
+    def _on_demand(self) -> AbstractContextManager[None]:
+        """For the runs that a comparison asks for only on a rank whose values differ."""
+        return nullcontext() if self.groups else lockstep.alone()
 
     def _meet(self, module: torch.nn.Module, _: Any) -> None:
         if self._modules.path(module) is None:
@@ -204,7 +208,7 @@ class Sandbox:
         backward: Any = None,
         read: Callable[[Any], Any] = lambda value: value,
     ) -> Run:
-        copier = Copier(tensors_only=self._tensors_only)
+        copier = Copier(tensors_only=self._tensors_only, kept=self._static)
         args, kwargs = self._arguments.rebuild(copier)
         given = Arguments(self._signature, args, kwargs).leaves
         self.uncopied = copier.refused
@@ -243,14 +247,18 @@ class Sandbox:
                 for name, tensor in self._modules.rebound().items():
                     if not (self._sharding.parameters and isinstance(tensor, torch.nn.Parameter)):
                         run.values[f"`{name}` after the call"] = tensor
-            run.values = {name: _frozen(read(value)) for name, value in run.values.items()}
+            run.values = {
+                name: _frozen(read(value)) if name in results else _frozen_state(value, read)
+                for name, value in run.values.items()
+            }
             if gradients:
                 began = perf_counter()
                 # A caller's autocast is for the forward pass alone.
                 with backward or nullcontext(), _without_autocast():
                     self._differentiate(run, tensors_in([*results.values()]), given)
-                run.gradients = {name: read(each) for name, each in run.gradients.items()}
                 run.seconds += perf_counter() - began
+                # A CUDA graph's next replay overwrites its gradients too.
+                run.gradients = {name: _frozen(read(each)) for name, each in run.gradients.items()}
         return run
 
     def _differentiate(self, run: Run, results: list[torch.Tensor], given: dict[str, Any]) -> None:
@@ -267,9 +275,10 @@ class Sandbox:
         ]
         try:
             inputs = {name: each for name, each in inputs.items() if each.requires_grad}
-            gradients = self.gradients(results, list(inputs.values()), weights)
+            with lockstep.together():
+                gradients = self.gradients(results, list(inputs.values()), weights)
         except Exception as error:
-            run.backward_error = error
+            run.backward_error = released(error) if is_out_of_memory(error) else error
         else:
             for (name, leaf), each in zip(inputs.items(), gradients, strict=True):
                 gradient = torch.zeros_like(leaf) if each is None else each
@@ -286,6 +295,7 @@ class Sandbox:
                     self._leaves.setdefault(id(each), (each, each.grad))
 
     def note_write(self, tensor: torch.Tensor, before: Callable[[], torch.Tensor]) -> None:
+        self._suspects.discard(id(tensor))
         is_new = id(tensor) not in self._outside and not self._explored
         # FSDP writes gathered parameters into buffers of its own, and frees those again.
         if is_new and not (self._sharding.parameters and distributed.is_in_fsdp()):
@@ -293,17 +303,32 @@ class Sandbox:
             if not tensor.is_inference():
                 self._versions.append((tensor, private.version_of(tensor)))
 
+    def note_address(self, tensor: torch.Tensor) -> None:
+        if id(tensor) not in self._outside:
+            self.note_write(tensor, tensor.detach().clone)
+            self._suspects |= self._outside.keys() & {id(tensor)}
+
+    def _clear_suspects(self) -> None:
+        """Most kernels only read the weights that they are given."""
+        while self._suspects:
+            tensor, before = self._outside[key := self._suspects.pop()]
+            if fingerprint(tensor) == fingerprint(before):
+                del self._outside[key]
+
     @contextmanager
     def _undone(self, is_repeat: bool = False) -> Iterator[None]:
         # Guards check which function `open` is, so it is replaced only where it has to be.
         self._printed.clear()
         torch.clear_autocast_cache()
+        cudagraphs.begin_step()
         may_write = self.files or not self._explored
         with (
             self._sharding.restored(partial(self._put_back, is_repeat)),
             random_state.restored(),
             effects.silenced(self._python.files, self._printed),
             effects.files_unwritten(self.files) if may_write else nullcontext(),
+            # Innermost, since putting FSDP back may communicate.
+            lockstep.together(),
         ):
             yield
 
@@ -378,6 +403,9 @@ def explored(
         raise InspectorError(f"{refusal}: {str(error).rstrip('.')}.") from error
     except Exception as error:
         reason = error_text(error, lines=3)
+        if is_out_of_memory(error):
+            told = f"{refusal}: an eager run on copies ran out of memory, with {reason}"
+            raise InspectorError(told) from released(error)
         raise InspectorError(f"{refusal}: it fails in eager mode, with {reason}") from error
 
 
@@ -391,6 +419,13 @@ def _frozen(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
     return distributed.local_part(value.detach()).clone()
+
+
+def _frozen_state(value: Any, read: Callable[[Any], Any]) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    made = copy_of(value, lambda each: _frozen(read(each)))
+    return "overwritten by a CUDA graph" if made is value else made
 
 
 @contextmanager

@@ -8,15 +8,18 @@ from typing import Any
 
 import torch
 
+from inspector.compat.torch import cudagraphs
 from inspector.compat.torch.private import pytree
 from inspector.observe import hub
 from inspector.observe.values import describe, error_text
+from inspector.rerun import lockstep
 from inspector.rerun.accuracy import Compared
 from inspector.rerun.capture import CapturedCall
 from inspector.rerun.departures import Comparer
-from inspector.rerun.runs import Run
+from inspector.rerun.runs import Run, is_out_of_memory, released
 from inspector.rerun.sandbox import Sandbox
 from inspector.rerun.timing import Call
+from inspector.rerun.tolerance import RERUNS
 
 
 class Variant:
@@ -62,9 +65,16 @@ class Outcome:
     @classmethod
     def of(cls, make: Callable[[], Run]) -> "Outcome":
         try:
-            return cls(make())
+            run = make()
         except Exception as error:
-            return cls(None, error.with_traceback(None))
+            return cls(None, released(error).with_traceback(None))
+        # Any other error of a backward pass is what the call does, and is compared.
+        return cls(None, run.backward_error) if is_out_of_memory(run.backward_error) else cls(run)
+
+
+def lacks_memory(*outcomes: Outcome) -> bool:
+    """Whether one of them ran out of memory, on any rank, and so tells nothing of the call."""
+    return any(lockstep.gathered(any(is_out_of_memory(each.error) for each in outcomes)))
 
 
 class EagerRun:
@@ -109,7 +119,8 @@ class EagerRun:
         """Gives the call of `fn` to time, with its backward pass. For use inside `staged`."""
         with self.sandbox.trial() as (args, kwargs, leaves):
             forward = partial(fn, *args, **kwargs)
-            yield partial(_with_backward, forward, leaves) if self.call.has_backward else forward
+            both = partial(_with_backward, forward, leaves, self.sandbox)
+            yield cudagraphs.as_step(both if self.call.has_backward else forward)
 
     def verdict(self, other: Run, variant: Variant) -> Compared:
         """Compares another run as `check` does, with float64 to tell rounding from a fault."""
@@ -117,7 +128,16 @@ class EagerRun:
         ours, theirs = _aligned(self.outcome.run, other, variant)
         comparer = Comparer(ours, self._jittered, self.in_float64, quote=False)
         comparer.measures_all = False
-        return comparer.compare(theirs)
+        self._run_ahead(with_float64=True)
+        found = comparer.compare(theirs)
+        found.how = lockstep.reason(found.how)
+        found.is_equal = all(lockstep.gathered(found.is_equal))
+        return found
+
+    def _run_ahead(self, *, with_float64: bool = False) -> None:
+        """One rank alone cannot make these runs later, when it finds that it needs them."""
+        if self.sandbox.groups and self.outcome.run:
+            _ = with_float64 and self.in_float64(), *map(self._jittered, range(RERUNS))
 
     def difference(
         self,
@@ -132,6 +152,12 @@ class EagerRun:
 
         `instead` is a run to compare with in the place of this one.
         """
+        self._run_ahead()
+        return lockstep.reason(self._difference(other, variant, gradients, printed, instead))
+
+    def _difference(
+        self, other: Outcome, variant: Variant, gradients: bool, printed: bool, instead: Run | None
+    ) -> str:
         ours, theirs = instead or self.outcome.run, other.run
         if ours is None or theirs is None:
             if other.error and ours:
@@ -160,7 +186,7 @@ def _aligned(ours: Run, theirs: Run, variant: Variant) -> tuple[Run, Run]:
     return replace(ours, values=expected), replace(theirs, values=actual)
 
 
-def _with_backward(forward: Call, leaves: list[torch.Tensor]) -> None:
+def _with_backward(forward: Call, leaves: list[torch.Tensor], sandbox: Sandbox) -> None:
     results = [t for t in pytree.tree_leaves(forward()) if torch.is_tensor(t) and t.requires_grad]
     # Where there is a loss beside other results, it is what a training step differentiates.
     results = [each for each in results if not each.dim()] or results
@@ -168,7 +194,7 @@ def _with_backward(forward: Call, leaves: list[torch.Tensor]) -> None:
         ones = [each.new_ones(()).expand_as(each) for each in results]
         # A step that has run its own backward pass may still return its loss.
         try:
-            torch.autograd.grad(results, leaves, ones, allow_unused=True)
+            sandbox.gradients(results, leaves, ones)
         except RuntimeError as error:
             if "a second time" not in str(error):
                 raise

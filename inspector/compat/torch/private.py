@@ -195,6 +195,11 @@ def dispatch_mode() -> str:
     return type(modes[-1]).__name__.lstrip("_") if modes else ""
 
 
+def is_in_force(mode: Any) -> bool:
+    """Whether a dispatch mode sees this thread's operations now. It does not inside one of them."""
+    return any(each is mode for each in _dispatch_modes())
+
+
 def is_view(tensor: Any) -> bool:
     return tensor._base is not None
 
