@@ -145,7 +145,7 @@ class together:
             return
         is_failure = error is not None and not isinstance(error, _Leave)
         message = _END, (_portable(error, own.rank) if error and is_failure else None, own.broken)
-        messages = [("", (None, ""))]
+        messages: list[Any] = [("", (None, ""))]
         # Each other rank comes here after at most one more meeting.
         while not own.lost and any(place != _END for place, _ in messages):
             messages = _exchange(own, message)

@@ -150,9 +150,9 @@ class WholeCapture(Capture):
         try:
             for each in weights:
                 if each.requires_grad:
-                    each.grad = torch.empty_like(each).copy_(
-                        torch.randn(each.shape, generator=draws, device="cpu") / 1000
-                    )
+                    each.grad = torch.empty_like(each)
+                    for part in distributed.inner_tensors(each.grad):
+                        part.copy_(torch.randn(part.shape, generator=draws, device="cpu") / 1000)
             # A scheduler has put a wrapper of its own in the place of the method.
             step = MethodType(type(optimizer).step, optimizer)
             call = self.copy_call(step, step, (), {})

@@ -167,9 +167,8 @@ class _Finder:
         is_closed = graphs <= len(kept) and sum(sum(e.values()) for e in counts) >= 2 * graphs
         # An outline starts with the grad mode.
         is_one_size = all(len({outline[1:] for outline in each}) == 1 for each in counts)
-        sizes = lockstep.gathered(1 if is_one_size else graphs if is_closed else None)
         return Habits(
-            None if None in sizes else max(filter(None, sizes)),
+            1 if is_one_size else graphs if is_closed else None,
             self._changes_weights or self._capture.changed_weights(calls),
             self._capture.keeps_gradients,
             needs_module=True,

@@ -55,18 +55,22 @@ class _WithFlags:
     """A layer between dynamo's callback and what converts a frame. A cache hit never meets it."""
 
     def __init__(self, convert: Any, flags: Mapping[str, object]) -> None:
-        self._torchdynamo_orig_backend, self._flags = convert, flags
+        self._convert, self._flags = convert, flags
+
+    def __getattr__(self, name: str) -> Any:
+        """DDP looks for the backend exactly two layers below the callback."""
+        return getattr(self._convert, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             for flag, value in self._flags.items():
                 home, _, name = flag.rpartition(".")
                 stack.enter_context(import_module(home).patch({name: value}))
-            return self._torchdynamo_orig_backend(*args, **kwargs)
+            return self._convert(*args, **kwargs)
 
     def _clone_with_backend(self, backend: Any) -> "_WithFlags":
         """DDP puts its own backend in front."""
-        return _WithFlags(self._torchdynamo_orig_backend._clone_with_backend(backend), self._flags)
+        return _WithFlags(self._convert._clone_with_backend(backend), self._flags)
 
 
 def modes() -> dict[str, dict[str, Any]]:
