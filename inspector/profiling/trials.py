@@ -17,6 +17,7 @@ from inspector.observe.functions import closure_of
 from inspector.observe.values import error_text
 from inspector.rerun import lockstep
 from inspector.rerun.isolation import Target, apart
+from inspector.rerun.runs import freeing
 from inspector.rerun.sandbox import Sandbox, explored
 from inspector.rerun.timing import Call, Timer, Trial
 from inspector.tracing.arguments import Arguments, Signature, modules_of, require_callable
@@ -49,7 +50,8 @@ def of_torch(
     plain = fn._fn if isinstance(fn, Specialized) else Target.of(fn).fn
     # A replay of the user's own CUDA graph would overwrite the results that the user holds.
     is_shared = is_compiled and not cudagraphs.are_used_by(Target.of(fn).backend)
-    with lockstep.session(), nullcontext() if is_shared else apart(with_sizes_seen=is_compiled):
+    caches = nullcontext() if is_shared else apart(with_sizes_seen=is_compiled)
+    with freeing(), lockstep.session(), caches:
         yield _trials(plain, fn if is_compiled else torch.compile(fn), args, kwargs, backward)
 
 

@@ -12,6 +12,9 @@ import torch
 
 from inspector.compat.torch import private
 
+#: How often an error was found to be a lack of memory. Many are caught far below `freeing`.
+_shortages = 0
+
 
 @dataclass
 class Undeclared:
@@ -66,8 +69,11 @@ class Run:
 
 def is_out_of_memory(error: BaseException | None) -> bool:
     """Torch has a class for this only on accelerators, and a compiler may wrap it."""
+    global _shortages
     told = re.search(r"out of memory|OutOfMemory|MemoryError|can't allocate memory", str(error))
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(told)
+    is_short = isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(told)
+    _shortages += is_short
+    return is_short
 
 
 def released(error: Exception) -> Exception:
@@ -84,7 +90,8 @@ def released(error: Exception) -> Exception:
 
 @contextmanager
 def freeing() -> Iterator[None]:
-    """Frees the tensors of an experiment as it ends, though they are in cycles or a traceback."""
+    """If the block runs out of memory, frees its tensors that are in cycles or a traceback."""
+    before = _shortages
     try:
         yield
     except Exception as error:
@@ -92,7 +99,8 @@ def freeing() -> Iterator[None]:
             released(error)
         raise
     finally:
-        gc.collect()
+        if _shortages != before:
+            gc.collect()
 
 
 def fingerprint(tensor: torch.Tensor) -> object:

@@ -10,7 +10,7 @@ from inspector.model import Trial, Tuning
 from inspector.observe.values import error_text
 from inspector.rerun import lockstep
 from inspector.rerun.interrupts import Interrupts, OutOfTime, limited
-from inspector.rerun.runs import is_out_of_memory
+from inspector.rerun.runs import freeing, is_out_of_memory
 from inspector.rerun.timing import Paired
 
 #: How long two trials are timed side by side: in the search, and for the winner.
@@ -18,6 +18,11 @@ _ROUND_SECONDS, _FINAL_SECONDS = 1.0, 2.5
 #: A round makes at least about so many calls.
 _CALLS_IN_ROUND = 30
 _MOST_CONFIRMED = 3
+
+
+def _problem(error: Exception) -> str:
+    told = error_text(error, lines=2).rstrip(".:")
+    return "it ran out of memory" if is_out_of_memory(error) else f"it raises {told}"
 
 
 class Contest(Protocol):
@@ -129,7 +134,7 @@ class Search:
         self._interrupts.check()
         self._show(f"Trying {trial.name}, with {duration(max(self._left, 1))} left")
         try:
-            with lockstep.together(), limited(seconds):
+            with freeing(), lockstep.together(), limited(seconds):
                 for step in steps:
                     step(trial)
             return True
@@ -138,10 +143,7 @@ class Search:
             trial.problem = f"it was stopped after {duration(trial.stopped_after)}"
         except Exception as error:
             self._interrupts.check()
-            told = error_text(error, lines=2).rstrip(".:")
-            trial.problem = (
-                "it ran out of memory" if is_out_of_memory(error) else f"it raises {told}"
-            )
+            trial.problem = _problem(error)
         finally:
             self._choose()
         return False
@@ -174,7 +176,7 @@ class Search:
             except OutOfTime:
                 return
             except Exception as error:
-                best.problem = f"it raises {error_text(error, lines=2).rstrip('.:')}"
+                best.problem = _problem(error)
             self._choose()
 
     def _choose(self) -> None:

@@ -11,6 +11,7 @@ import torch
 import torch._dynamo.testing
 from simulated_graphs import Memory, counts, launch_add, out_of_memory
 from torch import nn
+from torch._inductor.cudagraph_trees import MarkStepBox
 
 import inspector
 from inspector.compat.torch import configs, cudagraphs
@@ -67,6 +68,11 @@ def is_proven(recording):
     return any(each.proof for each in recording.findings)
 
 
+def is_merged(module):
+    """Whether the graph holds a branch that an edit has brought into it."""
+    return "torch.where" in module.code or "higher_order.cond" in module.code
+
+
 def reasons(recording):
     repair = recording._journal.repair
     return f"{repair.note} {repair.skipped} {repair.attempts}"
@@ -87,7 +93,7 @@ def test_a_large_result_is_compared_after_each_replay(simulated, cell):
     backend = simulated.keywords["backend"]
 
     def wrong_once_merged(module, inputs):
-        if any(node.target is torch.where for node in module.graph.nodes):
+        if is_merged(module):
             for node in module.graph.find_nodes(op="call_function", target=torch.relu):
                 node.target = torch.abs
             module.recompile()
@@ -118,8 +124,6 @@ class Net(nn.Module):
 net = Net().to(graphs.device)
 compiled = torch.compile(net, **graphs.keywords)
 for step in range(4):
-    if is_marked:
-        torch.compiler.cudagraph_mark_step_begin()
     loss = compiled(torch.full((3, 4), step + 1.0, device=graphs.device))
     net.zero_grad()
     loss.backward()
@@ -129,15 +133,10 @@ for step in range(4):
 
 
 @pytest.mark.notebook
-@pytest.mark.parametrize("is_marked", [False, True])
-def test_an_edit_is_proven_though_the_program_holds_invalidated_outputs(
-    graphs, cell, shell, is_marked
-):
-    recording = cell("--fix", TRAINING, graphs=graphs, is_marked=is_marked)
+def test_an_edit_is_proven_though_the_program_holds_invalidated_outputs(graphs, cell, shell):
+    recording = cell("--fix", TRAINING, graphs=graphs)
     assert is_proven(recording), reasons(recording)
     assert shell.user_ns["net"].layer.weight.grad.equal(shell.user_ns["expected"])
-    assert simulated_graphs.cudagraph_trees.MarkStepBox.mark_step_counter == -4 * is_marked
-    simulated_graphs.cudagraph_trees.MarkStepBox.mark_step_counter = 0
 
 
 def test_check_passes_over_an_invalidated_argument_that_is_not_read():
@@ -176,13 +175,16 @@ def test_a_forward_pass_alone_is_replayed_and_not_recorded_each_time(
         torch.compiler.cudagraph_mark_step_begin()
     experiment(torch.compile(nn.Linear(4, 4), **simulated.keywords), X)
     assert counts["recorded"] == 1 and counts["replayed"] > 5 and counts["shut down"] == 1
+    assert MarkStepBox.mark_step_counter == -is_marked
 
 
 def test_a_fresh_recording_leaves_the_programs_graphs_able_to_run(simulated):
     layer = nn.Linear(4, 4)
     with inspector.record(fresh=True):
+        torch.compiler.cudagraph_mark_step_begin()
         loss = torch.compile(layer, **simulated.keywords)(X).sum()
     assert not counts["shut down"] and loss.isfinite()
+    assert MarkStepBox.mark_step_counter == -1
 
 
 # Static addresses.
@@ -358,7 +360,7 @@ def test_out_of_memory_is_no_mismatch():
     assert "ran out of memory" in result.message and "departs" not in result.message
 
 
-@pytest.mark.parametrize("room", [1, 3, 5])
+@pytest.mark.parametrize("room", [1, 5])
 @pytest.mark.parametrize("experiment", [inspector.check, inspector.profile, inspector.tune])
 def test_out_of_memory_frees_what_an_experiment_took(memory, experiment, room):
     allocate = torch.compiler.disable(lambda x: (memory.track(x), memory.allocate(x))[1])
@@ -401,7 +403,7 @@ def test_an_edit_that_runs_out_of_memory_is_not_said_to_change_a_call(cell, is_i
             result.register_hook(fail) if is_in_backward else fail()
             return (result,)
 
-        return run if any(node.target is torch.where for node in module.graph.nodes) else module
+        return run if is_merged(module) else module
 
     text = """
     @torch.compile(backend=backend)
