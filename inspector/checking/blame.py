@@ -163,6 +163,8 @@ class Blame:
                 return not self._reference.compare_build(build).how
             return False
 
+        if not self._can_search:
+            return
         result = self._result
         try:
             result.culprit = bisection.culprit(is_right)

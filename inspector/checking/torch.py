@@ -174,7 +174,11 @@ class _TorchChecker(Checker):
                 blame.for_error()
             else:
                 result.results = self._found.accuracies
-                blame.for_departure(self._found.aspect)
+                # A rank whose own results agree has the default.
+                aspect = min(lockstep.gathered(self._found.aspect), key=Compared().aspect.__eq__)
+                # The ranks look for the node together, and the verdict stands if they cannot.
+                with suppress(lockstep.OutOfStep), lockstep.together():
+                    blame.for_departure(aspect)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise

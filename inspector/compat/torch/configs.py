@@ -56,10 +56,9 @@ class _WithFlags:
 
     def __init__(self, convert: Any, flags: Mapping[str, object]) -> None:
         self._convert, self._flags = convert, flags
-
-    def __getattr__(self, name: str) -> Any:
-        """DDP looks for the backend exactly two layers below the callback."""
-        return getattr(self._convert, name)
+        # It takes the place of that layer, since DDP looks for the backend exactly two below.
+        self._torchdynamo_orig_backend = convert._torchdynamo_orig_backend
+        self._recompile_limit = getattr(convert, "_recompile_limit", None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
