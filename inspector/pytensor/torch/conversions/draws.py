@@ -18,6 +18,11 @@ from inspector.pytensor.torch.conversions.base import (
 )
 from inspector.pytensor.torch.conversions.operators import EAGER_STEPS, eager_step, required
 
+#: NumPy's limit, under which a draw fits in 64 bits.
+_LARGEST_RATE = 2**63 - 10 * 2**31.5
+#: CUDA's draws have 32 bits. From here on, the normal distribution is as good.
+_NORMAL_RATE = 2**30
+
 
 def _mixed(seed: int, salt: int) -> int:
     """SplitMix64's output function, which takes near numbers far apart."""
@@ -43,12 +48,24 @@ def _multinomial(n: Any, p: Any, generator: Any) -> Any:
     return torch.stack(counts, -1)
 
 
+def _poisson(rate: Any, generator: Any) -> Any:
+    """On an accelerator, torch checks the rate by an assertion in its kernel."""
+    largest = float(rate.max()) if rate.numel() else 0
+    if not largest <= _LARGEST_RATE:
+        raise ValueError("the rate of a Poisson draw is NaN or too large")
+    if largest <= _NORMAL_RATE:
+        return torch.poisson(rate, generator)
+    small = torch.poisson(rate.clamp(max=_NORMAL_RATE), generator)
+    large = rate + rate.sqrt() * torch.empty_like(rate).normal_(generator=generator)
+    return torch.where(rate <= _NORMAL_RATE, small, large.round())
+
+
 EAGER_STEPS.update(
     advance=lambda salt, seed: torch.tensor(_mixed(int(seed), salt)),
     uniform=_drawing(lambda like, generator: torch.empty_like(like).uniform_(generator=generator)),
     normal=_drawing(lambda like, generator: torch.empty_like(like).normal_(generator=generator)),
     gamma=_drawing(standard_gamma),
-    poisson=_drawing(torch.poisson),
+    poisson=_drawing(_poisson),
     binomial=_drawing(torch.binomial),
     multinomial=_drawing(_multinomial),
 )
@@ -106,7 +123,7 @@ def _integers(seed: Any, low: Any, high: Any) -> Any:
 
 
 #: By the Op's class: the draw, and for each parameter whether it is any number (`.`), one that is
-#: not negative (`+`), or a probability (`p`).
+#: not negative (`+`), a probability (`p`), or a count (`n`).
 DISTRIBUTIONS: dict[str, tuple[Functor, str]] = {
     "Normal": (lambda s, loc, scale: loc + scale * _draw(s, "normal", loc), ".+"),
     "HalfNormal": (lambda s, loc, scale: loc + scale * _draw(s, "normal", loc).abs(), ".+"),
@@ -126,18 +143,24 @@ DISTRIBUTIONS: dict[str, tuple[Functor, str]] = {
     "Pareto": (lambda s, b, scale: scale * (_exponential(s, b) / b).exp(), "++"),
     "Weibull": (lambda s, shape: _exponential(s, shape) ** (1 / shape), "+"),
     "Bernoulli": (lambda s, p: _draw(s, "uniform", p) < p, "p"),
-    "Binomial": (lambda s, n, p: _draw(s, "binomial", n, p), "+p"),
-    "BetaBinomial": (lambda s, n, a, b: _draw(s, "binomial", n, _beta(s, a, b), salt=3), "+++"),
+    "Binomial": (lambda s, n, p: _draw(s, "binomial", n, p), "np"),
+    "BetaBinomial": (lambda s, n, a, b: _draw(s, "binomial", n, _beta(s, a, b), salt=3), "n++"),
     "Poisson": (lambda s, rate: _draw(s, "poisson", rate), "+"),
     "NegBinomial": (
         lambda s, n, p: _draw(s, "poisson", _draw(s, "gamma", n) * (1 - p) / p, salt=2),
-        "+p",
+        "np",
     ),
     "Geometric": (lambda s, p: (_exponential(s, p) / -(-p).log1p()).floor() + 1, "p"),
     "Categorical": (_categorical, "p"),
-    "Multinomial": (lambda s, n, p: _draw(s, "multinomial", n, p), "+p"),
+    "Multinomial": (lambda s, n, p: _draw(s, "multinomial", n, p), "np"),
     "MvNormal": (_multivariate_normal, ".."),
     "Integers": (_integers, ".."),
+}
+_DOMAINS: dict[str, Functor] = {
+    "+": lambda x: ~(x < 0),
+    "p": lambda x: (x >= 0) & (x <= 1),
+    # With a count of NaN, torch's binomial kernel never ends.
+    "n": lambda x: (x >= 0) & x.isfinite(),
 }
 
 
@@ -157,7 +180,7 @@ def random_variable(op: Any, node: Apply, linking: Linking) -> Functor:
         given = []
         for n, each in enumerate(parameters):
             if domains[n] != ".":
-                fits = (each >= 0) & (each <= 1) if domains[n] == "p" else ~(each < 0)
+                fits = _DOMAINS[domains[n]](each)
                 each = required(each, fits.all(), ValueError, "a parameter is out of its domain")
             given.append(each.to(working).expand([*batch, *each.shape[cut[n] :]]))
         return eager_step("advance", 0, [seed]), function(seed, *given).to(dtype)

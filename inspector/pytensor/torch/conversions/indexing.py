@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from inspector.pytensor.graphs import Apply
+from inspector.pytensor.torch.conversions import bounds
 from inspector.pytensor.torch.conversions.base import (
     ALL,
     REST,
@@ -18,6 +19,7 @@ from inspector.pytensor.torch.conversions.base import (
     results,
 )
 from inspector.pytensor.torch.conversions.operators import required
+from inspector.pytensor.torch.conversions.ordered_writes import put_in_order
 
 #: For each index, the position of its operand, or those of a slice's three parts.
 Layout = list[int | tuple[int | None, ...]]
@@ -57,6 +59,17 @@ def indices_of(layout: Layout, operands: Sequence[Any]) -> list[Any]:
     ]
 
 
+def _index_reader(node: Apply, linking: Linking) -> Functor:
+    """What gives the indices from a node's operands, once they are safe for the device."""
+    layout, checks_data = layout_of(node), bounds.is_accelerator(linking.device)
+    least = [bounds.least_size(node.inputs[n]) if isinstance(n, int) else None for n in layout]
+
+    def read(operands: Any) -> list[Any]:
+        return bounds.within(operands[0].shape, indices_of(layout, operands), least, checks_data)
+
+    return read
+
+
 def _forwards(indices: list[Any]) -> tuple[list[Any], list[int]]:
     """Indices with positive steps, and the axes to flip first."""
     forwards, flipped, axis = [], [], 0
@@ -94,21 +107,19 @@ def _as_array_index(index: Any) -> Any:
 
 @converts(*_READS, reads=_bounds, accepts=_integers)
 def subtensor(op: Any, node: Apply, linking: Linking) -> Functor:
-    layout, is_basic = layout_of(node), type(op).__name__ == "Subtensor"
-    return lambda *operands: _take(operands[0], indices_of(layout, operands), is_basic)
+    read, is_basic = _index_reader(node, linking), type(op).__name__ == "Subtensor"
+    return lambda *operands: _take(operands[0], read(operands), is_basic)
 
 
 @converts(*_WRITES, reads=_bounds, accepts=_integers)
 def inc_subtensor(op: Any, node: Apply, linking: Linking) -> Functor:
-    layout, is_basic, sets = (
-        layout_of(node),
-        type(op).__name__ == "IncSubtensor",
-        op.set_instead_of_inc,
-    )
+    read, is_basic = _index_reader(node, linking), type(op).__name__ == "IncSubtensor"
+    sets, is_one_value = op.set_instead_of_inc, all(node.inputs[1].type.broadcastable)
     adds_each = not (sets or is_basic or getattr(op, "ignore_duplicates", False))
+    may_race = not (adds_each or is_one_value) and bounds.may_repeat(node.inputs[2:])
 
     def write(*operands: Any) -> Any:
-        x, y, indices = operands[0], operands[1], indices_of(layout, operands)
+        x, y, indices = operands[0], operands[1], read(operands)
         if is_basic and not any(isinstance(each, torch.Tensor) for each in indices):
             indices, flipped = _forwards(indices)
             out, where = x.flip(flipped) if flipped else x.clone(), tuple(indices)
@@ -119,6 +130,8 @@ def inc_subtensor(op: Any, node: Apply, linking: Linking) -> Functor:
         flat, chosen = x.reshape(-1), (places.reshape(-1),)
         values = y.expand(places.shape).reshape(-1)
         values = values if sets or adds_each else flat[chosen] + values
+        if may_race:
+            return put_in_order(flat, *chosen, values.to(x.dtype)).view(x.shape)
         return flat.index_put(chosen, values.to(x.dtype), accumulate=adds_each).view(x.shape)
 
     return write

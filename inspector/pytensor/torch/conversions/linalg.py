@@ -9,6 +9,7 @@ import torch
 
 from inspector.compat.torch.private import check_size
 from inspector.pytensor.graphs import Apply
+from inspector.pytensor.torch.conversions import bounds
 from inspector.pytensor.torch.conversions.base import (
     Functor,
     Linking,
@@ -211,11 +212,14 @@ def lu_factor(op: Any) -> Functor:
 
 @converts("PivotToPermutations", is_batched=True)
 def permutation(op: Any, node: Apply, linking: Linking) -> Functor:
-    axis = -2 if op.inverse else -1
+    axis, is_checked = -2 if op.inverse else -1, bounds.is_accelerator(linking.device)
 
     def order(pivots: Any) -> Any:
         if not pivots.shape[-1]:
             return pivots.long().clone()
+        if is_checked:
+            fits = ((pivots >= 0) & (pivots < pivots.shape[-1])).all()
+            pivots = required(pivots, fits, IndexError, "a pivot is out of bounds")
         blank = torch.zeros((*pivots.shape, pivots.shape[-1]), device=pivots.device)
         return torch.lu_unpack(blank, (pivots + 1).int(), unpack_data=False)[0].argmax(axis)
 

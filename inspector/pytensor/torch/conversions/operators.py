@@ -17,13 +17,16 @@ def eager_step(name: str, option: int, operands: list[torch.Tensor]) -> torch.Te
 eager_step.register_fake(lambda name, option, operands: operands[-1].new_empty(operands[-1].shape))
 
 
-def _require(_: int, holds: Any, value: Any) -> Any:
+@torch.library.custom_op("inspector::require", mutates_args=())  # type: ignore[untyped-decorator]
+def _require(holds: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     if not holds:
         raise RuntimeError("a condition on the data does not hold")
-    return value.clone()
+    return value.clone(memory_format=torch.contiguous_format)
 
 
-EAGER_STEPS["require"] = _require
+_require.register_fake(lambda holds, value: value.new_empty(value.shape))
+# Under `Blockwise`, it must hold for the whole batch.
+_require.register_vmap(lambda _, axes, holds, value: (_require(holds.all(), value), axes[1]))
 
 
 def required(value: Any, holds: Any, error: type[Exception], message: str) -> Any:
@@ -32,7 +35,8 @@ def required(value: Any, holds: Any, error: type[Exception], message: str) -> An
     Torch's own assertion in a graph would leave a GPU unusable.
     """
     if torch.compiler.is_compiling():
-        return eager_step("require", 0, [holds, value])
-    if not (holds.is_meta or holds):
+        return _require(holds, value)
+    # Under `vmap`, Python can read only the whole batch.
+    if not (holds.is_meta or torch.func.debug_unwrap(holds).all()):
         raise error(message)
     return value

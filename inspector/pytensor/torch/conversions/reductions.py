@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from inspector.pytensor.graphs import Apply
+from inspector.pytensor.torch.conversions import bounds
 from inspector.pytensor.torch.conversions.base import (
     REST,
     Functor,
@@ -19,6 +20,7 @@ from inspector.pytensor.torch.conversions.base import (
     results,
 )
 from inspector.pytensor.torch.conversions.elementwise import for_ordering, working_dtype
+from inspector.pytensor.torch.conversions.operators import required
 
 # By the scalar Op. Each takes the last axis.
 _REDUCTIONS: dict[str, Functor] = {
@@ -96,9 +98,12 @@ def sort(op: Any, node: Apply, linking: Linking) -> Functor:
 @converts("SearchsortedOp")
 def searchsorted(op: Any, node: Apply, linking: Linking) -> Functor:
     dtype = working_dtype(np.result_type(*(each.type.dtype for each in node.inputs[:2])).name)
-    right = op.side == "right"
+    right, is_checked = op.side == "right", bounds.is_accelerator(linking.device)
 
     def search(table: Any, values: Any, order: Any = None) -> Any:
+        if order is not None and is_checked:
+            fits = ((order.long() >= 0) & (order.long() < table.shape[0])).all()
+            order = required(order, fits, ValueError, "Sorter index out of range.")
         table = table if order is None else table[order.long()]
         table, wanted = (
             _ordered(for_ordering(each, dtype)).contiguous() for each in (table, values)

@@ -174,6 +174,9 @@ def repeat(op: Any, node: Apply, linking: Linking) -> Functor:
 
     def repeated(x: Any, counts: Any) -> Any:
         if isinstance(counts, tuple):
+            # Given the total, torch leaves this to an assertion in its kernel.
+            if any(count < 0 for count in counts):
+                raise ValueError("repeats may not contain negative values")
             total = None if len(counts) == 1 else sum(counts)
             each = counts[0] if total is None else from_number(counts, torch.int64, x.device)
             return x.repeat_interleave(each, axis, output_size=total)

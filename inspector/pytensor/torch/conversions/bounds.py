@@ -1,0 +1,76 @@
+"""Keeps an index that is out of range from an accelerator, and knows when indices may repeat.
+
+There, torch checks an index by an assertion in the kernel, and one that fails leaves the device
+unusable until the process ends. On the CPU only constants are checked, which costs a call nothing.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from pytensor.graph.basic import Constant
+
+from inspector.compat.torch.private import check_size
+from inspector.devices import HOST
+from inspector.pytensor.graphs import Variable
+from inspector.pytensor.torch.conversions.operators import required
+
+_MESSAGE = "an index is out of bounds"
+
+
+def is_accelerator(device: Any) -> bool:
+    return device.type not in HOST
+
+
+def _is_integer(index: Variable) -> bool:
+    return str(getattr(index.type, "dtype", "")).startswith(("int", "uint"))
+
+
+def least_size(index: Variable) -> int | None:
+    """The length of the shortest axis that a constant index fits. None for any other."""
+    if not (isinstance(index, Constant) and _is_integer(index)):
+        return None
+    values = np.asarray(index.data)
+    return max(int(values.max()) + 1, -int(values.min())) if values.size else 0
+
+
+def within(
+    shape: Any, indices: list[Any], least_sizes: Sequence[int | None], checks_data: bool
+) -> list[Any]:
+    """The indices, if all are in range. Only those that are not constants wait for the device."""
+    checked, axis = [], 0
+    for n, index in enumerate(indices):
+        is_tensor = isinstance(index, torch.Tensor)
+        is_mask = is_tensor and index.dtype == torch.bool
+        if is_tensor and not is_mask and (checks_data or least_sizes[n] is not None):
+            index = _on_axis(index.long(), shape[axis], least_sizes[n])
+        checked.append(index)
+        axis += index.ndim if is_mask else int(index is not None)
+    return checked
+
+
+def _on_axis(index: Any, size: Any, least: int | None) -> Any:
+    if least is None:
+        return required(index, ((index >= -size) & (index < size)).all(), IndexError, _MESSAGE)
+    if torch.compiler.is_compiling():
+        check_size(size >= least)
+    elif size < least:
+        raise IndexError(_MESSAGE)
+    return index
+
+
+def may_repeat(indices: Sequence[Variable]) -> bool:
+    """Whether they may name one element twice. Slices, integers and masks never do."""
+    arrays = [each for each in indices if _is_integer(each) and each.type.ndim]
+    if not arrays:
+        return False
+    if not all(isinstance(each, Constant) for each in arrays):
+        return True
+    # With both signs, two numbers may name one element.
+    if any((each.data < 0).any() and (each.data >= 0).any() for each in arrays):
+        return True
+    rows = np.stack([each.ravel() for each in np.broadcast_arrays(*[a.data for a in arrays])], 1)
+    # They are broadcast with the positions that a mask chooses, which are not known yet.
+    has_mask = any(getattr(each.type, "dtype", "") == "bool" for each in indices)
+    return has_mask or len(np.unique(rows, axis=0)) < len(rows)
