@@ -24,6 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _printing(partial(_show, options))
         if options.command == "diff":
             return _printing(partial(_diff, options.first, options.second))
+        if options.command == "doctor":
+            return _printing(partial(_doctor, options))
         if not program:
             or_module = ", or a module after -m" * (options.command == "run")
             commands[options.command].error(f"name a script{or_module}")
@@ -144,6 +146,15 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     diff = commands.add_parser("diff", help=summary, description=summary)
     diff.add_argument("first", metavar="A", help="a recording, a log, or a folder of either")
     diff.add_argument("second", metavar="B")
+    summary = "say what works on this machine; the status is 1 if something failed or did not run"
+    doctor = commands.add_parser("doctor", help=summary, description=summary, allow_abbrev=False)
+    doctor.add_argument(
+        "--device", help="where to run the trials (default: the first accelerator, or else cpu)"
+    )
+    doctor.add_argument("--json", action="store_true", help="print the report as JSON")
+    doctor.add_argument(
+        "--timeout", metavar="SECONDS", type=_positive, help="for all of it (default: 55)"
+    )
     return parser, {"run": run, "fix": fix, "tune": tune}
 
 
@@ -201,6 +212,13 @@ def _show(options: argparse.Namespace) -> tuple[str, int]:
                 raise InspectorError(f"cannot write {out}: it is the file being shown")
             write(out)
     return json.dumps(summary(recording._journal), indent=2) if options.json else str(recording), 0
+
+
+def _doctor(options: argparse.Namespace) -> tuple[str, int]:
+    from inspector.doctor.examination import SECONDS, examine, probes
+
+    report = examine(probes(options.device), options.timeout or SECONDS)
+    return report.to_json() if options.json else str(report), int(bool(report.problems))
 
 
 def _diff(first: str, second: str) -> tuple[str, int]:

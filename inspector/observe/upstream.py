@@ -28,6 +28,8 @@ class Private:
         self.path = path
         self.formerly = formerly
         self.optional = optional
+        #: The module of `compat` that declares it, which tells `doctor` whose feature it is.
+        self.declared_in: str = sys._getframe(1).f_globals["__name__"]
         self._read = attrgetter(path)
         Private.declared.append(self)
 

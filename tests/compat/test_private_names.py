@@ -22,6 +22,8 @@ from workload import record_every_hook
 import inspector
 import inspector.compat
 from inspector.compat.torch import caches, configs, hits
+from inspector.doctor import machine
+from inspector.doctor.report import Report
 from inspector.observe import hub
 from inspector.observe.upstream import MissingUpstream, Private
 from inspector.rerun.capture import Capture
@@ -273,6 +275,10 @@ def tune():
         return inspector.tune(torch.compile(lambda x: x + 1, backend="eager"), X).tunings
 
 
+def doctor():
+    return list(machine.cxx(Report(device="cpu")))
+
+
 def fresh():
     with inspector.record(fresh=True) as rec:
         torch.compile(lambda x: x + 1, backend="eager")(X)
@@ -339,7 +345,7 @@ RECORDINGS += [
     record_each_pass,
     record_check,
 ]
-TOOLS = [trace, jit, check, predict, functional_op, compare_in_pytensor, profile]
+TOOLS = [doctor, trace, jit, check, predict, functional_op, compare_in_pytensor, profile]
 TOOLS += [fresh, budget, capture_for_a_proof, bisect, work_around, tune]
 
 
