@@ -56,7 +56,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         real = torch.Tensor.data_ptr
 
         def data_ptr(tensor: torch.Tensor) -> int:
-            address = real(tensor)
+            address: int = real(tensor)
             if address and private.is_in_force(self):
                 with private.no_dispatch_modes():
                     self._addressed(tensor)
