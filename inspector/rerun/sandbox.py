@@ -100,7 +100,8 @@ class Sandbox:
     @property
     def writes_weights(self) -> bool:
         written = {writes.storage_of(tensor) for tensor, _ in self._outside.values()}
-        weights = self._python.of_type(torch.nn.Parameter)
+        held = self._python.of_type(torch.nn.Parameter)
+        weights = [inner for each in held for inner in distributed.inner_tensors(each)]
         return not written.isdisjoint(map(writes.storage_of, weights))
 
     @property
