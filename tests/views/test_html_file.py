@@ -236,8 +236,9 @@ def test_pytensors_rewrites_are_listed(page, show):
     show(rec)
     page.set_viewport_size({"width": 800, "height": 900})
     listed = tab(page, "Rewrites")
-    expect(listed).to_contain_text("log1p")
-    assert listed.get_by_role("table").evaluate("table => table.offsetWidth") < 800
+    listed.get_by_role("option", name="log1p").click()
+    expect(listed.locator(".ci-step-code ins")).to_contain_text("Log1p(v)")
+    assert listed.evaluate("panel => panel.scrollWidth") < 800
 
 
 def test_ten_thousand_nodes_can_be_browsed(page, show):
