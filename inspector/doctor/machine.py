@@ -5,7 +5,7 @@ import platform
 import re
 import subprocess
 from collections.abc import Iterator
-from importlib import metadata
+from importlib import import_module, metadata
 from importlib.util import find_spec
 
 from inspector.analysis.findings import toolchain
@@ -104,9 +104,8 @@ def triton(report: Report) -> Iterator[Line]:
     is_needed = str(report.device).startswith(("cuda", "xpu"))
     use = "" if is_needed else f"; {report.device} does not use it"
     if find_spec("triton"):
-        import triton
-
-        yield Line(Section.MACHINE, TRITON, Status.OK, f"{triton.__version__} imports{use}")
+        version = import_module("triton").__version__
+        yield Line(Section.MACHINE, TRITON, Status.OK, f"{version} imports{use}")
     elif is_needed:
         fix = toolchain.InstallTriton.wording
         yield Line(Section.MACHINE, TRITON, Status.FAILED, "not installed", fix=fix)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from typing import Any
 
-import inspector
+from inspector import api, recording
 from inspector.doctor.report import Line, Report, Section, Status
 
 INDUCTOR, RECORD, PROFILE, CHECK, PYTENSOR = "inductor", "record", "profile", "check", "mode"
@@ -75,44 +75,44 @@ def inductor(report: Report) -> Iterator[Line]:
 
 def record(report: Report) -> Iterator[Line]:
     compiled, x = _start(report, _backend(report))
-    with inspector.record(passes=True) as recording:
+    with recording.record(passes=True) as seen:
         compiled(x)
         result = compiled(x)
-    yield from _notes(RECORD, recording.notes)
+    yield from _notes(RECORD, seen.notes)
     _expect_values(result)
-    _expect("the calls", [str(call.outcome) for call in recording.calls], ["compile", "hit"])
+    _expect("the calls", [str(call.outcome) for call in seen.calls], ["compile", "hit"])
     last = "kernels" if report.works(INDUCTOR) else "aten"
-    stage = recording.compilations[0].stages.get(last)
+    stage = seen.compilations[0].stages.get(last)
     _expect(f"nodes in the stage `{last}`", bool(stage and stage.nodes), True)
 
     # A second kernel would take longer than all the rest, and dynamo finds the cause.
     compiled, x = _start(report, "eager")
-    with inspector.record() as recording:
+    with recording.record() as seen:
         compiled(x)
         compiled(x.half())
-    causes = [str(cause.kind) for cause in recording.calls[-1].causes]
+    causes = [str(cause.kind) for cause in seen.calls[-1].causes]
     _expect("the causes of a recompile", causes, ["dtype"])
     yield _passed(report, RECORD, "saw a compile, a hit, and a recompile with its cause")
 
 
 def check(report: Report) -> Iterator[Line]:
     compiled, x = _start(report, _backend(report))
-    _expect("the verdict on right code", str(inspector.check(compiled, x).verdict), "equal")
+    _expect("the verdict on right code", str(api.check(compiled, x).verdict), "equal")
 
     def off_by_half(graph: Any, inputs: Any) -> Any:
         return lambda *given: [result * 1.5 for result in graph(*given)]
 
     compiled, x = _start(report, off_by_half)
-    _expect("the verdict on wrong code", str(inspector.check(compiled, x).verdict), "wrong")
+    _expect("the verdict on wrong code", str(api.check(compiled, x).verdict), "wrong")
     yield _passed(report, CHECK, "passed right code, and caught a planted fault")
 
 
 def profile(report: Report) -> Iterator[Line]:
     compiled, x = _start(report, _backend(report))
-    recording = inspector.profile(compiled, x)
-    yield from _notes(PROFILE, recording.notes)
-    _expect("the number of profiles", len(recording.profiles), 1)
-    found = recording.profiles[0]
+    seen = api.profile(compiled, x)
+    yield from _notes(PROFILE, seen.notes)
+    _expect("the number of profiles", len(seen.profiles), 1)
+    found = seen.profiles[0]
     _expect("both sides were timed", bool(found.seconds and found.eager_seconds), True)
     detail = "timed compiled and eager calls"
     if report.works(INDUCTOR):
@@ -130,8 +130,10 @@ def pytensor_mode(report: Report) -> Iterator[Line]:
     import pytensor
     import pytensor.tensor as pt
 
+    from inspector.pytensor import modes
+
     x = pt.fvector("x")
-    mode = inspector.mode(backend="eager", device=report.device)
+    mode = modes.mode(backend="eager", device=report.device)
     # Otherwise PyTensor builds C code to fold constants, which takes seconds.
     with pytensor.config.change_flags(cxx=""):
         function = pytensor.function([x], (x * x).cumsum(), mode)
