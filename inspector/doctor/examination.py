@@ -27,6 +27,14 @@ class Probe:
     share: float = 0.4
 
 
+@dataclass
+class _Answer:
+    lines: list[Line]
+    device: str | None
+    #: An error may leave torch half imported or a device unusable, and so mislead later probes.
+    needs_new_process: bool
+
+
 def probes(device: str | None) -> list[Probe]:
     select = partial(machine.select_device, wanted=device)
     return [
@@ -73,13 +81,16 @@ def _lines(probe: Probe, report: Report, worker: Worker, seconds: float) -> list
         return [line(Status.FAILED, f"crashed with {crash}")]
     if isinstance(answer, machine.Refused):
         raise answer
-    report.device, lines = answer
-    return list(lines)
+    if answer.needs_new_process:
+        worker.stop()
+    report.device = answer.device
+    return list(answer.lines)
 
 
-def _attempt(probe: Probe, report: Report) -> tuple[str | None, list[Line]] | machine.Refused:
-    """Runs in the worker. It gives the selected device, and the lines up to any error."""
+def _attempt(probe: Probe, report: Report) -> _Answer | machine.Refused:
+    """Runs in the worker. The lines that came before an error are kept."""
     lines: list[Line] = []
+    needs_new_process = False
     failed = partial(Line, probe.section, probe.name, Status.FAILED)
     try:
         for line in probe.run(report):
@@ -89,13 +100,15 @@ def _attempt(probe: Probe, report: Report) -> tuple[str | None, list[Line]] | ma
     except trials.WrongAnswer as wrong:
         lines.append(failed("gave a wrong answer", str(wrong)))
     except Exception as error:
-        if finding := toolchain.of_error("".join(traceback.format_exception(error))):
+        finding = toolchain.of_error("".join(traceback.format_exception(error)))
+        needs_new_process = not finding or isinstance(error, OSError)
+        if finding:
             is_told = any(line.fix == finding.fix for line in report.lines)
             told = failed("for the reason above")
             lines.append(told if is_told else failed("", finding.message, finding.fix))
         else:
             lines.append(failed(f"raised {type(error).__name__} in {_place(error)}", str(error)))
-    return report.device, lines
+    return _Answer(lines, report.device, needs_new_process)
 
 
 def _place(error: Exception) -> str:

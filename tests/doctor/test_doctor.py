@@ -122,6 +122,7 @@ def probes(tmp_path, monkeypatch):
         "def leave(report): sys.exit(3)\n"
         "def hang(report): threading.Event().wait()\n"
         "def tell(report): print('noise'); open(os.path.expanduser('~/plans/' + os.environ['X']))\n"
+        "def spoil(report): globals()['Line'] = None; raise ValueError\n"
         "def start(): return subprocess.Popen(['sleep', '1000']).pid\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
@@ -147,6 +148,7 @@ def test_a_probe_that_crashes_hangs_or_raises_is_one_line(probes, monkeypatch, c
     ]
     assert report.lines[3].message == "[Errno 2] No such file or directory: '<path>'"
     assert capfd.readouterr() == ("", "")
+    assert examine([replace(fine, name="spoil", run=probes.spoil), fine], 1000).works("fine")
     assert examine([fine], 0).lines[0].detail == "no time was left"
 
 
