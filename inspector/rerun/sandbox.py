@@ -100,7 +100,8 @@ class Sandbox:
     @property
     def writes_weights(self) -> bool:
         written = {writes.storage_of(tensor) for tensor, _ in self._outside.values()}
-        held = self._python.of_type(torch.nn.Parameter)
+        # A sharded weight is a `Parameter` only to `isinstance`.
+        held = (t for t in self._python.of_type(torch.Tensor) if isinstance(t, torch.nn.Parameter))
         weights = [inner for each in held for inner in distributed.inner_tensors(each)]
         return not written.isdisjoint(map(writes.storage_of, weights))
 
@@ -218,9 +219,10 @@ class Sandbox:
             roots = {"self": self._fn, **given}
             before = side_effects.state_of(roots)
             self._names |= {
-                id(t): path
+                id(part): path
                 for path, t in reversed(before.items())
                 if self._with_side_effects and torch.is_tensor(t)
+                for part in (t, *distributed.inner_tensors(t))
             }
             versions, began = _versions(copier.made), perf_counter()
             with watching(set(map(writes.storage_of, own))):

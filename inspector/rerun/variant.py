@@ -152,11 +152,22 @@ class EagerRun:
 
         `instead` is a run to compare with in the place of this one.
         """
-        self._run_ahead()
-        return lockstep.reason(self._difference(other, variant, gradients, printed, instead))
+        compare = partial(self._difference, other, variant, gradients, printed, instead)
+        if self.sandbox.groups:
+            # Most runs agree with no allowance for rounding, and then need no further ones.
+            if not lockstep.largest(bool(compare(lambda seed: Run()))):
+                return ""
+            self._run_ahead()
+        return lockstep.reason(compare(self._jittered))
 
     def _difference(
-        self, other: Outcome, variant: Variant, gradients: bool, printed: bool, instead: Run | None
+        self,
+        other: Outcome,
+        variant: Variant,
+        gradients: bool,
+        printed: bool,
+        instead: Run | None,
+        jittered: Callable[[int], Run],
     ) -> str:
         ours, theirs = instead or self.outcome.run, other.run
         if ours is None or theirs is None:
@@ -164,7 +175,7 @@ class EagerRun:
                 return f"it raises {error_text(other.error, lines=1).rstrip('.')}"
             return f"it no longer raises {type(self.outcome.error).__name__}" if theirs else ""
         expected, actual = _aligned(ours, theirs, variant)
-        if how := Comparer(expected, self._jittered).compare(actual, gradients).how:
+        if how := Comparer(expected, jittered).compare(actual, gradients).how:
             return how
         if printed and ours.printed != theirs.printed:
             return f"it prints {describe(theirs.printed)}, not {describe(ours.printed)}"
