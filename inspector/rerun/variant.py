@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from inspector.compat.torch import cudagraphs
+from inspector.compat.torch.distributed import local_part
 from inspector.compat.torch.private import pytree
 from inspector.observe import hub
 from inspector.observe.values import describe, error_text
@@ -188,9 +189,9 @@ class EagerRun:
 def _aligned(ours: Run, theirs: Run, variant: Variant) -> tuple[Run, Run]:
     """What only one of them changed is compared with the value that the other left alone."""
     names = {**ours.values, **theirs.values}
-    expected = {n: v for n in names if (v := ours.value(n)) is not Run.ABSENT}
+    expected = {n: local_part(v) for n in names if (v := ours.value(n)) is not Run.ABSENT}
     actual = {
-        name: variant.as_before(name, value)
+        name: variant.as_before(name, local_part(value))
         for name in names
         if (value := theirs.value(name)) is not Run.ABSENT
     }
