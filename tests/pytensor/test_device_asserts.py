@@ -183,10 +183,11 @@ def test_only_an_index_that_is_data_waits_for_the_device(simulated):
     assert simulated.kernels.waits == 1
 
 
-def test_the_cpu_pays_for_no_check_of_an_index():
+def test_an_index_is_checked_on_the_cpu_too_where_a_thread_that_fails_ends_the_process():
     cpu = Simulated()
-    cpu.function([m, k], [m[k], m[k].inc(1)])(M, [0, 1])
-    assert cpu.kernels.waits == 0
+    with pytest.raises(IndexError):
+        cpu.function([m, k], m[k])(M, [0, 99])
+    assert cpu.is_usable()
 
 
 def test_a_negative_count_of_repeats_raises(device):

@@ -1,7 +1,7 @@
-"""Keeps an index that is out of range from an accelerator, and knows when indices may repeat.
+"""Keeps an index that is out of range from a kernel, and knows when indices may repeat.
 
-There, torch checks an index by an assertion in the kernel, and one that fails leaves the device
-unusable until the process ends. On the CPU only constants are checked, which costs a call nothing.
+Torch checks an index by an assertion in the kernel. One that fails leaves an accelerator unusable,
+and on the CPU it ends the process if the kernel runs on several threads.
 """
 
 from collections.abc import Sequence
@@ -35,15 +35,13 @@ def least_size(index: Variable) -> int | None:
     return max(int(values.max()) + 1, -int(values.min())) if values.size else 0
 
 
-def within(
-    shape: Any, indices: list[Any], least_sizes: Sequence[int | None], checks_data: bool
-) -> list[Any]:
+def within(shape: Any, indices: list[Any], least_sizes: Sequence[int | None]) -> list[Any]:
     """The indices, if all are in range. Only those that are not constants wait for the device."""
     checked, axis = [], 0
     for n, index in enumerate(indices):
         is_tensor = isinstance(index, torch.Tensor)
         is_mask = is_tensor and index.dtype == torch.bool
-        if is_tensor and not is_mask and (checks_data or least_sizes[n] is not None):
+        if is_tensor and not is_mask:
             index = _on_axis(index.long(), shape[axis], least_sizes[n])
         checked.append(index)
         axis += index.ndim if is_mask else int(index is not None)

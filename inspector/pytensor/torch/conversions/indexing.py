@@ -59,13 +59,13 @@ def indices_of(layout: Layout, operands: Sequence[Any]) -> list[Any]:
     ]
 
 
-def _index_reader(node: Apply, linking: Linking) -> Functor:
-    """What gives the indices from a node's operands, once they are safe for the device."""
-    layout, checks_data = layout_of(node), bounds.is_accelerator(linking.device)
+def _index_reader(node: Apply) -> Functor:
+    """What gives the indices from a node's operands, once they are known to be in range."""
+    layout = layout_of(node)
     least = [bounds.least_size(node.inputs[n]) if isinstance(n, int) else None for n in layout]
 
     def read(operands: Any) -> list[Any]:
-        return bounds.within(operands[0].shape, indices_of(layout, operands), least, checks_data)
+        return bounds.within(operands[0].shape, indices_of(layout, operands), least)
 
     return read
 
@@ -107,13 +107,13 @@ def _as_array_index(index: Any) -> Any:
 
 @converts(*_READS, reads=_bounds, accepts=_integers)
 def subtensor(op: Any, node: Apply, linking: Linking) -> Functor:
-    read, is_basic = _index_reader(node, linking), type(op).__name__ == "Subtensor"
+    read, is_basic = _index_reader(node), type(op).__name__ == "Subtensor"
     return lambda *operands: _take(operands[0], read(operands), is_basic)
 
 
 @converts(*_WRITES, reads=_bounds, accepts=_integers)
 def inc_subtensor(op: Any, node: Apply, linking: Linking) -> Functor:
-    read, is_basic = _index_reader(node, linking), type(op).__name__ == "IncSubtensor"
+    read, is_basic = _index_reader(node), type(op).__name__ == "IncSubtensor"
     sets, is_one_value = op.set_instead_of_inc, all(node.inputs[1].type.broadcastable)
     adds_each = not (sets or is_basic or getattr(op, "ignore_duplicates", False))
     may_race = not (adds_each or is_one_value) and bounds.may_repeat(node.inputs[2:])
