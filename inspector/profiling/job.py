@@ -17,6 +17,7 @@ from inspector.errors import InspectorError
 from inspector.model import BreakKind, Job, Journal, Outcome
 from inspector.observe import hub
 from inspector.observe.values import error_text
+from inspector.rerun import lockstep
 from inspector.rerun.capture import Capture
 from inspector.rerun.isolation import apart, cached_only
 from inspector.rerun.replay import time_pair
@@ -91,6 +92,8 @@ class BesideEager(ExitStack):
             each.function == name and each.kind not in _HARMLESS for each in self._journal.breaks
         ):
             raise InspectorError("it has a graph break at code that may not be safe to run again")
+        if lockstep.has_several_ranks():
+            raise InspectorError("it runs on several ranks, which a replay may leave waiting")
         call = Capture().copy_call(compiled, callee, args, kwargs)
         if cudagraphs.are_used_by(call.backend):
             raise InspectorError("another run of its CUDA graph would overwrite its results")

@@ -115,7 +115,7 @@ def test_fix_gives_one_patch_with_what_any_rank_needs(tmp_path):
 
 
 TUNED = """
-import torch, torch.distributed as dist
+import time, torch, torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from inspector.tuning import search, settings
@@ -128,12 +128,16 @@ class Net(torch.nn.Linear):
     def forward(self, x):
         return super().forward(x).relu()
 
+def slow(graph, inputs):
+    time.sleep(1.5)
+    return graph.forward
+
 dist.init_process_group("gloo")
 sharded = fully_shard(Net(4, 4), mesh=init_device_mesh("cpu", (2,)))
 optimizer = torch.optim.AdamW(sharded.parameters())
 replicated = torch.nn.parallel.DistributedDataParallel(Net(4, 4))
-first = torch.compile(sharded, backend="eager")
-second = torch.compile(replicated, backend="eager")
+first = torch.compile(sharded, backend=slow)
+second = torch.compile(replicated, backend=slow)
 x = torch.ones(2 + dist.get_rank(), 4)
 for _ in range(2):
     (first(x) + second(x)).sum().backward()
