@@ -50,7 +50,14 @@ def within(shape: Any, indices: list[Any], least_sizes: Sequence[int | None]) ->
 
 def _on_axis(index: Any, size: Any, least: int | None) -> Any:
     if least is None:
-        return required(index, ((index >= -size) & (index < size)).all(), IndexError, _MESSAGE)
+        if torch.compiler.is_compiling() or index.is_meta:
+            fits = ((index >= -size) & (index < size)).all()
+            return required(index, fits, IndexError, _MESSAGE)
+        # Under `vmap`, Python can read only the whole batch.
+        values = torch.func.debug_unwrap(index)
+        for outside in values[(values < -size) | (values >= size)][:1].tolist():
+            raise IndexError(f"index {outside} is out of bounds for an axis of size {size}")
+        return index
     if torch.compiler.is_compiling():
         check_size(size >= least)
     elif size < least:
