@@ -94,7 +94,9 @@ def test_a_pytensor_node_and_its_kernel_light_each_other(lab, main):
     kernel_line.click()
     expect(exp).to_have_attribute("aria-pressed", "false")
     expect(exp).to_have_class(re.compile("ci-lit"))
-    expect(main.locator(".ci-focus").first).to_contain_text("aten.exp.default in inductor")
+    # The line selects the whole kernel if the disk cache was filled outside a recording.
+    selected = re.compile("aten.exp.default in inductor|a launch in kernels")
+    expect(main.locator(".ci-focus")).to_contain_text(selected)
 
 
 def test_rewrites_are_stepped_through_and_python_shares_the_step(lab):
