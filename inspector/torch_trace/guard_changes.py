@@ -18,11 +18,11 @@ from inspector.torch_trace.parsers.guards import RawGuard, parse_state, parse_te
 from inspector.torch_trace.parsers.names import path_of
 
 _TENSOR = re.compile(r"check_tensor\((.*?), \w+, DispatchKeySet\(")
-_ID = re.compile(r"___check_(obj|type)_id\((.+), (\d+)\)(?:, type=<\w+ '(?:.*\.)?(.*?)'>)?")
-_LENGTH = re.compile(r"(?:len|dict\.__len__|___tuple_iterator_len)\((.+)\) == (\d+)")
-_EMPTY = re.compile(r"not ([LG]\[\S+)")
+ID_GUARD = re.compile(r"___check_(obj|type)_id\((.+), (\d+)\)(?:, type=<\w+ '(?:.*\.)?(.*?)'>)?")
+LENGTH_GUARD = re.compile(r"(?:len|dict\.__len__|___tuple_iterator_len)\((.+)\) == (\d+)")
+EMPTY_GUARD = re.compile(r"not ([LG]\[\S+)")
 _EQUAL = re.compile(r"(?:___as_tensor\((\S+)\)\.item\(\)|(\S*[LG]\[\S+)) (?:==|is) (.+)")
-_MEMBER = re.compile(r"(not )?___dict_contains\((.+?), ([LG]\[.+)\)")
+MEMBER_GUARD = re.compile(r"(not )?___dict_contains\((.+?), ([LG]\[.+)\)")
 _SYMBOLIC = re.compile(r"[LG]\['|\.(?:size|stride|storage_offset)\(\)")
 _MODULE_ATTRIBUTE = re.compile(r"L\['self'\](\._modules\['\w+'\])*\.\w+")
 _LITERAL_TYPES = re.compile(
@@ -63,14 +63,16 @@ class _Expected:
     def _take(self, code: str) -> str | None:
         if (found := _TENSOR.match(code)) and (tensor := parse_tensor(code)):
             return self._learn(found[1], tensor=tensor, type=tensor.type)
-        if found := _ID.match(code):
+        if found := ID_GUARD.match(code):
             check, source, number, kind = found.groups()
             if check == "obj":
                 self.objects[source] = number, kind or "object"
             return self._learn(source, type=kind and kind.replace("NoneType", "None"))
-        if found := _LENGTH.fullmatch(code) or _EMPTY.fullmatch(code):
-            return self._learn(found[1], length=int(found[2][:19]) if found.re is _LENGTH else 0)
-        if found := _MEMBER.fullmatch(code):
+        if found := LENGTH_GUARD.fullmatch(code) or EMPTY_GUARD.fullmatch(code):
+            return self._learn(
+                found[1], length=int(found[2][:19]) if found.re is LENGTH_GUARD else 0
+            )
+        if found := MEMBER_GUARD.fullmatch(code):
             self.members[found[3], found[2]] = not found[1]
             return found[3]
         if found := _EQUAL.fullmatch(code):

@@ -12,6 +12,7 @@ from inspector.model.cache_keys import Key
 from inspector.model.cache_table import Condition, Expression
 from inspector.model.values import show, show_setting
 from inspector.observe.privacy import shorten
+from inspector.torch_trace.guard_changes import EMPTY_GUARD, ID_GUARD, LENGTH_GUARD, MEMBER_GUARD
 from inspector.torch_trace.parsers.guards import parse_state, parse_tensor
 from inspector.torch_trace.parsers.names import user_name
 
@@ -19,10 +20,6 @@ from inspector.torch_trace.parsers.names import user_name
 SIZES = "conditions on sizes"
 
 _TENSOR = re.compile(r"check_tensor\((.*), \w+, DispatchKeySet\(")
-_ID = re.compile(r"___check_(obj|type)_id\((.+), (\d+)\)(?:, type=<\w+ '(?:.*\.)?(.*?)'>)?")
-_LENGTH = re.compile(r"(?:len|dict\.__len__|___tuple_iterator_len)\((.+)\) == (\d+)")
-_EMPTY = re.compile(r"not ([LG]\[\S+)")
-_MEMBER = re.compile(r"(not )?___dict_contains\((.+?), ([LG]\[.+)\)")
 _EQUAL = re.compile(r"(___as_tensor\(\S+\)\.item\(\)|[LG]\[\S+[\w\]]) (==|is) (.+)")
 _SYMBOLIC = re.compile(r"\.(?:size|stride)\(\)\[|\.storage_offset\(\)")
 _SOURCE = re.compile(r"\b[LG]\['")
@@ -100,7 +97,7 @@ class _Reader:
         if (found := _TENSOR.match(guard.raw)) and (tensor := parse_tensor(guard.raw)):
             if not found[1].startswith("___as_tensor("):
                 self._tensor(self._name(found[1], guard.name), tensor, guard.boilerplate)
-        elif found := _ID.match(guard.raw):
+        elif found := ID_GUARD.match(guard.raw):
             check, source, address, kind = found.groups()
             name = self._name(source, guard.name)
             if check == "obj":
@@ -137,11 +134,11 @@ class _Reader:
             self._add_condition(guard, self._parse(code))
         elif (equal := _EQUAL.fullmatch(code)) and not self._is_arithmetic(equal):
             self._value(guard, equal[1], equal[3])
-        elif (length := _LENGTH.fullmatch(code)) or _EMPTY.fullmatch(code):
+        elif (length := LENGTH_GUARD.fullmatch(code)) or EMPTY_GUARD.fullmatch(code):
             source = length[1] if length else code.removeprefix("not ")
             table = re.search(r"\.(_modules|_parameters|_buffers)$", source)
             cells[f"len({guard.name}{table[0] if table else ''})"] = length[2] if length else "0"
-        elif member := _MEMBER.fullmatch(code):
+        elif member := MEMBER_GUARD.fullmatch(code):
             if not guard.boilerplate:
                 cells[f"{member[2]} in {guard.name}"] = str(not member[1])
         elif self._reads_number(code) and not re.match(r"not (math\.)?isnan", code):

@@ -1,6 +1,5 @@
 """What the linked panes ask about one compilation."""
 
-import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -100,7 +99,7 @@ class Linked:
         for box, item in zip(drawing.boxes, group.items if spent else (), strict=False):
             inside = item.nodes() if isinstance(item, Group) else [item]
             box["heat"] = self._heat.share(sum(spent.get(each.name, 0.0) for each in inside))
-        key = hashlib.sha256(drawing.dot.encode()).hexdigest()[:20]
+        key = drawing.key
         self.dots[key] = drawing.dot
         trail = [(each.id, each.label) for each in group.trail()]
         return {"trail": trail, "boxes": drawing.boxes, "layout": key}

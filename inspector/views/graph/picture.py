@@ -4,6 +4,7 @@ Graphviz is told only the size of each box. So the user's text never enters DOT,
 repeat give the same DOT and share a layout.
 """
 
+import hashlib
 import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -45,6 +46,11 @@ class Box(TypedDict):
 class Picture:
     boxes: list[Box]
     dot: str
+
+    @property
+    def key(self) -> str:
+        """Pictures with one key share a layout."""
+        return hashlib.sha256(self.dot.encode()).hexdigest()[:20]
 
 
 def picture(outline: Outline, group: Group) -> Picture:

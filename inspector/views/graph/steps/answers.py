@@ -1,6 +1,5 @@
 """What the Rewrites tab asks about one compilation."""
 
-import hashlib
 import re
 from collections.abc import Iterable
 from functools import cached_property
@@ -8,7 +7,7 @@ from typing import Any
 
 from inspector.errors import InspectorError
 from inspector.model import Compilation, Journal, Node, NodeKind, Stage
-from inspector.model.statements import HOLE, Graph, Statement, short_op
+from inspector.model.statements import HOLE, PRIME, Graph, Statement, short_op
 from inspector.observe.privacy import shorten
 from inspector.views.graph.outline import Outline
 from inspector.views.graph.picture import picture
@@ -130,7 +129,7 @@ class Steps:
             if box["kind"] != "stub" and (name := box.get("node", "")) in drawn:
                 box["mark"] = marks.get(name, "unchanged")
                 box["hint"] = shorten(_text(drawn[name], graph), 200)
-        key = hashlib.sha256(drawing.dot.encode()).hexdigest()[:20]
+        key = drawing.key
         self._dots[key] = drawing.dot
         lines = {
             n: [(s.location.file, s.location.line)] if s.location else [] for n, s in drawn.items()
@@ -179,7 +178,7 @@ def _node(statement: Statement, drawn: Graph, mark: str) -> Node:
     kind = NodeKind.INPUT if kind == NodeKind.CONSTANT else kind
     node = Node(statement.name, kind, sign + short_op(statement.op), type=statement.type)
     node.inputs = tuple(name for name in statement.inputs if name in drawn)
-    node.label = sign + (statement.label or statement.name.rstrip("′"))
+    node.label = sign + (statement.label or statement.name.rstrip(PRIME))
     operands = re.sub(rf"^[^({{{HOLE}]*", "", statement.code)
     operands = re.sub(rf"^{HOLE}\.\w+\((\))?", lambda m: f"({HOLE}{m[1] or ', '}", operands)
     has_constants = kind == NodeKind.OP and re.search(r"\w", operands)
