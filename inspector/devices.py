@@ -5,6 +5,7 @@ It goes through `torch.accelerator`, and names each device by its index.
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -96,8 +97,46 @@ def cache_bytes(device: torch.device) -> int:
     return int(max(sizes))
 
 
-def has_tf32() -> bool:
-    return accelerator() == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
+def records_graphs(kind: str) -> bool:
+    """Whether inductor can record and replay the launches on this type of device."""
+    return kind == "cuda"
+
+
+def may_hold_graphs() -> bool:
+    """Whether such a device has been started. Asking starts none."""
+    return bool(torch.cuda.is_initialized())
+
+
+def graph_classes() -> list[type]:
+    """The classes with which a program captures and replays launches itself."""
+    homes = (torch.cuda, "CUDAGraph"), (torch.xpu, "XPUGraph"), (torch.accelerator, "Graph")
+    return [getattr(module, name) for module, name in homes if hasattr(module, name)]
+
+
+def has_tf32(kind: str) -> bool:
+    return kind == accelerator() == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
+
+
+def uses_tf32(operation: str, operands: list[torch.Tensor]) -> bool:
+    """Whether an ATen operation may round to TF32: convolutions by default, products on request."""
+    if not any(each.is_cuda and each.dtype == torch.float32 for each in operands):
+        return False
+    if operation in ("mm", "addmm", "bmm", "baddbmm"):
+        return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+    return "convolution" in operation and torch.backends.cudnn.conv.fp32_precision == "tf32"
+
+
+def peak_bytes(call: Callable[[], object], kind: str) -> int:
+    """The most that the call has allocated at a time on this type of device.
+
+    The profiler counts it, since the allocator's own peak belongs to the user's program.
+    """
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = [each for each in profile.kineto_results.events() if each.nbytes()]
+    own = (each for each in events if each.device_type().name.lower() == kind)
+    sizes = (each.nbytes() for each in sorted(own, key=lambda each: each.start_ns()))
+    return int(max(accumulate(sizes, initial=0)))
 
 
 @contextmanager

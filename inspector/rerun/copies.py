@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,6 +15,18 @@ from inspector.ops import writes
 
 #: Of a larger storage, such as a data set's, a batch takes along only the part that it spans.
 _LARGE_BYTES = 16 * MIB
+#: The size of the largest element, so that a view of any dtype fits a part.
+_ALIGNMENT = 16
+
+
+@dataclass(eq=False)
+class _Part:
+    """A copy of some bytes of a storage, and the tensors whose copies lie in it."""
+
+    start: int
+    end: int
+    memory: Any
+    originals: list[torch.Tensor]
 
 
 def static_among(values: Any) -> list[torch.Tensor]:
@@ -49,7 +62,7 @@ class Copier:
         self.made: list[torch.Tensor] = []
         self.refused: list[str] = []
         self._memo: dict[int, Any] = {id(each): each for each in kept}
-        self._storages: dict[int | None, Any] = {}
+        self._parts: dict[int, list[_Part]] = {}
         self._bases: dict[int, torch.Tensor] = {}
 
     def __call__(self, value: Any) -> Any:
@@ -92,25 +105,49 @@ class Copier:
         return made
 
     def _strided(self, tensor: torch.Tensor, storage: int) -> torch.Tensor:
-        size = tensor.untyped_storage().nbytes()
-        span = writes.span_of(tensor)
-        if size > max(_LARGE_BYTES, 4 * span * tensor.element_size()):
-            self._on_copy(span * tensor.element_size())
-            part = tensor.detach().as_strided([span], [1]).clone()
-            return self._placed(tensor, part.untyped_storage(), 0)
-        if storage not in self._storages:
-            self._on_copy(size)
-            self._storages[storage] = tensor.untyped_storage().clone()
-        base, offset = private.base_of(tensor), tensor.storage_offset()
-        if base is None or base.requires_grad or tensor.requires_grad or base.dtype != tensor.dtype:
-            return self._placed(tensor, self._storages[storage], offset)
+        part, base = self._part(tensor, storage), private.base_of(tensor)
+        is_whole = part.end - part.start == tensor.untyped_storage().nbytes()
+        if not is_whole or base is None or base.dtype != tensor.dtype:
+            return _placed(tensor, part)
+        if base.requires_grad or tensor.requires_grad:
+            return _placed(tensor, part)
         # Under dynamic sizes, dynamo guards on what a tensor is a view of.
         if id(base) not in self._bases:
-            self._bases[id(base)] = self._placed(
-                base, self._storages[storage], base.storage_offset()
-            )
-        return self._bases[id(base)].as_strided(tensor.shape, tensor.stride(), offset)
+            self._bases[id(base)] = _placed(base, part)
+        return self._bases[id(base)].as_strided(
+            tensor.shape, tensor.stride(), tensor.storage_offset()
+        )
 
-    @staticmethod
-    def _placed(like: torch.Tensor, storage: Any, offset: Any) -> torch.Tensor:
-        return like.new_empty(0).set_(storage, offset, like.shape, like.stride())
+    def _part(self, tensor: torch.Tensor, storage: int) -> _Part:
+        """The copy of the tensor's bytes. Earlier copies that overlap them are moved into it."""
+        start, end = _bytes_to_copy(tensor)
+        parts = self._parts.setdefault(storage, [])
+        for part in parts:
+            if part.start <= start and end <= part.end:
+                part.originals.append(tensor)
+                return part
+        met = [part for part in parts if part.start < end and start < part.end]
+        start, end = min([start, *(p.start for p in met)]), max([end, *(p.end for p in met)])
+        self._on_copy(end - start)
+        moved = [original for part in met for original in part.originals]
+        every_byte = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+        joined = _Part(
+            start, end, every_byte[start:end].clone().untyped_storage(), [*moved, tensor]
+        )
+        for original in moved:
+            self._memo[id(original)].data = _placed(original, joined)
+        parts[:] = [part for part in parts if part not in met] + [joined]
+        return joined
+
+
+def _bytes_to_copy(tensor: torch.Tensor) -> tuple[int, int]:
+    size, width = tensor.untyped_storage().nbytes(), tensor.element_size()
+    start, length = tensor.storage_offset() * width, writes.span_of(tensor) * width
+    if size <= max(_LARGE_BYTES, 4 * length):
+        return 0, size
+    return start - start % _ALIGNMENT, min(start + length, size)
+
+
+def _placed(like: torch.Tensor, part: _Part) -> torch.Tensor:
+    offset = like.storage_offset() - part.start // like.element_size()
+    return like.new_empty(0).set_(part.memory, offset, like.shape, like.stride())

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from inspector import devices
 from inspector.compat.torch.distributed import is_wrapper_subclass
 from inspector.compat.torch.private import TorchDispatchMode, pytree, schema_of
 from inspector.ops import writes
-from inspector.rerun.operations import uses_tf32
 from inspector.rerun.tolerance import PRECISIONS, precision_of
 
 # Operations that only move, select or compare values are left alone, so that ties stay ties.
@@ -55,7 +55,7 @@ class Jitter(TorchDispatchMode):  # type: ignore[misc]
         written = writes.tensors_in([arguments.get(n) for n in writes.written_names(op, arguments)])
 
         # TF32 rounds the operands to the digits of float16.
-        precision = "float16" if uses_tf32(op, operands) else ""
+        precision = "float16" if devices.uses_tf32(op.overloadpacket.__name__, operands) else ""
 
         def moved(value: Any) -> Any:
             if not _is_inexact(value) or any(value is each for each in written):

@@ -1,18 +1,23 @@
 """Watches the operations of an eager run, to learn what a rerun has to undo."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Protocol
 from unittest.mock import patch
 
 import torch
 
+from inspector import devices
 from inspector.compat.torch import distributed, private
 from inspector.compat.torch.private import TorchDispatchMode, schema_of
 from inspector.ops import writes
 from inspector.ops.writes import tensors_in
+from inspector.rerun.effects import Refused
 from inspector.rerun.runs import Run, Undeclared, fingerprint
 from inspector.rerun.tolerance import precision_of
+
+#: A plain Triton launch or NumPy writes past the dispatcher, but first calls one of these.
+_GIVE_ADDRESS = ("data_ptr", "numpy", "__dlpack__")
 
 
 class Undoer(Protocol):
@@ -31,14 +36,11 @@ def draws(op: Any, arguments: Mapping[str, Any]) -> bool:
     return all(arguments.get(each.name, each.default_value) != 0 for each in rates)
 
 
-def uses_tf32(op: Any, operands: list[torch.Tensor]) -> bool:
-    """cuDNN's convolutions do by default, and matrix products on request."""
-    if not any(each.is_cuda and each.dtype == torch.float32 for each in operands):
-        return False
-    name, backends = op.overloadpacket.__name__, torch.backends
-    if name in ("mm", "addmm", "bmm", "baddbmm"):
-        return bool(backends.cuda.matmul.fp32_precision == "tf32")
-    return "convolution" in name and backends.cudnn.conv.fp32_precision == "tf32"
+def _refuse_replay(graph: object) -> None:
+    raise Refused(
+        f"it replays a `{type(graph).__name__}`, whose writes cannot be undone. "
+        "Pass the function that was captured instead"
+    )
 
 
 class Watcher(TorchDispatchMode):  # type: ignore[misc]
@@ -52,26 +54,35 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """A plain Triton launch passes no dispatcher, but it asks each tensor for its address."""
-        real = torch.Tensor.data_ptr
+        with ExitStack() as stack:
+            for name in _GIVE_ADDRESS:
+                stack.enter_context(self._in_front_of(torch.Tensor, name, self._addressed))
+            for graph in devices.graph_classes():
+                stack.enter_context(self._in_front_of(graph, "replay", _refuse_replay))
+            with self:
+                yield
 
-        def data_ptr(tensor: torch.Tensor) -> int:
-            address: int = real(tensor)
-            if address and private.is_in_force(self):
+    def _in_front_of(
+        self, holder: type, name: str, first: Callable[[Any], None]
+    ) -> AbstractContextManager[object]:
+        real = getattr(holder, name)
+
+        def stand_in(owner: Any, *args: Any, **kwargs: Any) -> Any:
+            if private.is_in_force(self):
                 with private.no_dispatch_modes():
-                    self._addressed(tensor)
-            return address
+                    first(owner)
+            return real(owner, *args, **kwargs)
 
-        private.skip_with_callees(data_ptr)
-        with patch.object(torch.Tensor, "data_ptr", data_ptr), self:
-            yield
+        private.skip_with_callees(stand_in)
+        return patch.object(holder, name, stand_in)
 
     def _addressed(self, tensor: torch.Tensor) -> None:
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested
         # FSDP frees the memory of tensors that keep their shapes.
         if (
             is_plain
-            and writes.storage_of(tensor) not in self.own
+            and (storage := writes.storage_of(tensor))
+            and storage not in self.own
             and tensor.untyped_storage().nbytes()
         ):
             if 0 in tensor.stride():  # An expanded tensor cannot be copied into.
@@ -113,7 +124,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         self._see([*operands, *tensors_in(result)])
         self.run.precisions.update(precision_of(each.dtype) for each in tensors_in(result))
         self.run.operations.add(op.overloadpacket.__name__)
-        self.run.uses_tf32 |= uses_tf32(op, operands)
+        self.run.uses_tf32 |= devices.uses_tf32(op.overloadpacket.__name__, operands)
         made = {writes.storage_of(each) for each in tensors_in(result)} - {None}
         self.own |= made - {writes.storage_of(each) for each in operands}
         declared = set(map(writes.storage_of, targets))

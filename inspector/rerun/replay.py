@@ -17,6 +17,7 @@ from inspector.observe import hub
 from inspector.observe.values import error_text
 from inspector.rerun import lockstep
 from inspector.rerun.capture import CapturedCall
+from inspector.rerun.effects import Refused
 from inspector.rerun.isolation import Caches, apart
 from inspector.rerun.runs import Run
 from inspector.rerun.timing import Call, Paired, Timer, Trial, averaged
@@ -100,7 +101,8 @@ class Replay:
         if self._lacks_memory(call, reference.outcome, own.outcome):
             return
         # Only an eager run that reaches its end tells all that a compiled one would have to undo.
-        if (error := own.outcome.error or reference.outcome.error) and not call.has_raised:
+        error = own.outcome.error or reference.outcome.error
+        if error and (not call.has_raised or isinstance(error, Refused)):
             self.mismatches.append(Mismatch(call, f"it raises {error_text(error, 1).rstrip('.')}"))
             return
         known = len(self.journal.compilations), len(self.journal.breaks)

@@ -235,7 +235,7 @@ class TorchContest(ExitStack):
                 trial, contender, runs, is_compiled=lockstep.largest(bool(journal.compilations))
             )
             # A CUDA graph allocates when it is recorded, and not when it is replayed.
-            if not (self.facts.is_cuda and recipe.option("triton.cudagraphs")):
+            if not (self.facts.can_record_graphs and recipe.option("triton.cudagraphs")):
                 timed = partial(contender.timed, self._main)
                 peaks = lockstep.gathered(measures.peak_bytes(timed, self.facts.device))
                 trial.peak_bytes = max((each for each in peaks if each is not None), default=None)
@@ -256,7 +256,7 @@ class TorchContest(ExitStack):
         rounds: list[list[Run]] = []
         cold = self.cold_calls[id(trial)] = []
         # A CUDA graph is recorded in the second call.
-        for _ in range(3 if self.facts.is_cuda else 2):
+        for _ in range(3 if self.facts.can_record_graphs else 2):
             rounds.append([])
             for call in self._calls:
                 known = len(journal.compilations)

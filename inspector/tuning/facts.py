@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from inspector import devices
 from inspector.tuning.subject import Subject
 
 
@@ -53,8 +54,8 @@ class Facts:
         return bool(options) and all(present.get(name) == value for name, value in options.items())
 
     @property
-    def is_cuda(self) -> bool:
-        return self.device == "cuda"
+    def can_record_graphs(self) -> bool:
+        return devices.records_graphs(self.device)
 
     @property
     def seconds_per_launch(self) -> float:

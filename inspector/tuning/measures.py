@@ -3,10 +3,10 @@
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import accumulate
 
 import torch
 
+from inspector import devices
 from inspector.compat.torch import private
 from inspector.model import Compilation, KernelKind, Node
 from inspector.observe.privacy import shorten
@@ -40,16 +40,8 @@ def peak_bytes(trial: Trial, device: str) -> int | None:
     if private.is_profiling():
         return None  # The user's own profiler would be ended.
     # The profiler prints as it starts and stops.
-    with (
-        trial() as call,
-        effects.into_nothing(sys.__stderr__),
-        torch.autograd.profiler.profile(profile_memory=True) as profile,
-    ):
-        call()
-    events = [each for each in profile.kineto_results.events() if each.nbytes()]
-    own = (each for each in events if each.device_type().name.lower() == device)
-    sizes = (each.nbytes() for each in sorted(own, key=lambda each: each.start_ns()))
-    return int(max(accumulate(sizes, initial=0)))
+    with trial() as call, effects.into_nothing(sys.__stderr__):
+        return devices.peak_bytes(call, device)
 
 
 def error(run: Run, exact: Run) -> float | None:

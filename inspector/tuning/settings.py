@@ -119,7 +119,9 @@ class Compile(Setting):
         is_generation = facts.subject.is_generation
         is_steady = not facts.habits.changes_learning_rate
         # On a GPU, transformers compiles `forward` by itself for a static cache.
-        is_needed = facts.subject.keywords is None and not (is_generation and facts.is_cuda)
+        is_needed = facts.subject.keywords is None and not (
+            is_generation and facts.can_record_graphs
+        )
         return _promise(is_needed and is_steady, is_generation)
 
     @classmethod
@@ -204,7 +206,12 @@ class CudaGraphs(Setting):
         # A replay overwrites all that the last one made, so none of that may be kept.
         is_safe = facts.has_plain_results and not facts.changes_python_state
         is_safe &= not (facts.has_backward and facts.habits.keeps_gradients)
-        suits = facts.is_cuda and is_safe and facts.habits.sizes and not facts.subject.is_in_place
+        suits = (
+            facts.can_record_graphs
+            and is_safe
+            and facts.habits.sizes
+            and not facts.subject.is_in_place
+        )
         # Transformers records its own for a static cache.
         suits = suits and not facts.subject.is_generation
         return _promise(suits, facts.seconds_per_launch < _SHORT_ON_GPU)
@@ -222,7 +229,7 @@ class CppWrapper(Setting):
     @classmethod
     def promise(cls, facts: Facts) -> Promise:
         is_short = facts.seconds_per_launch < _SHORT_ON_CPU
-        if facts.is_cuda:
+        if facts.can_record_graphs:
             # CUDA graphs save more, and build in a fraction of the time.
             has_graphs = facts.has_options(CudaGraphs.options) or CudaGraphs.promise(facts)
             return _promise(is_short and not has_graphs)
@@ -419,8 +426,8 @@ class Tf32(Setting):
 
     @classmethod
     def promise(cls, facts: Facts) -> Promise:
-        suits = facts.is_cuda and facts.has_products and facts.is_float32
-        return _promise(suits and devices.has_tf32(), True)
+        suits = facts.has_products and facts.is_float32
+        return _promise(suits and devices.has_tf32(facts.device), True)
 
     @classmethod
     def change(cls, recipe: Recipe) -> None:
@@ -440,9 +447,8 @@ class Bfloat16(Setting):
 
     @classmethod
     def change(cls, recipe: Recipe) -> None:
-        device = torch.accelerator.current_accelerator(check_available=True)
-        devices = ["cpu", *([device.type] if device else [])]
-        recipe.around = ", ".join(f'torch.autocast("{each}", torch.bfloat16)' for each in devices)
+        kinds = filter(None, ("cpu", devices.accelerator()))
+        recipe.around = ", ".join(f'torch.autocast("{each}", torch.bfloat16)' for each in kinds)
         recipe.conversions.append("tensor.float() if tensor.dtype == torch.bfloat16 else tensor")
 
 

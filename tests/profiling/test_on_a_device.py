@@ -1,11 +1,19 @@
 """Waiting, events and capture, on a simulated accelerator. Its seconds dwarf the real ones."""
 
+import inspect
+from dataclasses import replace
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
 import pytest
 import torch
 from simulated_accelerator import Accelerator, work
+from torch.overrides import TorchFunctionMode
 
 import inspector
-from inspector.profiling import machine
+from inspector.profiling import eager, machine
+from inspector.pytensor.trials import of_function
 from inspector.rerun.timing import Timer, as_trial
 
 X = torch.ones(4)
@@ -38,6 +46,29 @@ def test_a_profile_has_the_kernels_of_the_second_device_and_the_time_between_gra
     assert [each.seconds for each in profile.kernels] == pytest.approx([3000, 2000], rel=0.01)
     between = next(each for each in profile.outside if each.kind == "between")
     assert (between.seconds, profile.seconds) == pytest.approx((1000, 6000), rel=0.01)
+
+
+def test_the_eager_lines_of_a_pytensor_function_are_timed_on_its_device(accelerator, monkeypatch):
+    x = pt.vector("x")
+    slow = pt.exp(x)
+    line = inspect.currentframe().f_lineno - 1
+    mode = inspector.mode(backend="eager")
+    fn = pytensor.function([x], pt.cumsum(slow), mode=mode)
+    fn(np.ones(4))
+    # The function is built for the CPU, where the tensors stay.
+    linker = fn.maker.linker
+    monkeypatch.setattr(linker, "options", replace(linker.options, device=torch.device("cuda:1")))
+
+    class Queued(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            accelerator.launch(1000 * (func is torch.exp))
+            return func(*args, **kwargs or {})
+
+    trials = of_function(fn, [np.ones(4)], {}, [])
+    with Queued():
+        lines = eager.measure(trials, runs=1).lines
+    slowest = max(lines, key=lines.get)
+    assert slowest[0].line == line and lines[slowest] == pytest.approx(1000, rel=0.01)
 
 
 def test_profiling_leaves_the_users_own_capture_alone(accelerator):

@@ -317,3 +317,18 @@ def test_equality_is_by_element_wherever_it_stands():
     # The last two integers are equal only once they are rounded to float32.
     values = np.eye(3), np.array([1.0, 0.0, 2.0**24]), np.array([1, 2, 2**24 + 1])
     assert_same(ours(*values), plain(*values))
+
+
+def test_a_mask_is_paired_with_an_index_array_as_in_numpy():
+    cube, mask, k = pt.tensor3("cube"), pt.matrix("mask", dtype="bool"), pt.lvector("k")
+    outputs = [cube[mask, k], cube[mask, k].inc(10)]
+    mode = inspector.mode(backend="aot_eager", fullgraph=True)
+    fn, values = pytensor.function([cube, mask, k], outputs, mode), np.arange(24.0).reshape(2, 3, 4)
+    for chosen, columns in [([1, 5], [3, 0]), ([4], [3, 0]), ([0, 2, 3], [1, 2, 1]), ([0, 2], [1])]:
+        flags = np.isin(np.arange(6), chosen).reshape(2, 3)
+        raised = values.copy()
+        raised[flags, columns] += 10
+        read, written = fn(values, flags, columns)
+        assert read.tolist() == values[flags, columns].tolist() and (written == raised).all()
+    with pytest.raises(IndexError, match="shape mismatch"):
+        fn(values, np.ones((2, 3), bool), [3, 0])

@@ -1,10 +1,12 @@
 """Experiments under CUDA graphs, with static addresses, hidden writes and too little memory."""
 
+import ctypes
 import gc
 from contextlib import nullcontext
 from textwrap import dedent
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import simulated_graphs
 import torch
@@ -283,6 +285,34 @@ def test_a_plain_launchs_write_is_undone(device):
     assert "data_ptr" not in vars(torch.Tensor)
 
 
+@pytest.mark.parametrize("view", [lambda t: t.numpy(), np.asarray, np.from_dlpack])
+def test_a_write_through_an_array_is_undone(view):
+    @torch.compiler.disable
+    def launch(target, source):
+        ctypes.memset(view(target).ctypes.data, 63, target.nbytes)
+
+    model = Launching(launch)
+    result = inspector.check(torch.compile(model, backend="eager"), X)
+    assert not model.total.any() and result.ok, result
+    assert "numpy" not in vars(torch.Tensor)
+
+
+@pytest.mark.parametrize("experiment", [inspector.check, inspector.profile, inspector.tune])
+def test_a_call_that_replays_the_users_own_graph_is_refused(monkeypatch, experiment):
+    class Graph:
+        def replay(self):
+            replays.append(self)
+
+    replays = []
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    launch = torch.compiler.disable(lambda *_: Graph().replay())
+    with pytest.raises(inspector.InspectorError, match="replays a `Graph`, whose writes"):
+        experiment(torch.compile(Launching(launch), backend="eager"), X)
+    assert not replays
+    launch()
+    assert replays
+
+
 def test_a_weight_that_a_launch_only_reads_is_not_taken_for_written():
     from inspector.rerun.sandbox import explored
 
@@ -347,6 +377,24 @@ def test_a_batch_is_copied_without_its_data_set():
 
     batch = torch.empty(20_000, 1000)[8:16].zero_()
     assert inspector.check(torch.compile(lambda x: alone(x) + 1, backend="eager"), batch).ok
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [[(0, 8), (1, 9)], [(4, 8), (0, 20_000)], [(0, 20_000), (4, 8)], [(0, 2), (6, 9), (1, 7)]],
+)
+def test_batches_that_overlap_in_a_data_set_still_share_memory(rows):
+    from inspector.rerun.copies import Copier
+
+    data = torch.zeros(20_000, 301)
+    batches = [data[start:end] for start, end in rows]
+    copies = list(map(Copier(), batches))
+    for step, each in enumerate(copies):
+        each.add_(10**step)
+    assert not data.any()
+    for step, each in enumerate(batches):
+        each.add_(10**step)
+    assert all(map(torch.equal, copies, batches))
 
 
 def test_out_of_memory_is_no_mismatch():

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from inspector import devices
 from inspector.compat.torch import callables, private
 from inspector.observe import hub
 from inspector.observe.patches import Patches
@@ -106,7 +107,7 @@ def as_step(call: Callable[[], Any]) -> Callable[[], Any]:
 
 
 def are_possible() -> bool:
-    return bool(torch.cuda.is_initialized())
+    return devices.may_hold_graphs()
 
 
 def are_used_by(backend: Any) -> bool:

@@ -17,6 +17,7 @@ from inspector.pytensor.graphs import Variable
 from inspector.pytensor.torch.conversions.operators import required
 
 _MESSAGE = "an index is out of bounds"
+_MISMATCH = "shape mismatch: a mask and an index array could not be broadcast together"
 
 
 def is_accelerator(device: Any) -> bool:
@@ -38,14 +39,45 @@ def least_size(index: Variable) -> int | None:
 def within(shape: Any, indices: list[Any], least_sizes: Sequence[int | None]) -> list[Any]:
     """The indices, if all are in range. Only those that are not constants wait for the device."""
     checked, axis = [], 0
+    paired = _paired_length(indices) if torch.compiler.is_compiling() else 1
     for n, index in enumerate(indices):
         is_tensor = isinstance(index, torch.Tensor)
         is_mask = is_tensor and index.dtype == torch.bool
         if is_tensor and not is_mask:
             index = _on_axis(index.long(), shape[axis], least_sizes[n])
-        checked.append(index)
+        if is_mask and paired != 1 and _fills(index, shape[axis : axis + index.ndim]):
+            checked += _positions(index, paired)
+        else:
+            checked.append(index)
         axis += index.ndim if is_mask else int(index is not None)
     return checked
+
+
+def _paired_length(indices: list[Any]) -> Any:
+    """The last size of the integer arrays together, with which a mask's count must broadcast."""
+    for index in indices:
+        is_array = isinstance(index, torch.Tensor) and index.dtype != torch.bool and index.ndim
+        if is_array and index.shape[-1] != 1:
+            return index.shape[-1]
+    return 1
+
+
+def _fills(mask: Any, sizes: Any) -> bool:
+    return bool(mask.ndim and mask.numel() and mask.shape == sizes)
+
+
+def _positions(mask: Any, length: Any) -> list[Any]:
+    """The mask as arrays of that length. Dynamo fails where a count must equal a known size."""
+    counts = mask.reshape(-1).cumsum(0)
+    count = counts[-1]
+    ranks = torch.arange(length, device=mask.device) * (count != 1) + 1
+    fits = (count == length) | (count == 1)
+    flat = required(torch.searchsorted(counts, ranks), fits, IndexError, _MISMATCH)
+    arrays = []
+    for size in reversed(mask.shape):
+        arrays.append(flat % size)
+        flat = flat // size
+    return arrays[::-1]
 
 
 def _on_axis(index: Any, size: Any, least: int | None) -> Any:
