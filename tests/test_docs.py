@@ -1,16 +1,11 @@
 """The examples in the docs run, and the links lead somewhere."""
 
 import re
-import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+from refresh_docs import PAGES, ROOT, find_examples, run_examples
 
 #: Lines of released examples that show a wrong result, which has since been corrected.
 CORRECTED = {"print(result.stage, result.node.op)  # funcified TrueDiv": "assert result.ok  #"}
@@ -19,13 +14,15 @@ pytestmark = pytest.mark.portable
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda page: page.name
+    "page", [page for page in PAGES if find_examples(page.read_text())], ids=lambda page: page.name
 )
 def test_examples_run(page, tmp_path, monkeypatch):
+    """Runs the Python blocks. The commands start new processes, and are left to `refresh_docs`."""
     monkeypatch.chdir(tmp_path)
-    script = tmp_path / "example.py"
-    script.write_text("\n".join([*EXAMPLE.findall(page.read_text()), "reached_the_end = True"]))
-    assert runpy.run_path(str(script))["reached_the_end"]
+    examples = [found for found in find_examples(page.read_text()) if found.language == "python"]
+    for example, output in zip(examples, run_examples(examples), strict=True):
+        compile(example.code, page.name, "exec")
+        assert output or not example.output_span, example.code
 
 
 def test_the_readmes_cell_gives_a_proven_fix_and_a_profile(shell, monkeypatch):
