@@ -2,4 +2,4 @@
 
 
 class InspectorError(Exception):
-    """The base of our errors. The message names the cause."""
+    """The base class of every error that inspector raises on purpose."""

@@ -25,6 +25,7 @@ from inspector.api import viewable
 from inspector.cell import Cell
 from inspector.errors import InspectorError
 from inspector.model import Repair
+from inspector.model.tunings import TRADES
 from inspector.recording import Recording, observed, record
 from inspector.settings import Settings, settings
 from inspector.tuning.goal import Goal
@@ -43,7 +44,7 @@ class Inspector(Configurable):
     max_compilations = Int(
         Settings.max_compilations,
         min=1,
-        help="How many of a recording's newest compilations keep graphs and guards.",
+        help="How many of a recording's newest compilations keep their graphs and guards.",
     ).tag(config=True)
 
     @observe("device", "max_compilations")
@@ -65,24 +66,31 @@ class InspectorMagics(Magics):
     @no_var_expand
     @needs_local_scope
     @magic_arguments()  # type: ignore[untyped-decorator]
-    @argument("-o", dest="name", help="Bind the recording to this name.")  # type: ignore[untyped-decorator]
+    @argument("-o", dest="name", help="Store the recording in this variable.")  # type: ignore[untyped-decorator]
     @argument("--fresh", action="store_true", help="Start from cold caches.")  # type: ignore[untyped-decorator]
-    @argument("--fix", action="store_true", help="Find and prove fixes, on the cell's calls.")  # type: ignore[untyped-decorator]
-    @argument("--tune", action="store_true", help="Find the fastest settings, with the fixes.")  # type: ignore[untyped-decorator]
-    @argument("--seconds", type=float, help="How long --tune may search.")  # type: ignore[untyped-decorator]
-    @argument("--allow", action="append", help="A trade that --tune may make.")  # type: ignore[untyped-decorator]
-    @argument("--apply", action="store_true", help="Give live objects the cell's definitions.")  # type: ignore[untyped-decorator]
+    @argument("--fix", action="store_true", help="Find fixes and verify them on the cell.")  # type: ignore[untyped-decorator]
+    @argument("--tune", action="store_true", help="Find fixes and the fastest settings.")  # type: ignore[untyped-decorator]
+    @argument("--seconds", type=float, help="The time budget of --tune (default: 300).")  # type: ignore[untyped-decorator]
+    @argument("--allow", action="append", help=f"A trade-off for --tune: {', '.join(TRADES)}.")  # type: ignore[untyped-decorator]
+    @argument("--apply", action="store_true", help="Update live objects from the cell.")  # type: ignore[untyped-decorator]
     @argument("--profile", action="store_true", help="Time the kernels.")  # type: ignore[untyped-decorator]
     @argument("--check", action="store_true", help="Compare some of the calls with eager.")  # type: ignore[untyped-decorator]
-    @argument("--passes", action="store_true", help="Keep inductor's passes and fusions.")  # type: ignore[untyped-decorator]
+    @argument("--passes", action="store_true", help="Record inductor's passes and fusions.")  # type: ignore[untyped-decorator]
     @line_cell_magic
     def inspect(self, line: str, cell: str | None = None, local_ns: Any = None) -> Any:
-        """Shows what the compiler did.
+        """Records compiled calls and shows what the compiler did.
 
-        `%%inspect` runs the cell, recorded, and shows the dashboard.
-        `%inspect EXPR` shows a compiled thing, a PyTensor variable, an op or a recording.
+        `%%inspect` runs the cell while recording, then shows the dashboard, even after an
+        exception. The cell may use `await`.
+
+        `%inspect EXPR` shows a compiled function or module, a PyTensor function or variable, a PyMC
+        model, a `jit` function, an operator or a recording.
+
         `%inspect` shows the last recording.
-        `%inspect on [-o NAME]` records across cells until `%inspect off`.
+
+        `%inspect on` records across cells into one live dashboard, until `%inspect off`. It takes
+        `-o`, `--fresh`, `--passes`, `--profile` and `--check`. A second `on` shows the dashboard
+        again, or starts a new recording if it has `--fresh` or a new option.
         """
         __tracebackhide__ = True  # Keeps our frames out of the traceback of the user's cell.
         if cell is not None:

@@ -36,7 +36,12 @@ _newest: "Recording | None" = None
 
 
 class Recording:
-    """What the compilers did. It shows as the dashboard in a notebook, and prints as a report."""
+    """Everything the compilers did while they were recorded.
+
+    You get one from `record`, `load`, `peek`, `profile` or `tune`. In a notebook it is shown as the
+    dashboard, and `print(recording)` gives a short text report. Unless stated otherwise, its lists
+    are in the order in which things happened.
+    """
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
@@ -44,57 +49,76 @@ class Recording:
 
     @property
     def calls(self) -> Sequence[Call]:
+        """The calls of compiled functions, each with its outcome and the causes of any recompile."""
         return self._journal.calls
 
     @property
     def compilations(self) -> list[Compilation]:
+        """The graphs that were built or used, and the compiles that failed."""
         return list(self._journal.compilations)
 
     @property
     def breaks(self) -> list[Break]:
+        """The graph breaks, one for each place in the code."""
         return list(self._journal.breaks)
 
     @property
     def caches(self) -> list[CacheTable]:
-        """One for each frame of torch.compile, `jit` function and JAX function that ran."""
+        """The cache table of each `torch.compile` frame, `jit` function and JAX function."""
         return cache_tables(self._journal)
 
     @property
     def findings(self) -> list[Finding]:
-        """What to act on, worst first."""
+        """The problems worth acting on, with advice. The worst comes first."""
         return findings(self._journal)
 
     @property
     def profiles(self) -> list[Profile]:
-        """One for each function that was timed, slowest first."""
+        """The time and memory of each function that was profiled, slowest first."""
         return profiles(self._journal, with_limits=True)
 
     @property
     def tunings(self) -> list[Tuning]:
-        """One for each function that was tuned."""
+        """The result of the search for each function that was tuned."""
         return list(self._journal.tunings)
 
     @property
     def mutations(self) -> list[Mutation]:
+        """The in-place writes in the compiled graphs, and what the compiler made of them."""
         return [mutation for each in self.compilations for mutation in each.mutations]
 
     @property
     def dispatches(self) -> list[Dispatch]:
+        """The operations that were offered to `__torch_function__` handlers during tracing."""
         return [dispatch for each in self.compilations for dispatch in each.dispatches]
 
     @property
     def notes(self) -> list[str]:
-        """What was not observed, and why."""
+        """Remarks on what could not be recorded, and why."""
         return self._journal.all_notes()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one compressed file that `load` opens, with or without torch."""
+        """Saves the recording as one compressed file, which `load` opens even without torch.
+
+        Args:
+            path: The file to write.
+
+        Raises:
+            InspectorError: If the file cannot be written.
+        """
         from inspector.storage.files import save
 
         save(self._journal, path)
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
-        """Writes the dashboard as one file that needs no kernel and no network."""
+        """Saves the dashboard as one HTML file that works without a kernel or a network.
+
+        Args:
+            path: The file to write.
+
+        Raises:
+            InspectorError: If the file cannot be written, or exists and is not HTML.
+        """
         from inspector.storage.files import require_same_kind, write
         from inspector.views.export import page
 
@@ -102,7 +126,14 @@ class Recording:
         write(path, lambda: page(self._journal).encode(), "write")
 
     def to_trace(self, path: str | os.PathLike[str]) -> None:
-        """Writes the calls and the phases of each compile as Chrome trace JSON, for Perfetto."""
+        """Saves the calls and the compile phases as Chrome trace JSON, which Perfetto opens.
+
+        Args:
+            path: The file to write.
+
+        Raises:
+            InspectorError: If the file cannot be written, or exists and is not a trace.
+        """
         from inspector.storage import chrome_trace
         from inspector.storage.files import require_same_kind, write
 
@@ -110,7 +141,17 @@ class Recording:
         write(path, lambda: chrome_trace.to_json(self._journal), "write")
 
     def view(self, name: str) -> Any:
-        """One panel as a widget. All widgets of a recording share the trait `selection`."""
+        """Returns one panel of the dashboard as a widget of its own.
+
+        All widgets of a recording share the trait `selection`, so a click in one updates the
+        others.
+
+        Args:
+            name: The panel, such as `"findings"`, `"calls"` or `"stages"`.
+
+        Raises:
+            InspectorError: If there is no such panel. The message lists the valid names.
+        """
         return self._shown().view(name)
 
     def _shown(self) -> "WidgetGroup":
@@ -150,12 +191,26 @@ class Recording:
 def record(
     *, fresh: bool = False, profile: bool = False, check: bool = False, passes: bool = False
 ) -> Iterator[Recording]:
-    """Observes every compiled torch, PyTensor and `jit` function that is called in the block.
+    """Records every compiled torch, PyTensor and `jit` function that is called in a `with` block.
 
-    With `fresh`, the block starts from cold caches, and the warm ones are put back after it.
-    With `profile`, it also times the kernels in a sample of those calls.
-    With `check`, it compares a sample of the calls of `torch.compile` with eager mode.
-    With `passes`, it keeps what each of inductor's passes changed, and why kernels were not fused.
+    Calls on any thread are recorded, but calls in forked child processes are not. Recordings may
+    nest and overlap.
+
+    Args:
+        fresh: Start from cold caches, and restore the warm ones after the block.
+        profile: Time the kernels in a sample of the calls.
+        check: Compare a sample of the `torch.compile` calls with eager mode.
+        passes: Keep what each inductor pass changed, and why kernels were not fused.
+
+    Yields:
+        The recording, which fills while the block runs.
+
+    Examples:
+        ```python
+        with inspector.record() as rec:
+            model(batch)
+        print(rec)
+        ```
     """
     global _newest
     with observed(fresh=fresh, profile=profile, check=check, passes=passes) as journal:
@@ -261,7 +316,11 @@ def _following_passes() -> Iterator[None]:
 
 
 def last() -> Recording:
-    """The newest recording, open or closed."""
+    """Returns the most recent recording, even if it is still open.
+
+    Raises:
+        InspectorError: If nothing has been recorded yet.
+    """
     if _newest is None:
         raise InspectorError("nothing is recorded yet; use %%inspect or inspector.record()")
     return _newest
@@ -278,7 +337,17 @@ def _install(patches: Patches) -> None:
 
 
 def load(path: str | os.PathLike[str]) -> Recording:
-    """Opens a saved recording, a `TORCH_TRACE` log, or a folder of either."""
+    """Opens a saved recording or a `TORCH_TRACE` log.
+
+    Args:
+        path: A file from `Recording.save` or `inspector run`, a log, or a folder of either.
+
+    Returns:
+        The recording.
+
+    Raises:
+        InspectorError: If the path cannot be read as a recording or a log.
+    """
     from inspector.storage.files import open_path
 
     return Recording(open_path(path))
@@ -287,7 +356,15 @@ def load(path: str | os.PathLike[str]) -> Recording:
 def compare(
     a: Recording | str | os.PathLike[str], b: Recording | str | os.PathLike[str]
 ) -> Comparison:
-    """How the run `b` differs from the run `a`. Each is a recording, or what `load` opens."""
+    """Compares two runs, for example before and after a change or an upgrade.
+
+    Args:
+        a: The first run: a recording, or a path that `load` opens.
+        b: The second run.
+
+    Returns:
+        How `b` differs from `a`.
+    """
     from inspector.analysis import comparison
 
     first, second = (each if isinstance(each, Recording) else load(each) for each in (a, b))

@@ -8,8 +8,16 @@ from inspector.explorer.subjects import subject_for
 
 
 def explore(fn: Any, /, *args: object, kwargs: Mapping[str, object] | None = None) -> Explorer:
-    """A widget to choose the device, backend and sizes, run `fn`, and watch its cache.
+    """Opens a widget in which you choose a device, backend and sizes, run `fn` and watch its cache.
 
-    `fn` is a torch function, a module or a PyTensor function. The widget has a cache of its own.
+    The widget compiles into a cache of its own.
+
+    Args:
+        fn: A torch function, a module or a PyTensor function.
+        *args: Example positional arguments.
+        kwargs: Example keyword arguments.
+
+    Returns:
+        The widget.
     """
     return Explorer(subject_for(fn, args, dict(kwargs or {})))

@@ -14,6 +14,17 @@ from inspector.model.source import Location
 
 
 class Outcome(StrEnum):
+    """What a call did. The first that applies is used, and each compares equal to its string.
+
+    Attributes:
+        ERROR: The call raised an exception.
+        RECOMPILE: A graph was built for code that already had one.
+        COMPILE: A graph was built. This includes the first graph of each built-in module, although
+            torch calls all of them through one shared function.
+        HIT: A cached graph ran.
+        EAGER: No compiled graph ran.
+    """
+
     ERROR = "error"
     RECOMPILE = "recompile"
     COMPILE = "compile"
@@ -27,20 +38,26 @@ class Outcome(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """One outermost call of a compiled callable."""
+    """One outermost call of a compiled function or module, however many graphs it runs."""
 
     function: str
+    """The name of the function or module."""
     outcome: Outcome
+    """The first that applies of `error`, `recompile`, `compile`, `hit` and `eager`."""
     causes: list[Cause] = field(default_factory=list)
+    """Why the call missed the cache."""
     compilations: list[Compilation] = field(default_factory=list)
+    """The graphs that the call built or ran."""
     seconds: float = 0.0
-    #: The exception's type and message, if the call raised.
+    """How long the call took, including any compile."""
     error: str = ""
+    """The exception's type and message, if the call raised."""
     rank: int | None = None
-    #: In seconds since the epoch, or 0 if that is not known.
+    """The rank of the process, in a distributed job."""
     started: float = field(default=0.0, compare=False)
-    #: The user's innermost line on the way to the exception.
+    """The start time in seconds since the epoch, or 0 if it is not known."""
     raised_at: Location | None = None
+    """The innermost line of your code in the exception's traceback."""
 
     @property
     def is_launch_time(self) -> bool:

@@ -111,21 +111,29 @@ class Dimension:
 
 @dataclass(frozen=True, slots=True)
 class Cause:
-    """One independent change against the nearest earlier cache entry. Build it with `of`."""
+    """One reason for a cache miss: something that changed since the closest cache entry.
+
+    `str(cause)` is one sentence, such as `dimension 0 of signal went from 4 to 6`.
+    """
 
     kind: CauseKind
-    #: `name`, `before`, `after` and `aspect` are for people. Code reads the fields after them.
+    """What sort of thing changed, such as `shape`, `dtype` or `value`. Equal to its string."""
     name: str
+    """The variable or setting that changed, for display. Code reads `path`, `old` and `new`."""
     before: str
+    """The old value, as text."""
     after: str
+    """The new value, as text."""
     location: Location | None = None
+    """The line that reads the value."""
     guard: str = ""
-    #: Which property changed, as a noun: `dimension 1`, `dtype`, `length`.
+    """The guard that failed, as torch wrote it."""
     aspect: str = ""
-    #: The indices of the sizes that changed.
+    """Which property changed, as a noun: `dimension 1`, `dtype`, `length`."""
     dims: tuple[int, ...] = ()
-    #: Other names that changed in the same way and are folded into this cause.
+    """The indices of the sizes that changed."""
     also: tuple[str, ...] = ()
+    """Other names that changed in the same way and are folded into this cause."""
     path: Path = field(default=Path(Root.OTHER, ""), compare=False)
     old: Value = field(default=None, compare=False)
     new: Value = field(default=None, compare=False)

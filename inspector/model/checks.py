@@ -65,36 +65,52 @@ class Accuracy:
 
 @dataclass(slots=True, repr=False)
 class Check(Displayable):
-    """Whether a compiled result is right, and where it first departs if not."""
+    """The result of `check`: whether the compiled result is right and, if not, where it differs.
+
+    It is truthy when `ok` is true.
+    """
 
     verdict: Verdict
+    """`equal`, `rounding` (differs only by rounding), `wrong` or `not_compared`."""
     stage: str | None = None
+    """The name of the first stage with a mismatch."""
     node: Node | None = None
+    """The first node with a mismatch."""
     message: str = ""
+    """The result in words."""
     notes: list[str] = field(default_factory=list)
-    #: The stage that departs, with `node` marked.
+    """What could not be checked, and why."""
     graph: Stage | None = None
-    #: The stages whose results were compared with the reference. With none, `ok` is false.
+    """The graph of the stage with the mismatch, with `node` marked."""
     compared: list[str] = field(default_factory=list)
-    #: The pass or the lowering of inductor at fault, if bisecting found one.
+    """The stages whose results were compared with the reference. With none, `ok` is false."""
     culprit: str = ""
-    #: Code that was run and gave the right result, and its time as a multiple of the present one.
+    """The inductor pass or lowering at fault, if bisecting found one."""
     workaround: str = ""
+    """Code that was run and gave the right result."""
     workaround_cost: float | None = None
-    #: Of the results and gradients, and of the nodes in the order that they ran in.
+    """The run time with the workaround, as a multiple of the time without it."""
     results: list[Accuracy] = field(default_factory=list)
+    """The eager and compiled errors against float64, for each result and gradient."""
     nodes: list[Accuracy] = field(default_factory=list)
+    """The same errors for each node, in execution order."""
     #: Takes the file for the real inputs, if those are wanted, and gives the script.
     _repro: Callable[[Path | None], str] | None = field(default=None, compare=False)
 
     @property
     def ok(self) -> bool:
+        """Whether the results are equal or differ only by rounding."""
         return self.verdict in (Verdict.EQUAL, Verdict.ROUNDING)
 
     def repro(self, path: str | PathLike[str] | None = None, *, real_inputs: bool = False) -> str:
-        """A script of the few operations that show the fault, which was seen to fail.
+        """Returns a small script that reproduces the mismatch, and that was seen to fail.
 
-        It is written to `path`, if given. With `real_inputs`, those go into a file beside it.
+        Args:
+            path: A file to write the script to.
+            real_inputs: Save the real inputs in a file next to the script. This needs `path`.
+
+        Raises:
+            InspectorError: If no torch graph gave a wrong result, or `real_inputs` has no `path`.
         """
         if self._repro is None:
             raise InspectorError("There is no repro: no graph of torch's gave a wrong result.")

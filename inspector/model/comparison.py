@@ -17,23 +17,27 @@ class Difference:
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """The second run against the first."""
+    """The result of `compare`: how the second run differs from the first.
 
-    #: Empty if the runs are alike, times aside.
+    Each item of its lists has a `kind` and prints as a sentence.
+    """
+
     differences: list[Difference]
-    #: The graphs that each run compiled, and its graph breaks.
+    """What differs, apart from times. Empty if the runs match."""
     graphs: tuple[int, int]
+    """The number of graphs that the first and the second run compiled."""
     breaks: tuple[int, int]
-    #: The times that are far apart. No two runs take just as long.
+    """The number of graph breaks in the first and the second run."""
     times: list[Difference] = field(default_factory=list)
-    #: The functions that began a run with what an earlier one had compiled.
+    """The times that differ by a wide margin."""
     warm: list[Difference] = field(default_factory=list)
-    #: How many more graphs and breaks the second run has only because of that.
+    """The functions that began a run with warm caches."""
     from_warm_up: tuple[int, int] = (0, 0)
+    """The extra graphs and graph breaks of the second run that are only due to warm caches."""
 
     @property
     def is_worse(self) -> bool:
-        """Whether the second run compiles or breaks more."""
+        """Whether the second run has more graphs or more graph breaks, warm caches aside."""
         counts = zip((self.graphs, self.breaks), self.from_warm_up, strict=True)
         return any(after - excused > before for (before, after), excused in counts)
 

@@ -64,33 +64,42 @@ _building = threading.RLock()
 
 @dataclass(eq=False, repr=False)
 class Compilation:
-    """A graph that a compiler built, or failed to build."""
+    """A graph that a compiler built or failed to build, with its guards and stages."""
 
     id: str
+    """Torch's compile id, such as `0/1`. An id that repeats after a reset gets a suffix."""
     function: str
+    """The name of the compiled function or module."""
     seconds: float = 0.0
+    """How long the compile took."""
     backend: str = ""
+    """The backend, such as `inductor`."""
     device: str = ""
-    #: Where the compiled code begins.
+    """The devices that the graph uses."""
     location: Location | None = None
-    #: For a recompile, the id of the nearest entry that it missed, and why it missed.
+    """Where the compiled code begins."""
     previous: str | None = None
+    """For a recompile, the id of the closest cache entry that the call missed."""
     causes: tuple[Cause, ...] = ()
-    #: Each symbolic size, and what it stands for.
+    """For a recompile, why the call missed that entry."""
     symbols: dict[str, str] = field(default_factory=dict)
-    #: Seconds by phase. The phases do not overlap.
+    """What each symbolic or unbacked size stands for."""
     timings: dict[str, float] = field(default_factory=dict)
-    #: `hit`, `miss` or `bypass`; empty if no disk cache was seen to be asked.
+    """Seconds by phase. The phases do not overlap."""
     disk_cache: str = ""
-    #: The class names on the `__torch_function__` mode stack, outermost first.
+    """`hit`, `miss` or `bypass`. Empty if no disk cache lookup was seen."""
     modes: tuple[str, ...] = ()
+    """The class names on the `__torch_function__` mode stack, outermost first."""
     dispatches: list[Dispatch] = field(default_factory=list)
+    """The operations that were offered to `__torch_function__` handlers during tracing."""
     #: True if the graph writes into a tensor, so that `mutations` is worth working out.
     mutates: bool = False
     error: str = ""
+    """The exception, if the compile failed."""
     #: True if PyTensor wrote the code, so that advice about torch code does not apply.
     generated: bool = False
     rank: int | None = None
+    """The rank of the process, in a distributed job."""
     #: The lines of each file that the locations point into.
     sources: dict[str, list[str]] = field(default_factory=dict)
     #: True once the graphs and guards were let go to bound memory.
@@ -104,8 +113,8 @@ class Compilation:
     continues: str = ""
     #: True if Ctrl-C ended the compile, so that `error` is no fault of the code.
     interrupted: bool = False
-    #: 0 if the compile was not seen.
     started: float = 0.0
+    """The start time in seconds since the epoch, or 0 if the compile was not seen."""
     spans: list[Span] = field(default_factory=list)
     failure: Failure | None = None
     caller: Caller | None = None
@@ -152,14 +161,21 @@ class Compilation:
 
     @property
     def stages(self) -> dict[str, Stage]:
+        """The graph at each stage of compilation, by name and in order. See `Stage`."""
         return self._build()[0].stages
 
     @property
     def guards(self) -> list[Guard]:
+        """The conditions that a call must meet to reuse this graph.
+
+        Each has a `name`, a `text` in plain words, the `raw` guard, and a `boilerplate` flag for
+        checks on library internals.
+        """
         return self._build()[0].guards
 
     @property
     def mutations(self) -> list[Mutation]:
+        """The in-place writes in the graph, and what the compiler made of them."""
         return self._build()[0].mutations
 
     @property
@@ -170,13 +186,27 @@ class Compilation:
         return [each for each in seen if each.before != each.after or not each.has_difference]
 
     def statements(self, stage: str) -> Graph:
-        """A stage in the form that its steps apply to."""
+        """Returns a stage as statements, the form that the results of `steps` apply to.
+
+        Args:
+            stage: The name of the stage.
+
+        Raises:
+            InspectorError: If there is no such stage.
+        """
         if stage not in self.stages:
             raise InspectorError(f"no stage {stage!r}; there are: {', '.join(self.stages)}")
         return statements(self.stages[stage])
 
     def steps(self, stage: str) -> list[Rewrite]:
-        """Every step that leads to a stage from the one before it, also those that do nothing."""
+        """Returns the steps from the previous stage to this one, including any without effect.
+
+        Args:
+            stage: The name of the stage that the steps lead to.
+
+        Raises:
+            InspectorError: If no steps lead to that stage.
+        """
         detail = self._build()[0]
         if stage not in (routes := steps.routes(detail.stages)):
             known = ", ".join(routes) or "none"
@@ -191,11 +221,19 @@ class Compilation:
         return self.generated and self.backend in ("numba", "c", "python")
 
     def related(self, stage: str, node_name: str) -> dict[str, list[Node]]:
-        """The node itself and its counterparts in the other stages, by stage name."""
+        """Finds the counterparts of a node in the other stages.
+
+        Args:
+            stage: The name of the node's stage, such as `"dynamo"`.
+            node_name: The name of the node.
+
+        Returns:
+            The node itself and its counterparts, by stage name.
+        """
         return self._build()[1].related(stage, node_name)
 
     def repro(self) -> str:
-        """A script that compiles its graph on random inputs, and compares it with eager mode."""
+        """Returns a script that compiles the graph on random inputs and compares with eager."""
         return repro.script(self)
 
     def _add_cudagraph_skip(self, skip: CudagraphSkip) -> None:

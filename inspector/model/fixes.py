@@ -20,28 +20,38 @@ class Advice:
 
 @dataclass(frozen=True, slots=True)
 class Proof:
-    """A patch gave the same results from cold caches. Each pair is before and after."""
+    """The measurements that show a patch is safe and what it gains.
+
+    The program ran from cold caches with and without the patch, and gave the same results. Each
+    pair is (before, after).
+    """
 
     graphs: tuple[int, int]
+    """The number of compiled graphs."""
     breaks: tuple[int, int]
+    """The number of graph breaks."""
     compile_seconds: tuple[float, float]
-    #: One call that compiles nothing. None where there was no such call to time.
+    """The total compile time."""
     call_seconds: tuple[float | None, float | None]
+    """The time of an average call that compiles nothing, or `None` if there was no such call."""
     calls_compared: int
-    #: True if that call got slower by more than the noise.
+    """The number of captured calls whose results were compared."""
     is_slower: bool = False
-    #: The calls that the program made.
+    """Whether the patch makes a call slower by more than the measurement noise."""
     calls: int = 0
-    #: The time of compiling and of those calls. Negative only within the noise.
+    """The number of calls that the program made."""
     seconds_saved: float | None = None
-    #: True if that is within the noise.
+    """The time saved on compiling and those calls. It is negative only within the noise."""
     is_tie: bool = False
-    #: If it trades compiling for calls, or calls for compiling: the calls at which they balance.
+    """Whether the time saved is within the measurement noise."""
     break_even: int | None = None
-    #: The inputs that the program never saw, and that were compared in eager mode.
+    """If calls are slower, the number of calls up to which the patch saves time. If compiling is
+    slower, the number from which it does. Otherwise `None`.
+    """
     inputs_compared: int = 0
-    #: What the calls had to compare, such as `results` and `gradients`.
+    """The number of extra inputs, unseen by the program, that were compared in eager mode."""
     compared: tuple[str, ...] = ()
+    """What was compared, such as `results` and `gradients`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -62,40 +62,49 @@ class Kernel:
 
 @dataclass(slots=True)
 class Node:
-    """A value, an operation or a kernel. `name` is unique in its stage."""
+    """One input, constant, operation, kernel launch or output in a stage's graph."""
 
     name: str
+    """The node's name, which is unique in its stage."""
     kind: NodeKind
+    """`input`, `constant`, `op` or `output`."""
     op: str = ""
+    """The operation, such as `aten.sin.default`."""
     inputs: tuple[str, ...] = ()
+    """The names of the nodes that it reads."""
     type: str = ""
-    #: The dotted path of the module, or of the inner graph, that holds the node.
+    """The dtype and shape of its result, as text."""
     module: str = ""
+    """The dotted path of the module, or of the inner graph, that holds the node."""
     location: Location | None = None
-    #: What the user calls an input or a constant.
+    """The source line that it came from."""
     label: str = ""
+    """Your name for an input or a constant."""
     #: The first and last line, counted from 1, of each part of the stage's text that is this node.
     spans: tuple[tuple[int, int], ...] = ()
-    #: The (stage, node name) pairs of earlier stages that this node was made from.
     origins: tuple[tuple[str, str], ...] = ()
+    """The (stage, node name) pairs of earlier stages that this node was made from."""
     #: The arguments that are not nodes, as text.
     arguments: str = ""
     schema: str = ""
-    #: For a kernel, the operations that it computes.
+    """The operator's schema."""
     fused: tuple[str, ...] = ()
+    """For a kernel, the operations that it computes."""
     #: `parameter`, `failed` or `fallback`; `note` says more about the last two.
     mark: str = ""
     note: str = ""
     #: The (file, line) of each frame that made the node, outermost first.
     stack: tuple[tuple[str, int], ...] = field(default=(), repr=False, compare=False)
     kernel: Kernel | None = None
+    """For a kernel launch, its kind, loops, fusion boundaries and Triton builds."""
     #: In the `dynamo` stage, the classes of the modules around it, outermost first.
     classes: tuple[str, ...] = field(default=(), repr=False, compare=False)
     #: What to call it in place of `location`, if that is a line that torch's layers share.
     layer: str = ""
-    #: For a fused kernel, the lines of the stage's text that each of its origins computes, by the
-    #: origin's name. Empty if they are not known exactly.
     statements: dict[str, tuple[int, ...]] = field(default_factory=dict, repr=False)
+    """For a fused kernel, the lines of the stage's text that each of its origins computes, by the
+    origin's name. Empty if they are not known exactly.
+    """
 
 
 def layer_name(module: str, kind: str) -> str:
@@ -105,22 +114,47 @@ def layer_name(module: str, kind: str) -> str:
 
 @dataclass(slots=True, repr=False)
 class Stage(Displayable):
-    """A graph as its compiler prints it, and as nodes in an order that it can run in."""
+    """A graph at one stage of compilation, as text and as nodes.
+
+    A compilation has the stages that apply to it, in this order:
+
+    | Stage | Contents |
+    |---|---|
+    | `pytensor`, `rewritten` | PyTensor's graph as written, and after its rewrites |
+    | `funcified`, `c` | The Python or C code that PyTensor generated |
+    | `jaxpr`, `stablehlo` | JAX's trace and its lowering |
+    | `traced` | The graph that `jit` traced |
+    | `exported` | The program from `torch.export` |
+    | `dynamo` | The calls that dynamo captured |
+    | `bytecode` | The code around a graph that ends at a graph break. It has no nodes. |
+    | `aten` | The functionalized forward graph |
+    | `backward` | The backward graph, when training |
+    | `inductor` | The forward graph after inductor's passes |
+    | `kernels` | The generated code. Each node is a kernel launch. |
+    | `backward_inductor`, `backward_kernels` | The same two for the compiled backward graph |
+    """
 
     name: str
+    """The name of the stage."""
     text: str
+    """The graph as its compiler prints it."""
     nodes: list[Node]
+    """The nodes, in an order in which they can run."""
     #: `python`, `inductor` (Python that embeds C++ or Triton), `mlir` or `text`.
     language: str = "python"
-    #: From `trace`: the graph without the transforms. Origins name it as the stage `before`.
     before: "Stage | None" = None
-    #: What a reader should know about how the stage was obtained.
+    """From `trace`: the graph before decomposition and functionalization."""
     note: str = ""
+    """What a reader should know about how the stage was obtained."""
     #: From `trace`: the lines of each file that the nodes point into.
     sources: dict[str, list[str]] = field(default_factory=dict)
 
     def node(self, name: str) -> Node:
-        """The node with this name."""
+        """Returns the node with this name.
+
+        Raises:
+            KeyError: If the stage has no such node.
+        """
         for node in self.nodes:
             if node.name == name:
                 return node

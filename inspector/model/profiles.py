@@ -11,27 +11,38 @@ from inspector.model.source import Location
 
 @dataclass(frozen=True, slots=True)
 class Timing:
-    """The part of one call that a kernel, a line or a module takes."""
+    """The time that one kernel, source line or module takes in a call.
+
+    `None` means not measured.
+    """
 
     name: str
+    """The name of the kernel, line or module."""
     location: Location | None = None
+    """The source line."""
     seconds: float | None = None
+    """The time when compiled."""
     eager_seconds: float | None = None
+    """The time in eager mode."""
     bytes: int | None = None
+    """The bytes that it reads and writes."""
     flops: int | None = None
+    """The number of floating-point operations."""
     #: The id of a compilation that has it. A kernel is the node `name` of `stage` there.
     compilation: str = ""
     stage: str = ""
-    #: The share of this machine's speed that a kernel reaches, at `memory` or at `compute`.
     of_limit: float | None = None
+    """The fraction of this machine's peak speed that a kernel reaches."""
     limit: str = ""
-    #: How much of `seconds`, from 0 to 1, is an estimated share of kernels that do other work too.
+    """What limits the kernel: `memory` or `compute`."""
     estimated: float = 0.0
-    #: As a node's. Such a line is listed once for each layer, under this name.
+    """The fraction of `seconds` that is an estimated share of kernels fused with other work."""
     layer: str = ""
+    """For one of torch's own layers, its name, such as `layer 2 (Linear)`."""
 
     @property
     def is_estimate(self) -> bool:
+        """Whether more than a tenth of `seconds` is estimated. Such a time is shown with `≈`."""
         return self.estimated > 0.1
 
 
@@ -87,46 +98,64 @@ class Backend:
 
 @dataclass(slots=True)
 class Profile:
-    """One call of a compiled callable. `kernels` and `outside` add up to `seconds`."""
+    """The time and memory of one call of a compiled function, compared with eager mode.
+
+    `kernels` and `outside` add up to `seconds`. `None` means not measured.
+    """
 
     function: str
+    """The name of the function or module."""
     seconds: float | None = None
+    """The median time of a compiled call."""
     eager_seconds: float | None = None
+    """The median time of an eager call."""
     outside_seconds: float | None = None
+    """The overhead: the time spent outside kernels."""
     peak_bytes: int | None = None
+    """The peak memory that the call allocates. Arguments and parameters do not count."""
     eager_peak_bytes: int | None = None
+    """The same in eager mode."""
     speedup: float | None = None
-    #: The calls after which compiling has paid for itself. None if no gain was measured.
+    """The eager time divided by the compiled time."""
     break_even: int | None = None
+    """The number of calls that recovers the compile time. `None` if no speedup was measured."""
     kernels: list[Timing] = field(default_factory=list)
+    """The time of each kernel, slowest first."""
     lines: list[Timing] = field(default_factory=list)
+    """The time of each source line, slowest first."""
     modules: list[Timing] = field(default_factory=list)
+    """The time of each module's own operations, without its children's."""
     outside: list[Outside] = field(default_factory=list)
-    #: The range that holds the speed-up, with 95% confidence.
+    """The parts of the overhead, each with a `kind` and `seconds`."""
     spread: tuple[float, float] | None = None
+    """The 95% confidence interval of the speedup."""
     compile_seconds: float = 0.0
+    """The compile time."""
     #: The bytes that the call has allocated and not freed, from its start to its end.
     memory: list[int] = field(default_factory=list)
     eager_memory: list[int] = field(default_factory=list)
     at_peak: list[Allocation] = field(default_factory=list)
+    """The buffers alive at the peak, by line, each with a `location`, `bytes` and `count`."""
     saved_for_backward: list[Allocation] = field(default_factory=list)
+    """The buffers saved for the backward pass, in the same form."""
     eager_saved_bytes: int | None = None
-    #: True if the backward pass is included.
     backward: bool = False
+    """True if the backward pass is included."""
     #: The ids of the graphs that ran.
     compilations: list[str] = field(default_factory=list)
     #: How many of the recording's calls were made only to measure.
     trial_calls: int = 0
     rank: int | None = None
-    #: What is missing, and why.
     note: str = ""
-    #: For a PyTensor function.
+    """What is missing, and why."""
     ops: list[Timing] = field(default_factory=list)
+    """For a PyTensor function, the time of each Op."""
     backends: list[Backend] = field(default_factory=list)
+    """For a PyTensor function, the compile time and call time on each backend."""
 
     @property
     def is_tie(self) -> bool:
-        """Whether the difference from eager is within the noise, or too small to matter."""
+        """Whether the speedup's confidence interval includes 1, or the times differ by under 2%."""
         low, high = self.spread or (0.0, 0.0)
         return self.speedup is not None and (low <= 1 <= high or abs(self.speedup - 1) < 0.02)
 

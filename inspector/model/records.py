@@ -37,31 +37,41 @@ class BreakKind(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Break:
-    """One place where dynamo had to end a graph."""
+    """A graph break: a place in the code where dynamo had to end a graph."""
 
     kind: BreakKind
+    """The sort of break.
+
+    One of `data_branch`, `item`, `dynamic_shape`, `side_effect`, `untraceable_call`, `explicit` and
+    `other`.
+    """
     reason: str
+    """Torch's explanation."""
     location: Location | None = None
-    #: The compiled callable whose call met the break.
+    """The line of your code that leads to the break."""
     function: str = ""
-    #: The function that runs uncompiled because of this break, if any.
+    """The compiled function whose call ran into the break."""
     skipped: str = ""
-    #: What breaks, where the line does not say: a PyTensor Op, a tensor subclass or a mode.
+    """The function that runs uncompiled because of this break, if any."""
     culprit: str = ""
+    """What breaks, where the line does not say: a PyTensor Op, a tensor subclass or a mode."""
     #: True if torch's own code breaks here by design, as its optimizers do.
     internal: bool = False
     #: True if `skipped` is compiled up to the break, and only its rest is not.
     skips_rest: bool = False
-    #: Torch's short name for this kind of break, and its id in torch's list, such as `GB0170`.
     title: str = ""
+    """Torch's short name for this kind of graph break."""
     id: str = ""
+    """Its id in torch's graph break registry, such as `GB0170`."""
     #: The expression that could not be traced, and the type of the value at fault in it.
     expression: str = ""
     operand: str = ""
-    #: Where the breaking line is not the user's: its package, that line, and the code around it.
     library: str = ""
+    """If the line that breaks is in a library, the name of that package."""
     inner: Location | None = None
+    """That line of the library."""
     layer: str = ""
+    """The library code around that line."""
     #: A flag of `torch._dynamo.config` under which dynamo traces this code.
     option: str = ""
     #: The function that prints or logs, as it is spelt from outside: `logging.Logger.info`.
@@ -134,30 +144,39 @@ class Limit:
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """Something worth acting on. Code in `message` and `fix` stands in backticks."""
+    """A problem worth acting on, with advice. Code in `message` and `fix` is in backticks."""
 
     kind: str
+    """The kind of problem, such as `graph_break`. The manual has an entry for each."""
     message: str
+    """What happened, and why."""
     fix: str = ""
+    """What to do about it."""
     seconds: float = 0.0
+    """The time that the problem cost, or 0 if it is not known."""
     location: Location | None = None
-    #: The id of the compilation that shows it best.
+    """The line to look at."""
     compilation: str = ""
-    #: A unified diff that removes it, and what running that showed. None if nothing was proven.
+    """The id of the compilation that shows it best."""
     patch: str | None = None
+    """A unified diff that fixes it, or `None`. All findings that one patch fixes share it."""
     proof: Proof | None = None
-    #: The edits that were run and not kept.
+    """The measurements that verified the patch, or `None`."""
     rejected: tuple[Attempt, ...] = ()
+    """The edits that were left out of the patch, each with its `edit` and the `objection`."""
     #: Names for the values and the breaks that it is about, which are the same in another run.
     subjects: tuple[str, ...] = field(default=(), compare=False, repr=False)
     #: True if `fix` only says that nothing is to be done, or that no fix is known.
     accepts: bool = field(default=False, compare=False, repr=False)
-    #: The advice in `fix`, as data. Where `fix` has several parts, it is the first.
     remedy: Advice | None = field(default=None, compare=False)
+    """The advice as data: a `kind`, such as `mark_dynamic`, and its `fields`.
+
+    If `fix` has several parts, this is the first. With a patch, it is the edit that was kept.
+    """
 
     @property
     def is_untried(self) -> bool:
-        """Whether `fix` is advice that nothing has run."""
+        """Whether `fix` is a suggestion that has not been run and verified."""
         is_run = self.remedy is not None and self.remedy.kind == "use_workaround"
         return not is_run and bool(self.fix) and not self.accepts and self.proof is None
 
@@ -167,39 +186,47 @@ class Finding:
 
 @dataclass(frozen=True, slots=True)
 class Mutation:
-    """An operation that writes into a tensor, and what the compiler made of it."""
+    """An in-place write in a compiled graph, and what the compiler made of it."""
 
     op: str
+    """The operation that writes."""
     schema: str
-    #: What was written, in the user's names.
+    """Its schema."""
     target: str
-    #: Whether inductor left a copy. None if inductor's graph was not seen.
+    """Your name for the tensor that it writes."""
     copied: bool | None
+    """Whether inductor left a copy. None if inductor's graph was not seen."""
     location: Location | None = None
-    #: `input`, `buffer`, `view` or `intermediate`.
+    """The source line."""
     target_kind: str = ""
-    #: The functional operations that replaced it.
+    """`input`, `buffer`, `view` or `intermediate`."""
     became: tuple[str, ...] = ()
-    #: The size of the copy that was left.
+    """The functional operations that replaced it."""
     size: str = ""
+    """The size of the copy that was left."""
     functional_schema: str = ""
-    #: Its node in the `dynamo` stage.
+    """The schema of its functional form."""
     node: str = ""
+    """Its node in the `dynamo` stage."""
 
 
 @dataclass(frozen=True, slots=True)
 class Dispatch:
-    """One offer of an operation to a `__torch_function__` handler."""
+    """An operation that was offered to a `__torch_function__` handler during tracing."""
 
     op: str
+    """The operation."""
     handler: str
+    """The class of the handler."""
     declined: bool
+    """Whether the handler returned `NotImplemented`."""
     location: Location | None = None
-    #: `mode`, `subclass` or `object`.
+    """The line that called the operation."""
     handler_kind: str = ""
-    #: How many other handlers were running at the time.
+    """`mode`, `subclass` or `object`."""
     depth: int = 0
-    #: The nodes of the `dynamo` stage that came of it.
+    """How many other handlers were running at the time."""
     nodes: tuple[str, ...] = ()
-    #: What the handler ran in its place, if that was not just the same operation.
+    """The nodes of the `dynamo` stage that resulted."""
     became: tuple[str, ...] = ()
+    """The operations that the handler ran instead, if it changed the operation."""

@@ -15,19 +15,24 @@ class SchemaKind(StrEnum):
 
 @dataclass(frozen=True, slots=True, repr=False)
 class OpSchema(Displayable):
-    """An operator's schema beside the schema of its functional form."""
+    """The result of `schema`: an operator's schema and the schema of its functional form."""
 
     name: str
+    """The operator's name."""
     kind: SchemaKind
+    """`functional` (writes nothing), `inplace` (like `add_`), `out` or `mutable` (any other)."""
     original: str
+    """The operator's schema."""
     functional: str
+    """The functional schema, which drops `out` arguments and returns everything written."""
     mutates: tuple[str, ...] = ()
-    #: The arguments that a result aliases.
+    """The arguments that the operator writes."""
     aliases: tuple[str, ...] = ()
-    #: The name of the registered functional operator that matches, if there is one.
+    """The arguments that a result aliases."""
     twin: str | None = None
-    #: For a packet, every overload. The other fields then describe its default one.
+    """The name of the registered functional operator that matches, if there is one."""
     overloads: tuple["OpSchema", ...] = ()
+    """For a packet, every overload. The other fields then describe its default one."""
 
     def __repr__(self) -> str:
         return "\n".join(

@@ -6,12 +6,16 @@ from pathlib import PureWindowsPath
 
 @dataclass(frozen=True, slots=True)
 class Location:
-    """A line of source. `code` is its text, and `cell` the number of its notebook cell."""
+    """A line of source code. It prints as `model.py line 12` or `In[3] line 2`."""
 
     file: str
+    """The path of the file."""
     line: int
+    """The line number, from 1. In a `%%inspect` cell, line 1 is the magic."""
     code: str = ""
+    """The text of the line."""
     cell: int | None = field(default=None, compare=False)
+    """The execution count of its notebook cell, if it is in one."""
 
     @property
     def label(self) -> str:

@@ -19,30 +19,34 @@ TRADES = {
 
 @dataclass(eq=False)
 class Trial:
-    """One way to run a function."""
+    """One combination of settings that `tune` tried. `None` means not measured."""
 
-    #: What it changes, by name. Empty for the present settings; `{"compile": False}` is eager.
     settings: dict[str, bool] = field(default_factory=dict)
+    """What it changes, by name. Empty for the current settings; `{"compile": False}` is eager."""
     compile_seconds: float | None = None
-    #: One call that compiles nothing, averaged over the sizes that were seen.
+    """The compile time."""
     seconds: float | None = None
+    """The time of a call that compiles nothing, averaged over the sizes that were seen."""
     peak_bytes: int | None = None
-    #: The largest relative error among the results, against float64.
+    """The peak memory of a call."""
     error: float | None = None
-    #: What `allow` must name for it to be chosen.
+    """The largest relative error among the results, against float64."""
     needs: tuple[str, ...] = ()
-    #: Why it cannot be chosen. Empty if it can.
+    """The trade-offs that `allow` must include for this trial to be chosen."""
     problem: str = ""
+    """Why it cannot be chosen. Empty if it can."""
     code: str = ""
-    #: Its settings in words.
+    """The code that applies these settings."""
     name: str = ""
+    """Its settings in words."""
     verdict: Verdict = Verdict.NOT_COMPARED
-    #: The 95% interval of the baseline's `seconds` over these.
+    """Whether its results are right, as in `Check.verdict`."""
     spread: tuple[float, float] | None = None
-    #: What must hold for its results to stay right, or for its gain to last.
+    """The 95% confidence interval of its speedup over the baseline."""
     conditions: tuple[str, ...] = ()
-    #: The launches in one call, by what each computes.
+    """What must hold for its results to stay right, or for its speedup to last."""
     kernels: dict[str, int] = field(default_factory=dict)
+    """The number of kernel launches in one call, by what they compute."""
     #: True if an earlier trial had built some of its kernels, so that a cold compile takes longer.
     shares_kernels: bool = False
     #: True if it was timed again, in a new round, after it had come out best.
@@ -55,7 +59,18 @@ class Trial:
         self._keywords: dict[str, Any] | None = None
 
     def apply(self, fn: Any) -> Any:
-        """Does to `fn` what `code` does, and gives the callable with these settings."""
+        """Applies these settings to a function, as `code` does.
+
+        Like `code`, it changes the model or optimizer in place for channels-last weights, repeated
+        blocks and a fused step, and TF32 holds for the whole process. Unlike `code`, it freezes
+        only the returned callable.
+
+        Args:
+            fn: The function or module that was tuned.
+
+        Returns:
+            The callable with these settings.
+        """
         return resolve_name("inspector.adapters.base:adapter_for")(fn).with_settings(self)
 
 
@@ -71,24 +86,28 @@ class Restart:
 
 @dataclass(eq=False)
 class Tuning:
-    """The search for the fastest way to run one function."""
+    """The result of `tune` for one function: every trial, and the best of them."""
 
     function: str
-    #: The first has the present settings.
+    """The name of the function or module."""
     trials: list[Trial] = field(default_factory=list)
-    #: The calls that the time is summed over. None if only a steady call counts.
+    """The trials. The first has the current settings."""
     calls: int | None = None
+    """The number of calls that compile time is weighed against. `None` if it is ignored."""
     allow: tuple[str, ...] = ()
-    #: The baseline's time over the best's, with compiling if there are `calls`, and its interval.
+    """The trade-offs that were allowed."""
     speedup: float | None = None
+    """The baseline's time divided by the best trial's. With `calls`, both include compiling."""
     spread: tuple[float, float] | None = None
+    """The 95% confidence interval of the speedup."""
     #: The position of the best among the trials.
     chosen: int = 0
-    #: What was not tried or not done, and why.
     notes: list[str] = field(default_factory=list)
-    #: Calls that build every graph of the best trial, as code.
+    """What was not tried or not done, and why."""
     warm_up: str = ""
+    """Code for the calls that build every graph of the best trial."""
     restarts: list[Restart] = field(default_factory=list)
+    """Ways to start a new process, and how long the warm-up took with each."""
     #: What is being tried now. Empty once the search has ended.
     status: str = ""
     was_interrupted: bool = False
@@ -99,8 +118,10 @@ class Tuning:
 
     @property
     def baseline(self) -> Trial:
+        """The trial with the current settings."""
         return self.trials[0]
 
     @property
     def best(self) -> Trial:
+        """The trial that was chosen."""
         return self.trials[self.chosen]

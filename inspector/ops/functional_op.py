@@ -19,10 +19,22 @@ from inspector.ops.writes import tensors_in
 
 
 def register_functional_op(lib: torch.library.Library, name: str, op: Any) -> Any:
-    """Defines `name` in `lib` as the functional form of the mutable `op`, and returns it.
+    """Defines and registers the functional form of a mutating operator.
 
-    The new op clones what `op` writes, runs `op`, and returns the clones after `op`'s own results.
-    Functionalization then uses it in the place of `op`, for as long as `lib` lives.
+    The new operator clones the arguments that `op` writes, runs `op`, and returns the clones after
+    `op`'s own results. Functionalization uses it instead of `op` for as long as `lib` is alive.
+
+    Args:
+        lib: The library in which to define the new operator.
+        name: The name of the new operator.
+        op: The mutating operator.
+
+    Returns:
+        The new operator. It has no backward pass.
+
+    Raises:
+        InspectorError: If the kind of `op` is not `mutable`, or it returns an alias, or it already
+            has a `Functionalize` kernel. Nothing is registered then.
     """
     mutable = _accept(op)
     _accept_name(lib, name)

@@ -69,7 +69,18 @@ def overloads(op: Any) -> list[Any]:
 
 
 def schema(op: Any, /) -> OpSchema:
-    """Describes an operator, its name, a function of torch, or a schema written as a string."""
+    """Shows which arguments an operator mutates, and the schema of its functional form.
+
+    Args:
+        op: An overload, an overload packet, a `custom_op`, a function such as `torch.add`, a name
+            such as `"aten::add_"`, or a schema string.
+
+    Returns:
+        The original and the functional schema.
+
+    Raises:
+        InspectorError: If `op` is none of these.
+    """
     op = _operator_named(op) or op
     if isinstance(op, str):
         return _describe(_parse(op))

@@ -23,11 +23,21 @@ def mode(
     fullgraph: bool = False,
     fallback: bool = False,
 ) -> Any:
-    """A PyTensor `Mode` that keeps every stage of a graph and explains its failures.
+    """Creates a PyTensor `Mode` that runs on torch or JAX, keeps every stage and explains failures.
 
-    `target` is `"torch"` or `"jax"`. `backend`, `dynamic` and `fullgraph` go to `torch.compile`.
-    With `fallback`, a node that torch cannot run, or gets wrong, runs through its own
-    `perform`. JAX takes only `device`.
+    Args:
+        target: `"torch"` or `"jax"`. With `"jax"`, the only other option is `device`.
+        device: Where to run. The default is `%config Inspector.device`.
+        backend: Passed to `torch.compile`.
+        dynamic: Passed to `torch.compile`.
+        fullgraph: Passed to `torch.compile`.
+        fallback: If torch cannot run a node or gets it wrong, use the Op's own `perform` method.
+
+    Returns:
+        The mode, for `pytensor.function(..., mode=...)`.
+
+    Raises:
+        InspectorError: If an option is invalid, or does not apply to the target.
     """
     for name, flag in (("fullgraph", fullgraph), ("fallback", fallback), ("dynamic", dynamic)):
         if not isinstance(flag, bool) and (name, flag) != ("dynamic", None):

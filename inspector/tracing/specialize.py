@@ -65,11 +65,24 @@ def jit(
     backend: str | backends.Backend = "inductor",
     device: "str | torch.device | None" = None,
 ) -> "Specialized":
-    """Traces and compiles `fn` once for each kind of call, and again if what it read changes.
+    """Traces and compiles a function behind a cache whose keys you can read.
 
-    Arguments at `static_argnums` are keyed whole, by hash and equality. With `device`, inputs are
-    copied there, writes are copied back, and results stay there. `skip_specialization` runs the
-    first entry for every call, and gives wrong results for any call that would have missed it.
+    The function is compiled once for each combination of shapes, dtypes and other argument values,
+    and again if a global or an attribute that it read changes.
+
+    Args:
+        fn: The function or module.
+        static_argnums: The positions of arguments that are compared whole, by hash and equality,
+            and never flattened. They cannot be tensors.
+        skip_specialization: Run the first cache entry for every call, without a lookup. A call that
+            would have missed the cache then gives a wrong result or reads out of bounds.
+        decompose: As for `trace`.
+        backend: A name from `torch.compiler.list_backends()`, or a backend function.
+        device: Copy the inputs to this device, and copy writes back. Results stay on the device.
+            The default is `%config Inspector.device`; if that is not set, nothing moves.
+
+    Returns:
+        The compiled function. `peek`, `would_recompile` and `check` accept it.
     """
     require_callable(fn, "jit")
     fn = private.uncompiled_module(fn)

@@ -27,11 +27,25 @@ def trace(
     functionalize: bool = False,
     symbolic: bool = False,
 ) -> Stage:
-    """The ATen operations that `fn(*args, **kwargs)` runs. The arguments are left as they are.
+    """Traces a call on fake tensors and returns the graph of its ATen operations.
 
-    `decompose` replaces operations by simpler ones, from torch's core table or from yours.
-    `functionalize` replaces writes by new values. With either, `.before` is the graph without it.
-    `symbolic` turns the arguments' sizes into symbols.
+    Arguments, modules and the random state are left unchanged.
+
+    Args:
+        fn: The function or module.
+        *args: The positional arguments to call it with.
+        kwargs: The keyword arguments to call it with.
+        decompose: `True` applies torch's core ATen decompositions. A dict from operators to
+            functions applies only those.
+        functionalize: Replace in-place writes with new values.
+        symbolic: Make the arguments' sizes symbolic. Equal sizes share a symbol, and sizes 0 and 1
+            stay fixed.
+
+    Returns:
+        The graph. With `decompose` or `functionalize`, `Stage.before` is the graph without them.
+
+    Raises:
+        InspectorError: If the code cannot be traced, as when it branches on tensor data.
     """
     require_callable(fn, "trace")
     table = decomposition_table(decompose)
