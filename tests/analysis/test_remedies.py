@@ -236,6 +236,8 @@ def test_repeats_fold_and_the_costliest_comes_first():
     with inspector.record() as rec:
         data_branch(fixed=False)
         counter(fixed=False, calls=4)
+    for compilation in rec.compilations:
+        compilation.seconds = 1.0
     worst, rest = rec.findings
     assert "`self.seen` changes on every call (0 → 1 → 2 → 3)" in worst.message
     assert worst.seconds > rest.seconds

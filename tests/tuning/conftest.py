@@ -1,10 +1,15 @@
-"""Searches over a few settings whose speed the tests decide, by sleeping."""
+"""Searches over a few settings whose speed the tests decide, on a simulated clock."""
 
+import math
+import signal
+import sys
 import time
 
 import pytest
 import torch
 
+import inspector.tuning.entry
+import inspector.tuning.program  # noqa: F401  Their clocks can be replaced only once they are loaded.
 from inspector.compat.torch import configs
 from inspector.tuning.settings import Eager, Edits, Promise, Setting
 
@@ -44,9 +49,33 @@ def add(only):
     return setting
 
 
+class Clock:
+    """Moves by a millisecond when it is read, and by what the tests let pass."""
+
+    now = 0.0
+
+    def read(self):
+        self.now += 1e-3
+        return self.now
+
+    def let_pass(self, seconds):
+        """A wait without end jumps to the time limit, whose alarm then ends it."""
+        if seconds < math.inf:
+            self.now += seconds
+            return
+        left, interval = signal.getitimer(signal.ITIMER_REAL)
+        assert left, "nothing would stop this wait"
+        self.now += left
+        signal.setitimer(signal.ITIMER_REAL, 1e-3, interval)
+        time.sleep(left)
+
+
+clock = Clock()
+
+
 @torch.library.custom_op("tuning_tests::nap", mutates_args=())
 def nap(x: torch.Tensor) -> torch.Tensor:
-    time.sleep(0.01)
+    clock.let_pass(0.01)
     return x.clone()
 
 
@@ -55,19 +84,24 @@ nap.register_autograd(lambda context, gradient: gradient)
 
 
 @pytest.fixture
-def napping():
-    """Gives a backend whose graphs sleep for so long, in the place of `tuning_tests::nap`."""
+def napping(monkeypatch):
+    """Gives a backend whose graphs take so long, in the place of `tuning_tests::nap`."""
+    clock.now = time.perf_counter()  # A `Goal` notes its start on the real clock.
+    for name, module in list(sys.modules.items()):
+        is_search = name.startswith(("inspector.rerun.", "inspector.tuning."))
+        if is_search and hasattr(module, "perf_counter"):
+            monkeypatch.setattr(module, "perf_counter", clock.read)
 
     def backend_for(seconds, compiling=0, after=lambda result: result):
         def backend(module, inputs):
-            time.sleep(compiling)
+            clock.let_pass(compiling)
             for node in module.graph.nodes:
                 if "nap" in str(node.target):
                     node.target = torch.clone
             module.recompile()
 
             def run(*args):
-                time.sleep(seconds)
+                clock.let_pass(seconds)
                 return [after(each) for each in module(*args)]
 
             return run

@@ -1,6 +1,7 @@
 """Which trial wins, and what becomes of one that fails."""
 
 import json
+import math
 import os
 import signal
 import threading
@@ -118,9 +119,9 @@ def test_a_trial_that_fails_hangs_or_fills_the_memory_is_a_row(add, napping, mon
         raise ValueError("no such kernel")
 
     monkeypatch.setattr("inspector.tuning.contest._COMPILE_SECONDS", 0)
-    add("fails", fails), add("hangs", napping(0, compiling=1000))
+    add("fails", fails), add("hangs", napping(0, compiling=math.inf))
     add("greedy", napping(0, after=lambda y: y.new_empty(2**55))), add("sound", napping(0))
-    tuning, trials = tuned(napping(0.005), seconds=12)
+    tuning, trials = tuned(napping(0.005), seconds=1200)
     assert "no such kernel" in trials["fails"].problem
     assert trials["hangs"].problem.startswith("it was stopped after")
     assert trials["greedy"].problem == "it ran out of memory"
@@ -134,8 +135,8 @@ def test_a_trial_that_fails_hangs_or_fills_the_memory_is_a_row(add, napping, mon
 def test_a_baseline_that_was_stopped_loses_only_to_a_run_that_would_have_ended(
     only, napping, calls, advice
 ):
-    compiled = torch.compile(slow, backend=napping(0, compiling=1000))
-    assert advice in str(inspector.tune(compiled, X, calls=calls, seconds=5))
+    compiled = torch.compile(slow, backend=napping(0, compiling=math.inf))
+    assert advice in str(inspector.tune(compiled, X, calls=calls, seconds=500))
 
 
 def test_a_clean_up_that_waits_for_ever_is_stopped_too():
