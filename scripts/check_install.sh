@@ -8,8 +8,10 @@ trap 'rm -rf "$scratch"' EXIT
 
 case ${1:-} in
   wheel)
-    python -m pip wheel --quiet --no-deps --wheel-dir "$scratch" "$checkout"
-    source=$(echo "$scratch"/*.whl) ;;
+    # The wheel is built from the sdist, so a file that the sdist lacks is missed here.
+    python -m build --outdir "$scratch/dist" "$checkout" >/dev/null
+    twine check --strict "$scratch"/dist/*
+    source=$(echo "$scratch"/dist/*.whl) ;;
   git) source="git+file://$checkout" ;;
   *) echo "usage: scripts/check_install.sh wheel | git" >&2; exit 2 ;;
 esac
