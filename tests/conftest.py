@@ -1,5 +1,6 @@
 import atexit
 import dataclasses
+import gc
 import gzip
 import subprocess
 import sys
@@ -14,6 +15,8 @@ from inspector.observe import excerpts, hub
 
 pytest_plugins = ["pytester"]
 DATA = Path(__file__).parent / "storage" / "data"
+# With the compilers loaded, the collector's default pace takes a fifteenth of the tests' time.
+gc.set_threshold(50_000, 20, 100)
 
 
 @pytest.fixture(autouse=True)

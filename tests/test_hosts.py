@@ -63,6 +63,7 @@ def test_installing_upgrades_nothing_on_colab():
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 def test_recording_needs_no_notebook_package(tmp_path):
     for arguments in (["run", "job.py"], ["show", "job.inspector"]):
         assert "1 hit, 1 compile, 1 recompile" in python(

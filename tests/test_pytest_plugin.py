@@ -34,6 +34,7 @@ def test_own_failure():
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 def test_budgets_fail_with_their_causes(pytester):
     pytester.makepyfile(TESTS)
     result = pytester.runpytest_subprocess()
@@ -135,6 +136,7 @@ def test_last(compile_recording):
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 def test_what_an_earlier_test_compiled_hides_no_break_and_no_recompile(pytester):
     pytester.makepyfile(WARM)
     result = pytester.runpytest_subprocess("-rf")

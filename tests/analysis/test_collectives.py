@@ -43,6 +43,7 @@ def job(tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["train.inspector", "logs"])
 @pytest.mark.slow
+@pytest.mark.portable
 def test_the_first_collective_that_differs_is_named(job, name):
     found = inspector.load(job / name).findings
     (finding,) = [each for each in found if each.kind == "collective_order"]
@@ -51,6 +52,7 @@ def test_the_first_collective_that_differs_is_named(job, name):
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 def test_the_names_of_logs_count_where_all_claim_one_rank(job, tmp_path):
     for log in (job / "logs").iterdir():
         claimed = re.sub(rb'"rank": \d', b'"rank": 0', log.read_bytes())

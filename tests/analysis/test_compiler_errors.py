@@ -139,6 +139,7 @@ def test_an_error_in_an_uncompiled_backward_pass_is_not_ours():
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 @pytest.mark.parametrize("donates", [True, False])
 def test_retaining_a_graph_that_reuses_its_buffers(donates):
     net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4))
@@ -229,6 +230,7 @@ class Reverse(torch.autograd.Function):
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 @pytest.mark.parametrize("is_allowed", [False, True])
 def test_a_graph_that_is_traced_on_every_run_was_not_served_by_the_cache(is_allowed):
     flags = {"autograd_cache_allow_custom_autograd_functions": is_allowed}

@@ -164,6 +164,7 @@ def test_no_higher_limit_is_advised_for_a_counter(calls):
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 def test_a_metrics_own_count_is_told_at_the_users_line():
     metric = pytest.importorskip("torchmetrics").MeanSquaredError()
 
@@ -185,6 +186,7 @@ def test_a_metrics_own_count_is_told_at_the_users_line():
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("logs", [True, False])
 def test_lightnings_own_code_is_left_out_of_the_graph(logs):
@@ -223,6 +225,7 @@ def test_lightnings_own_code_is_left_out_of_the_graph(logs):
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 def test_fsdp2_is_compiled_between_its_hooks():
     def train(is_whole):
         model = nn.Sequential(Adapted(), Adapted())

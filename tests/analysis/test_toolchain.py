@@ -34,6 +34,7 @@ def the_finding(command, tmp_path, **variables):
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 def test_no_compiler(command, tmp_path):
     message, fix = the_finding(command, tmp_path, CXX="absent-g++")
     assert "no working C++ compiler" in message and "absent-g++" in message and "CXX" in fix

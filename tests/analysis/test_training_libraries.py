@@ -98,7 +98,7 @@ def test_regions_that_accelerate_compiles_are_made_dynamic_through_it():
 
 
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
-@pytest.mark.parametrize("is_regional", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("is_regional", [True, pytest.param(False, marks=pytest.mark.portable)])
 def test_lora_with_gradient_checkpointing_becomes_whole_and_still_trains(is_regional):
     def train(lines):
         model = llama()

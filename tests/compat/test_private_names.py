@@ -263,6 +263,16 @@ def record_check():
     return rec
 
 
+def check_on_one_of_two_ranks():
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")
+    job = torch.distributed
+    job.init_process_group("fake", store=job.HashStore(), rank=0, world_size=2)
+    try:
+        return inspector.check(torch.compile(lambda x: x + 1, backend="eager"), X)
+    finally:
+        job.destroy_process_group()
+
+
 def profile():
     compiled = torch.compile(lambda x: x + 1, backend="eager")
     compiled(X)
@@ -347,6 +357,7 @@ RECORDINGS += [
 ]
 TOOLS = [doctor, trace, jit, check, predict, functional_op, compare_in_pytensor, profile]
 TOOLS += [fresh, budget, capture_for_a_proof, bisect, work_around, tune]
+TOOLS += [check_on_one_of_two_ranks]
 
 
 @pytest.fixture(scope="module")
@@ -371,6 +382,7 @@ def first_user():
 
 @pytest.mark.parametrize("name", [each for each in Private.declared if not each.optional], ids=str)
 @pytest.mark.slow
+@pytest.mark.portable
 def test_a_missing_private_name_costs_only_its_feature(name, first_user, monkeypatch):
     """The compilers need these names themselves, so they are hidden from us alone."""
     if name.module.startswith("jax"):

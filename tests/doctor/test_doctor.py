@@ -53,6 +53,7 @@ def test_on_a_machine_that_works(command, device, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 def test_without_a_compiler_it_says_how_to_get_one_and_tries_the_rest(command):
     done, _, lines = doctor(command, "--device", "cpu", CXX="/home/ada lovelace/bin/own++")
     failed = [name for name, line in lines.items() if line["status"] == "failed"]

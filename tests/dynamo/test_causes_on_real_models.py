@@ -66,6 +66,7 @@ def failed_guards(caplog):
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 @pytest.mark.parametrize("kind", ARCHITECTURES.split())
 def test_each_cause_is_a_failed_guard_and_each_failed_guard_has_its_cause(kind, failed_guards):
     model, ids = small(kind).eval(), torch.ones(2, 6, dtype=torch.long)

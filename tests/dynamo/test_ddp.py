@@ -8,7 +8,7 @@ import pytest
 
 import inspector
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.portable]
 
 JOB = """
 import os, sys, torch, inspector

@@ -112,6 +112,7 @@ rec.save("run.inspector")
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 def test_aot_inductor_live_and_in_a_log(tmp_path):
     (tmp_path / "main.py").write_text(PROGRAM)
     path = os.pathsep.join([str(Path(__file__).parent), *sys.path])

@@ -231,7 +231,7 @@ def outcome(make, folder, surroundings):
 
 
 SLOW = ("lightning_fit", "transformers_trainer")
-CASES = [pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in PROGRAMS]
+CASES = [pytest.param(n, marks=[pytest.mark.portable] * (n in SLOW)) for n in PROGRAMS]
 
 
 @pytest.mark.parametrize("name", CASES)

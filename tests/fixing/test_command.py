@@ -46,6 +46,7 @@ def contents(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 def test_a_patch_across_modules_applies_in_a_folder_of_a_repository(tmp_path, need):
     git, home = need("git"), tmp_path / "my project"
     (home / "pkg").mkdir(parents=True)
@@ -95,6 +96,7 @@ def untimed(folder, *words):
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 def test_the_program_runs_once_with_its_threads_files_and_exit_handlers(tmp_path):
     (tmp_path / "run.py").write_text(JOB)
     (tmp_path / "out").mkdir()
@@ -126,6 +128,7 @@ finally:
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 def test_a_file_that_did_not_run_can_observe_a_counter_too(tmp_path):
     (tmp_path / "run.py").write_text(COUNTER)
     (tmp_path / "report.py").write_text("from run import net\nprint(net.steps)")

@@ -18,6 +18,7 @@ def numbers(text):
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 @pytest.mark.parametrize(("title", "edit", "source"), PROGRAMS, ids=[each[0] for each in PROGRAMS])
 def test_the_patched_cell_has_one_graph_and_prints_the_same(notebook, title, edit, source):
     repair = notebook.fix(f"torch.manual_seed(0)\n{source}")

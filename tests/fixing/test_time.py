@@ -62,6 +62,7 @@ def test_an_edit_that_slows_the_calls_stays_a_suggestion(notebook, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 def test_on_inductor_both_sides_build_their_kernels_anew(notebook, monkeypatch):
     from torch._inductor import cpp_builder
 

@@ -36,6 +36,7 @@ assert count == 5000
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 @pytest.mark.parametrize(
     ("more", "verdict"),
     [("", "Compiling paid, and saved"), ("socket.gethostname()", "may not be safe to run again")],

@@ -361,6 +361,7 @@ def test_a_jit_function():
 
 @pytest.mark.parametrize("target", ["torch", "jax"])
 @pytest.mark.slow
+@pytest.mark.portable
 def test_a_pytensor_function_keeps_its_shared_variables(target):
     x, total = pt.vector("x"), pytensor.shared(np.zeros(3))
     wave = pt.sin(x) * 2

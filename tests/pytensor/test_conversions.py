@@ -79,6 +79,7 @@ GRADIENTS += [name for name in CASES if name.startswith(("convolution", "control
 
 @pytest.mark.parametrize("name", GRADIENTS)
 @pytest.mark.slow
+@pytest.mark.portable
 def test_its_gradient_is_one_graph_and_agrees_too(name):
     outputs = [each for each in outputs_of(CASES[name]) if each.dtype == "float64"]
     cost = pt.add(*[pt.sin(each).sum() for each in outputs], 0)
@@ -91,6 +92,7 @@ def test_its_gradient_is_one_graph_and_agrees_too(name):
 
 @pytest.mark.parametrize("name", LOOPS)
 @pytest.mark.slow
+@pytest.mark.portable
 def test_a_loop_that_cannot_be_unrolled_runs_outside_the_graph(name):
     ours, plain = pair(outputs_of(LOOPS[name]))
     for size in (3, 4):
@@ -107,6 +109,7 @@ def test_a_loop_that_cannot_be_unrolled_runs_outside_the_graph(name):
     ids=["arithmetic", "indexing", "solves and loops"],
 )
 @pytest.mark.slow
+@pytest.mark.portable
 def test_on_inductor(names):
     outputs = [each for name in names for each in outputs_of(CASES[name])]
     agree(*pair(outputs, backend="inductor", fullgraph=True), 4)

@@ -223,6 +223,7 @@ def test_the_last_write_wins_on_the_cpu(name):
 
 @pytest.mark.parametrize("on", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.slow
+@pytest.mark.portable
 def test_the_last_write_wins_among_real_threads(on):
     x, y = pt.dvector("x"), pt.dvector("y")
     fn = pytensor.function([x, k, y], x[k].set(y), inspector.mode(device=on))

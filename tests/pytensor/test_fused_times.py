@@ -164,6 +164,7 @@ def test_a_recording_does_not_run_the_users_own_op_again():
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 @pytest.mark.parametrize("cores", [1, 2])
 def test_sampling_leads_to_the_models_lines(cores):
     pm = pytest.importorskip("pymc")

@@ -102,6 +102,7 @@ def lenient(**options):
 
 @pytest.mark.parametrize("name", EXPRESSIONS)
 @pytest.mark.slow
+@pytest.mark.portable
 def test_expression_matches_fast_compile(name):
     output = EXPRESSIONS[name]()
     ours, plain = (

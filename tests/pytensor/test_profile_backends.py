@@ -107,6 +107,7 @@ def test_an_unknown_backend_is_refused_with_those_that_there_are():
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 def test_timing_jax_does_not_load_it():
     program = """
 import sys, pytensor, pytensor.tensor as pt, inspector

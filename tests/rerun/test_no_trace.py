@@ -202,6 +202,7 @@ assert not inspector.check(wrong, rows).ok
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 def test_ranks_train_on_as_if_nothing_had_been_tried(tmp_path):
     (tmp_path / "job.py").write_text(SHARDED)
     options = {"env": os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, "stderr": subprocess.PIPE}

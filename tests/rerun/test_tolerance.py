@@ -111,6 +111,7 @@ class Block(nn.Module):
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 @pytest.mark.parametrize("autocast", [False, True])
 def test_check_passes_values_that_cancel(autocast):
     torch.manual_seed(0)

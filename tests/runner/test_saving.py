@@ -99,6 +99,7 @@ def test_it_ends_with_the_totals_the_first_finding_and_the_way_to_the_rest(tmp_p
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 def test_children_are_recorded_however_they_start(tmp_path, command):
     (tmp_path / "job.py").write_text(
         DOUBLE + "import multiprocessing, subprocess, sys\n"
@@ -125,6 +126,7 @@ def test_children_are_recorded_however_they_start(tmp_path, command):
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 @pytest.mark.parametrize(
     ("node", "file"),
     [({}, "job"), ({"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}, "job.rank1")],

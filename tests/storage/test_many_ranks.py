@@ -44,6 +44,7 @@ def divergences(recording):
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 def test_a_ddp_job_with_one_odd_rank(tmp_path):
     (tmp_path / "train.py").write_text(DDP)
     with socket.socket() as free:

@@ -66,6 +66,7 @@ def _links(compilation):
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 @pytest.mark.parametrize("run", ["cold", "warm", "missing"])
 @pytest.mark.parametrize("name", ["aten", "backward", "inductor", "backward_inductor"])
 def test_each_node_has_the_line_of_torchs_stack_trace(runs, run, name):
@@ -80,6 +81,7 @@ def test_each_node_has_the_line_of_torchs_stack_trace(runs, run, name):
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 @pytest.mark.parametrize("run", ["cold", "warm", "missing"])
 def test_the_last_line_lights_only_its_own_product(runs, run):
     last = [node for node in runs[run].stages["dynamo"].nodes if node.op == "linear"][-1]
@@ -89,6 +91,7 @@ def test_the_last_line_lights_only_its_own_product(runs, run):
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 @pytest.mark.parametrize("run", ["cold", "missing"])
 def test_what_a_pattern_put_in_has_the_line_that_it_serves(runs, run):
     nodes = [node for node in runs[run].stages["aten"].nodes if node.kind == "op"]
@@ -97,12 +100,14 @@ def test_what_a_pattern_put_in_has_the_line_that_it_serves(runs, run):
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 def test_a_warm_cache_gives_the_links_of_the_cold_compile(runs):
     assert _links(runs["warm"]) == _links(runs["cold"])
     assert {stage.note for stage in runs["warm"].stages.values()} == {""}
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 @pytest.mark.parametrize("run", ["damaged", "blocked"])
 def test_without_a_sound_file_the_links_are_matched_from_text(runs, run):
     assert _links(runs[run]) == _links(runs["missing"])

@@ -165,6 +165,7 @@ def test_logged_settings_and_tuning_time_reach_their_kernel(version):
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 def test_the_autotuners_choice_on_the_cpu(tmp_path):
     model = torch.nn.Linear(64, 32).eval()
     options = {"max_autotune": True, "force_disable_caches": True, "freezing": True}
@@ -180,6 +181,7 @@ def test_the_autotuners_choice_on_the_cpu(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 def test_a_cpp_wrapper_has_the_launches_of_the_python_one():
     layer = torch.nn.Linear(8, 8)
 

@@ -61,6 +61,7 @@ def empty_disk_cache(tmp_path_factory):
 
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.slow
+@pytest.mark.portable
 def test_random_programs_on_a_cold_and_a_warm_disk_cache(seed, empty_disk_cache):
     rng = random.Random(seed)
     torch.manual_seed(seed)

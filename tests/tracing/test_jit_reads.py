@@ -260,6 +260,7 @@ def test_changes_that_reach_no_result_are_allowed_and_cost_no_entry():
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 def test_a_model_from_a_library_hits_and_follows_its_layers():
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(n_layer=2, n_embd=8, n_head=2, vocab_size=20, use_cache=False)

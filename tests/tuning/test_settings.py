@@ -178,6 +178,7 @@ def test_an_optimizers_step_is_fused_or_compiled_on_copies(only, device):
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 def test_generate_gets_a_static_cache(only):
     transformers = pytest.importorskip("transformers")
     only(s.StaticCache)
