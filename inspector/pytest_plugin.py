@@ -16,11 +16,12 @@ if TYPE_CHECKING:
     from inspector.recording import Recording
 
 _USAGE = "compile_budget(recompiles=None, breaks=None)"
+_MOST = 10
 
 
 def pytest_configure(config: "pytest.Config") -> None:
     config.addinivalue_line(
-        "markers", f"{_USAGE}: fail the test if it recompiles or breaks graphs more than this"
+        "markers", f"{_USAGE}: fail the test if it has more recompiles or graph breaks than this"
     )
 
 
@@ -70,7 +71,7 @@ def _budget(item: "pytest.Item") -> dict[str, int]:
             if name not in ("recompiles", "breaks"):
                 _misused(f"there is no option {name!r}")
             if limit is not None and (type(limit) is not int or limit < 0):
-                _misused(f"{name} must be a whole number from 0 up, or None, not {limit!r}")
+                _misused(f"{name} must be None or an integer of at least 0, not {limit!r}")
             limits.setdefault(name, limit)
     return {name: limit for name, limit in limits.items() if limit is not None}
 
@@ -81,6 +82,9 @@ def _misused(problem: str) -> None:
 
 def _overruns(journal: "Journal", budget: dict[str, int]) -> str:
     from inspector.analysis.findings import findings
+    from inspector.analysis.units import counted
+    from inspector.text import Trimmer
+    from inspector.views.report import findings_section
 
     spent = {
         "recompiles": ("recompile", _recompiles(journal)),
@@ -89,15 +93,13 @@ def _overruns(journal: "Journal", budget: dict[str, int]) -> str:
     over = [(limit, *spent[name]) for name, limit in budget.items() if len(spent[name][1]) > limit]
     if not over:
         return ""
-    totals = [
-        f"{len(items)} {noun}{'s' * (len(items) != 1)} (budget {limit})"
-        for limit, noun, items in over
-    ]
-    lines = [f"compile budget exceeded: {', '.join(totals)}"]
+    totals = [f"{counted(len(items), noun)} (budget {limit})" for limit, noun, items in over]
+    lines, trimmer = [f"compile budget exceeded: {', '.join(totals)}"], Trimmer()
     for _, noun, items in over:
-        lines += (f"  {noun} {number}: {item}" for number, item in enumerate(items, 1))
-    lines += (f"Finding: {finding}" for finding in findings(journal)[:5])
-    lines += (f"Note: {note}" for note in journal.notes)
+        numbered = (f"{noun} {number}: {item}" for number, item in enumerate(items, 1))
+        lines += (f"  {trimmer.line(line)}" for line in trimmer.first(numbered, _MOST, f"{noun}s"))
+    lines += findings_section("Findings", findings(journal), trimmer)
+    lines += trimmer.first((f"Note: {note}" for note in journal.notes), _MOST, "notes")
     return "\n".join(lines)
 
 

@@ -75,14 +75,23 @@ def compare(first: Journal, second: Journal) -> Comparison:
         found += (Difference(kind, f"`{name}` {words}.", name) for kind, words in told)
         timed = [*_compile_time(before, after, has_changed=bool(told)), *_call_time(before, after)]
         times += (Difference("time", f"`{name}` {words}.", name) for words in timed)
-    found.sort(key=lambda each: _ORDER.index(each.kind))
+    # A short report shows the first of each kind, so the functions that grew most come first.
+    growth = {name: _size(new[name]) - _size(old[was]) for was, name in pairs.items()}
+    found.sort(key=lambda each: (_ORDER.index(each.kind), -growth.get(each.function, 0)))
     return Comparison(found, *totals, times, warm, (spare_graphs, spare_breaks))
+
+
+def _size(function: _Function) -> int:
+    return len(function.built) + len(function.breaks)
 
 
 def _began_warm(name: str, before: _Function, after: _Function) -> str:
     runs = "the first run" if before.is_warm else "the second run"
     runs = "both runs" if before.is_warm and after.is_warm else runs
-    return f"`{name}` began warm in {runs}, so not all of its compiles can be compared. {FRESH}"
+    return (
+        f"`{name}` started with warm caches in {runs}, so not all of its compiles can be "
+        f"compared. {FRESH}"
+    )
 
 
 def _from_warm_up(before: _Function, after: _Function, growth: int) -> int:
@@ -304,7 +313,7 @@ def _outcomes(before: _Function, after: _Function, sees_hits: bool) -> Iterator[
 def _memory(before: _Function, after: _Function) -> Iterator[tuple[str, str]]:
     was, now = (each.profile.peak_bytes if each.profile else None for each in (before, after))
     if was and now and _are_apart(was, now, _MEMORY_NOISE):
-        yield "memory", f"peaks at {amount(now)} instead of {amount(was)}"
+        yield "memory", f"has a peak memory of {amount(now)} instead of {amount(was)}"
 
 
 def _compile_time(before: _Function, after: _Function, has_changed: bool) -> Iterator[str]:
@@ -329,7 +338,7 @@ def _call_time(before: _Function, after: _Function) -> Iterator[str]:
         each.profile.seconds if each.profile else None for each in (before, after)
     )
     if was_call and now_call and _are_apart(was_call, now_call, _TIME_NOISE):
-        yield f"takes {precise(now_call)} a call instead of {precise(was_call)}"
+        yield f"takes {precise(now_call)} per call instead of {precise(was_call)}"
 
 
 def _are_apart(one: float, other: float, noise: float) -> bool:

@@ -1,8 +1,7 @@
-"""What the doctor found, and its forms as text and as JSON."""
+"""What the doctor found, and its form as text."""
 
-import json
 import textwrap
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 
@@ -52,9 +51,6 @@ class Report:
     def works(self, name: str) -> bool:
         return any(line.name == name and line.status == Status.OK for line in self.lines)
 
-    def to_json(self) -> str:
-        return json.dumps({"ok": not self.problems, **asdict(self)}, indent=2)
-
     def __str__(self) -> str:
         installed = [f"{name} {found}" for name, found in self.versions.items() if found]
         absent = [name for name, found in self.versions.items() if not found]
@@ -71,7 +67,7 @@ class Report:
 
     def _verdict(self) -> str:
         if not self.problems:
-            return f"Every trial gave the known answer on {self.device}."
+            return f"Every check passed on {self.device}."
         sentences = []
         for label, status in (("Failed", Status.FAILED), ("Not run", Status.NOT_RUN)):
             if names := [line.name for line in self.lines if line.status == status]:

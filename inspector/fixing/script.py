@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import shlex
 import signal
 import sys
 import threading
@@ -16,7 +15,8 @@ from typing import TYPE_CHECKING
 from tqdm import tqdm
 
 from inspector import program
-from inspector.analysis.findings import findings
+from inspector.answers import next_steps
+from inspector.answers.answer import INTERRUPTED, Answer, CommandError, Problem, ProblemKind, Step
 from inspector.compat.python import running_frame
 from inspector.errors import InspectorError
 from inspector.model import Journal, Repair
@@ -25,7 +25,8 @@ from inspector.observe.patches import Patches
 from inspector.recording import observed
 from inspector.rerun import lockstep
 from inspector.storage import files, ranks
-from inspector.views.repairs import report
+from inspector.storage.summary import summary
+from inspector.views import search_reports
 
 if TYPE_CHECKING:
     from inspector.fixing.search import Fixed
@@ -49,7 +50,6 @@ class Script:
     """Making one checks the arguments, so that nothing fails after hours of work."""
 
     _VERB = "fix"
-    _SOUGHT = "fix"
 
     def __init__(
         self, name: str, output: str | None, most_calls: int | None, timeout: int | None
@@ -57,6 +57,7 @@ class Script:
         self._name, self._most_calls, self._timeout = name, most_calls, timeout
         self._folder = Path.cwd().resolve()
         self._check()
+        self._program = next_steps.Program(name, [], self._folder, most_calls=most_calls)
         self._output = _patch_file(name, output)
         self._main = os.path.abspath(name)
         self._text = Path(name).read_bytes()
@@ -73,19 +74,21 @@ class Script:
             disable=None if most_calls else True,
         )
 
-    def run(self, arguments: list[str]) -> int:
-        """Gives the exit status."""
+    def run(self, arguments: list[str]) -> Answer:
+        """Runs the script and the search, and writes the patch."""
+        self._program = replace(self._program, arguments=arguments)
         process = os.getpid()
         with ExitStack() as own_streams:
             own_streams.enter_context(self._job)
             # Open for the replays too, so that they name each function as the run did.
             with observed() as journal:
-                if (status := self._run(arguments)) or os.getpid() != process:
-                    return status
+                self._run(arguments)
+                if os.getpid() != process:
+                    return Answer()
                 own_streams.enter_context(redirect_stdout(self._streams[0]))
                 own_streams.enter_context(redirect_stderr(self._streams[1]))
                 if not (lockstep.has_several_ranks() or is_first_rank()):
-                    return 0  # The ranks do not communicate, so the first searches alone.
+                    return Answer()  # The ranks do not communicate, so the first searches alone.
                 own_streams.enter_context(lockstep.session(at_once=True, is_patient=True))
                 self._reshard()
                 fixed = self._search(journal)
@@ -103,7 +106,7 @@ class Script:
 
         self._job.enter_context(groups_kept())
 
-    def _run(self, arguments: list[str]) -> int:
+    def _run(self, arguments: list[str]) -> None:
         home = program.enter(self._name, False)
         sys.argv = [self._name, *arguments]
         try:
@@ -112,24 +115,22 @@ class Script:
                 program.execute(home, False)
                 _wait_for_threads()
         except _Stalled:
-            raise InspectorError(
-                f"{self._name} was ended: it made no compiled call for {self._timeout} s"
-            ) from None
+            message = f"{self._name} was stopped: it made no compiled call for {self._timeout} s"
+            raise CommandError(ProblemKind.TIMEOUT, message) from None
         except SystemExit as ending:
             if ending.code not in (None, 0) and not self._is_cut_short:
-                raise InspectorError(f"{self._name} exits with {ending.code!r}") from None
+                message = f"{self._name} exited with {ending.code!r}"
+                raise CommandError(ProblemKind.PROGRAM_FAILED, message) from None
         except BaseException as error:
             # A framework may have raised an error of its own in the place of ours.
             if self._is_cut_short:
-                return 0
+                return
             program.hide_our_frames()
             sys.excepthook(type(error), error, error.__traceback__)
             if isinstance(error, KeyboardInterrupt):
-                return 130
-            raise InspectorError(
-                f"{self._name} failed, so no {self._SOUGHT} was looked for"
-            ) from None
-        return 0
+                raise
+            message = f"{self._name} failed, so the search did not start"
+            raise CommandError(ProblemKind.PROGRAM_FAILED, message) from None
 
     def _before_script(self, patches: Patches) -> None:
         patches.when_imported("torch", self._keep_groups)
@@ -177,28 +178,45 @@ class Script:
         )
         return search.run(seconds)
 
-    def _finish(self, journal: Journal, fixed: "Fixed | None") -> int:
+    def _finish(self, journal: Journal, fixed: "Fixed | None") -> Answer:
         repair = fixed.repair if fixed else Repair(note=NOTHING_COMPILED)
         diff = self._difference(fixed.original, fixed.edited) if fixed else b""
-        repair = replace(repair, patch=diff.decode(errors="backslashreplace") or None)
-        if is_first_rank():
-            print(f"\n{report(repair, findings(journal))}", flush=True)
-            if diff:
-                print(f"\n{self._write(diff)}", flush=True)
-        return 130 if fixed and fixed.was_interrupted else 0
+        journal.repair = replace(repair, patch=diff.decode(errors="backslashreplace") or None)
+        text = search_reports.of_fix(journal, journal.repair)
+        otherwise = self._program.tune() if journal.calls else [next_steps.doctor()]
+        return self._answer(journal, text, diff, otherwise, bool(fixed and fixed.was_interrupted))
+
+    def _answer(
+        self,
+        journal: Journal,
+        text: str,
+        diff: bytes,
+        otherwise: list[Step],
+        was_interrupted: bool,
+        recording: str | None = None,
+    ) -> Answer:
+        """Writes the patch. `otherwise` are the commands to suggest if there is none."""
+        code = INTERRUPTED if was_interrupted else 0
+        if not is_first_rank():
+            return Answer(exit_code=code)
+        steps = otherwise
+        if diff:
+            files.write(self._folder / Path(self._output).expanduser(), lambda: diff, "write")
+            steps = [next_steps.apply(self._output)]
+            if not self._is_cut_short:
+                steps += self._program.check("Then, to check the patched program")
+        written = {"patch_file": self._output if diff else None, "recording": recording}
+        problem = Problem(ProblemKind.INTERRUPTED, "interrupted") if was_interrupted else None
+        # The blank line sets the report apart from the program's output.
+        return Answer(f"\n{text}", lambda: written | summary(journal), steps, code, problem)
 
     def _difference(self, original: "Project", edited: "Project") -> bytes:
         from inspector.fixing import patch
 
         changed = [file for file, text in original.texts.items() if text != edited.texts[file]]
         if any(Path(file).read_bytes() != original.texts[file] for file in changed):
-            raise InspectorError("a source file has changed since it ran, so nothing is proven")
+            raise InspectorError("a source file changed during the search, so no patch is written")
         return patch.unified(original, edited, self._relative)
-
-    def _write(self, diff: bytes) -> str:
-        """Writes the patch, and says how to apply it."""
-        files.write(self._folder / Path(self._output).expanduser(), lambda: diff, "write")
-        return f"To apply it: git apply {shlex.quote(self._output)}"
 
     def _project(self) -> "Project":
         from inspector.fixing.source import Project
@@ -229,7 +247,7 @@ class Script:
         if not os.path.exists(script):
             raise InspectorError(f"cannot {self._VERB} {script}: there is no such file")
         if not os.path.isfile(script) or script.endswith(".pyc") or zipfile.is_zipfile(script):
-            raise InspectorError(f"cannot {self._VERB} {script}: it is no Python source file")
+            raise InspectorError(f"cannot {self._VERB} {script}: it is not a Python source file")
         if script.endswith(".ipynb"):
             raise InspectorError(
                 f"cannot {self._VERB} {script}: in a notebook, use %%inspect --{self._VERB}"
@@ -237,7 +255,7 @@ class Script:
         if not Path(script).resolve().is_relative_to(self._folder):
             raise InspectorError(
                 f"cannot {self._VERB} {script}: a patch applies only below the current folder, "
-                "so run this from the project's"
+                "so run this command from the project's top folder"
             )
 
 

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from inspector.text import Trimmer
+
+_MOST_OF_A_KIND = 6
+
 
 @dataclass(frozen=True, slots=True)
 class Difference:
@@ -41,13 +45,25 @@ class Comparison:
         counts = zip((self.graphs, self.breaks), self.from_warm_up, strict=True)
         return any(after - excused > before for (before, after), excused in counts)
 
-    def __repr__(self) -> str:
+    def _report(self, trimmer: Trimmer) -> str:
         totals = ", ".join(
-            f"{name} {before}" + f" → {after}" * (before != after)
-            for name, (before, after) in (("graphs", self.graphs), ("breaks", self.breaks))
+            f"{name} {before:,}" + (f" → {after:,}" if before != after else "")
+            for name, (before, after) in (("graphs", self.graphs), ("graph breaks", self.breaks))
         )
-        aside = ", warm-up aside" if self.warm else ", times aside" if self.times else ""
+        aside = ", apart from warm caches" if self.warm else ""
+        aside = aside or (", apart from times" if self.times else "")
         verdict = "differ" if self.differences else f"are alike{aside}"
-        lines = sorted([*self.differences, *self.times], key=lambda each: each.kind == "memory")
-        lines += self.warm
-        return "\n".join([f"The runs {verdict} ({totals}).", *(f"  {each}" for each in lines)])
+        lines = [f"The runs {verdict} ({totals})."]
+        if self.is_worse:
+            lines.append("The second run is worse: it has more graphs or more graph breaks.")
+        by_kind: dict[str, list[str]] = {}
+        measured = sorted([*self.differences, *self.times], key=lambda each: each.kind == "memory")
+        for difference in [*measured, *self.warm]:
+            by_kind.setdefault(difference.kind, []).append(difference.sentence)
+        for kind, sentences in by_kind.items():
+            shown = trimmer.first(sentences, _MOST_OF_A_KIND, f"differences of the kind `{kind}`")
+            lines += (f"  {trimmer.line(sentence)}" for sentence in shown)
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return self._report(Trimmer())

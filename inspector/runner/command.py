@@ -2,27 +2,32 @@
 
 import atexit
 import os
-import shlex
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 from inspector import program
-from inspector.analysis.findings import findings
+from inspector.analysis.findings import findings, toolchain
+from inspector.answers import next_steps
+from inspector.answers.answer import ERROR, INTERRUPTED, Answer, Problem, ProblemKind, Step
+from inspector.answers.printer import Printer
 from inspector.errors import InspectorError
-from inspector.model import Journal
+from inspector.model import Finding, Journal
 from inspector.observe import hub
 from inspector.recording import note_missing_tool
 from inspector.runner import process
 from inspector.runner.output import Output
-from inspector.storage import files
-from inspector.views import wording
+from inspector.storage import files, ranks
+from inspector.storage.summary import summary
+from inspector.views import report, wording
 
 
 class Command:
     """Making one checks the arguments, so that nothing fails after hours of work."""
 
-    def __init__(self, name: str, *, is_module: bool, output: str | None, **options: bool) -> None:
+    def __init__(
+        self, name: str, printer: Printer, *, is_module: bool, output: str | None, **options: bool
+    ) -> None:
         """`options` are those of `record`."""
         self._name, self._is_module, self._options = name, is_module, options
         self._home = program.enter(name, is_module)
@@ -30,11 +35,15 @@ class Command:
             raise InspectorError(f"cannot save {output}: it is the script")
         self._output = Output(output, name if is_module else Path(self._home).stem)
         self._folder, self._process = Path.cwd(), os.getpid()
-        self._has_succeeded = self._is_interrupted = False
+        self._printer = printer
+        self._arguments: list[str] = []
+        self._exit_code = 0
+        self._problem: Problem | None = None
 
     def run(self, arguments: list[str]) -> None:
         """Lets through whatever the program raises, so that Python ends it in its own way."""
         sys.argv = ["-m" if self._is_module else self._name, *arguments]
+        self._arguments = arguments
         # Handlers run in reverse, so ours comes after the program's threads and handlers.
         atexit.register(self._finish)
         if self._output.path != self._output.wanted:
@@ -43,57 +52,93 @@ class Command:
                 f"{self._output.path}"
             )
         process.start_main(self._output.path, self._options)
+        if self._printer.as_json:
+            self._printer.announce(self._shown(self._output.path))
         try:
             program.execute(self._home, self._is_module)
-            self._has_succeeded = True
         except SystemExit as ending:
-            self._has_succeeded = ending.code in (None, 0)
+            if ending.code not in (None, 0):
+                self._exit_code = ending.code if isinstance(ending.code, int) else 1
+                self._fail(f"exited with {ending.code!r}")
             raise
         except BaseException as error:
-            self._is_interrupted = isinstance(error, KeyboardInterrupt)
+            if isinstance(error, KeyboardInterrupt):
+                self._exit_code = INTERRUPTED
+                self._fail("was interrupted", ProblemKind.INTERRUPTED)
+            else:
+                self._exit_code = 1
+                self._fail(f"raised {type(error).__name__}; its traceback is on stderr")
             note_missing_tool(process.journal(), error)
             program.hide_our_frames()
             raise
+
+    def _fail(self, what: str, kind: ProblemKind = ProblemKind.PROGRAM_FAILED) -> None:
+        self._problem = Problem(kind, f"{self._name} {what}")
 
     def _finish(self) -> None:
         is_saved = process.finish()
         if os.getpid() != self._process:
             return
-        output = self._output
+        output, has_succeeded = self._output, self._problem is None
         is_empty = wording.is_empty(process.journal()) and not process.has_children()
+        saved = process.saved_path() if is_saved else None
         if (is_empty or not output.path.exists()) and output.restore_earlier():
             process.say(f"nothing was saved, so {output.path} is still the earlier recording")
-        elif is_saved:
-            process.say(f"saved {process.saved_path()}")
-        if output.close(keep_backup=is_empty or not (is_saved and self._has_succeeded)):
+            saved = None
+        elif saved:
+            process.say(f"saved {saved}")
+        if output.close(keep_backup=is_empty or not (is_saved and has_succeeded)):
             process.say(f"the earlier recording is kept as {output.backup}")
-        if is_saved:
-            with hub.contained("Summing up"):
-                self._sum_up(process.saved_path())
-        elif self._has_succeeded:
+        if has_succeeded and not is_saved:
+            self._exit_code = ERROR
+            self._fail("finished, but its recording could not be saved", ProblemKind.BAD_INPUT)
+        with hub.contained("Writing the summary"):
+            self._sum_up(saved)
+        if has_succeeded and not is_saved:
             for stream in (sys.stdout, sys.stderr):
                 with suppress(Exception):
                     stream.flush()
-            os._exit(2)
-        if self._is_interrupted:
+            os._exit(ERROR)
+        if self._problem and self._problem.kind == ProblemKind.INTERRUPTED:
             # Python forgets that it must die of SIGINT whenever a string is run, as imports do.
             with suppress(KeyboardInterrupt):
                 exec("raise KeyboardInterrupt")
 
-    def _sum_up(self, saved: Path) -> None:
-        journal = files.open_path(saved) if process.has_children() else process.journal()
-        for line in _summary(journal):
-            process.say(line)
-        if not wording.is_empty(journal):
-            path = saved.relative_to(self._folder) if saved.is_relative_to(self._folder) else saved
-            dashes = "-- " * str(path).startswith("-")
-            process.say(f"to see all of it: inspector show {dashes}{shlex.quote(str(path))}")
+    def _sum_up(self, saved: Path | None) -> None:
+        journal = files.open_path(saved) if saved and process.has_children() else process.journal()
+        job, found = ranks.launched(), findings(journal)
+        steps = self._steps(journal, found, saved)
+        if self._printer.as_json:
+            data = {"recording": saved and self._shown(saved)} | summary(journal)
+            answer = Answer("", lambda: data, steps, self._exit_code, self._problem)
+            self._printer.print_json(answer.document("run"))
+        elif job.get("rank", "0") == "0":
+            scope = [f"This summary is for rank 0 of {job['world_size']} ranks."] if job else []
+            for line in [*scope, *report.brief(journal, found), *steps]:
+                process.say(str(line))
 
+    def _steps(self, journal: Journal, found: list[Finding], saved: Path | None) -> list[Step]:
+        if saved and ranks.launched():
+            whole = ranks.file_of_job(saved)
+            if not whole.exists():
+                return [next_steps.show(self._shown(whole), "To see the report of all ranks")]
+        if any(finding.kind == toolchain.KIND for finding in found):
+            return [next_steps.doctor()]
+        if wording.is_empty(journal) or not saved:
+            return [] if self._problem else [next_steps.doctor()]
+        steps = [next_steps.show(self._shown(saved), "To see the full report")]
+        if self._problem or any(finding.kind == "mismatch" for finding in found):
+            return steps
+        given = next_steps.Program(self._name, self._arguments, self._folder, self._is_module)
+        # `fix` and `tune` see only torch.compile, and only in the script's own process.
+        uses_torch = "torch._dynamo" in sys.modules and not process.has_children()
+        can_patch = given.can_be_patched and uses_torch
+        if can_patch and any(finding.subjects and not finding.accepts for finding in found):
+            return steps + given.fix()
+        if uses_torch and not (self._options["check"] or self._options["profile"]):
+            return steps + given.check()
+        return steps + given.tune() if can_patch else steps
 
-def _summary(journal: Journal) -> list[str]:
-    if wording.is_empty(journal):
-        return ["No compiled function was called."]
-    found = findings(journal)
-    first = [f"finding 1 of {len(found)}: {each.message}" for each in found[:1]]
-    job = [wording.job_split(journal.job), wording.job_verdict(journal.job)] if journal.job else []
-    return [wording.totals(journal), *job, *first]
+    def _shown(self, path: Path) -> str:
+        """Relative to the folder that the command was started in, if it is below that."""
+        return str(path.relative_to(self._folder) if path.is_relative_to(self._folder) else path)

@@ -54,6 +54,11 @@ def file_of_rank(path: Path, rank: str) -> Path:
     return path.with_name(f"{stem}.rank{rank}{suffix}")
 
 
+def file_of_job(path: Path) -> Path:
+    """`run.rank3.inspector` becomes `run.inspector`, a name that opens the files of all ranks."""
+    return path.with_name(re.sub(r"(.+)\.rank\d+", r"\1", path.name))
+
+
 def files_of_ranks(path: Path) -> list[Path]:
     """The files that the ranks of a job wrote, when it was told to write `path`."""
     stem, suffix = _split(path)

@@ -1,13 +1,13 @@
-"""A journal without its graphs, as JSON values: what `inspector show --json` prints."""
+"""A journal without its graphs, as JSON values: the part of `--json` that describes a run."""
 
 from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
-from inspector.analysis.findings import findings
+from inspector.analysis.findings import findings, roots
 from inspector.analysis.profiles import profiles
 from inspector.analysis.remedies.base import as_json
-from inspector.model import Advice, Cause, Finding, Journal, Outcome, Tuning
+from inspector.model import Advice, Attempt, Break, Cause, Finding, Journal, Outcome, Repair, Tuning
 
 _OF_CHECKS = ("function", "rank", "verdict", "calls", "message", "workaround", "workaround_cost")
 
@@ -16,6 +16,8 @@ def summary(journal: Journal) -> dict[str, Any]:
     outcomes: Counter[Outcome] = Counter()
     for run in journal.calls.runs:
         outcomes[run.call.outcome] += run.count
+    causes = {group.subject: group.history[0] for group in roots.by_root(journal) if group.history}
+    sites = {site.subject: site for site in journal.breaks}
     return {
         "origin": journal.origin,
         "environment": journal.environment,
@@ -26,7 +28,7 @@ def summary(journal: Journal) -> dict[str, Any]:
             "breaks": len(journal.breaks),
             "compile_seconds": sum(each.seconds for each in journal.compilations),
         },
-        "findings": [_finding(each) for each in findings(journal)],
+        "findings": [_finding(each, causes, sites) for each in findings(journal)],
         "calls": [
             {
                 "function": run.call.function,
@@ -58,20 +60,41 @@ def summary(journal: Journal) -> dict[str, Any]:
         "job": journal.job and asdict(journal.job) | {"other_seconds": journal.job.other_seconds},
         "checks": [{name: getattr(each, name) for name in _OF_CHECKS} for each in journal.watched],
         "tunings": list(map(_tuning, journal.tunings)),
+        "repair": journal.repair and _repair(journal.repair),
         "tuned_patch": journal.tuned_patch,
         "notes": journal.notes,
     }
 
 
 def _tuning(tuning: Tuning) -> dict[str, Any]:
-    ends = {"baseline": tuning.baseline, "best": tuning.best} if tuning.trials else {}
-    return asdict(tuning) | {name: asdict(trial) for name, trial in ends.items()}
+    if not tuning.trials:
+        return asdict(tuning) | {"baseline": None, "best": None}
+    return asdict(tuning) | {"baseline": asdict(tuning.baseline), "best": asdict(tuning.best)}
 
 
-def _finding(finding: Finding) -> dict[str, Any]:
-    rejected = [asdict(each) | {"remedy": _remedy(each.remedy)} for each in finding.rejected]
-    own = {"remedy": _remedy(finding.remedy), "rejected": rejected}
-    return asdict(finding) | own | {"is_untried": finding.is_untried}
+def _finding(finding: Finding, causes: dict[str, Cause], sites: dict[str, Break]) -> dict[str, Any]:
+    """`causes` and `sites` are keyed by the names in `Finding.subjects`."""
+    return asdict(finding) | {
+        "remedy": _remedy(finding.remedy),
+        "rejected": list(map(_attempt, finding.rejected)),
+        "is_untried": finding.is_untried,
+        "causes": [_cause(causes[name]) for name in finding.subjects if name in causes],
+        "breaks": [asdict(sites[name]) for name in finding.subjects if name in sites],
+    }
+
+
+def _repair(repair: Repair) -> dict[str, Any]:
+    return {
+        "attempts": list(map(_attempt, repair.attempts)),
+        "patch": repair.patch,
+        "proof": repair.proof and asdict(repair.proof),
+        "note": repair.note,
+        "skipped": [{"function": name, "reason": reason} for name, reason in repair.skipped],
+    }
+
+
+def _attempt(attempt: Attempt) -> dict[str, Any]:
+    return asdict(attempt) | {"remedy": _remedy(attempt.remedy)}
 
 
 def _remedy(advice: Advice | None) -> dict[str, Any] | None:

@@ -1,21 +1,19 @@
 """`inspector tune`: runs a script once, and gives a patch with its fixes and its best settings."""
 
-import json
 import os
-import sys
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from inspector.answers import next_steps
+from inspector.answers.answer import Answer
 from inspector.errors import InspectorError
 from inspector.fixing.script import NOTHING_COMPILED, Script, is_first_rank, say
 from inspector.model import Journal
 from inspector.observe.patches import Patches
 from inspector.storage import files
-from inspector.storage.summary import summary
 from inspector.tuning.goal import GENERATION, Goal
-from inspector.views import tunings
+from inspector.views import search_reports
 
 if TYPE_CHECKING:
     from inspector.fixing.search import Fixed
@@ -25,7 +23,6 @@ if TYPE_CHECKING:
 
 class TunedScript(Script):
     _VERB = "tune"
-    _SOUGHT = "setting"
 
     def __init__(
         self,
@@ -35,25 +32,17 @@ class TunedScript(Script):
         timeout: int | None,
         goal: Goal,
         recording: str | None,
-        *,
-        as_json: bool,
     ) -> None:
         super().__init__(name, patch, most_calls, timeout)
-        self._goal, self._as_json = goal, as_json
+        self._goal, self._recording_name = goal, recording
         self._whole: WholeCapture | None = None
         self._recording = Path(recording).expanduser().absolute() if recording else None
         if self._recording:
             if not os.access(self._recording.parent, os.W_OK) or self._recording.is_dir():
-                raise InspectorError(f"cannot save {recording}: it is no file in a writable folder")
+                raise InspectorError(
+                    f"cannot save {recording}: it is not a file in a writable folder"
+                )
             files.require_recording_or_nothing(self._recording)
-
-    def _run(self, arguments: list[str]) -> int:
-        with ExitStack() as stack:
-            if self._as_json:
-                stack.callback(os.dup2, os.dup(1), 1)
-                stack.callback(sys.stdout.flush)
-                os.dup2(2, 1)
-            return super()._run(arguments)
 
     def _before_script(self, patches: Patches) -> None:
         # It may be this import that loads the compiler, and the capture then finds it half done.
@@ -74,7 +63,7 @@ class TunedScript(Script):
         self._goal = self._goal.begun()
         return super()._search(journal, self._goal.for_fixes)
 
-    def _finish(self, journal: Journal, fixed: "Fixed | None") -> int:
+    def _finish(self, journal: Journal, fixed: "Fixed | None") -> Answer:
         diff = b""
         if fixed and self._capture:
             from inspector.tuning import program
@@ -103,19 +92,14 @@ class TunedScript(Script):
             journal.tuned_patch = _text(diff)
         if not (journal.tunings or journal.calls):
             journal.note(NOTHING_COMPILED)
-        if is_first_rank():
-            self._report(journal, diff)
+        otherwise = self._program.profile() if journal.calls else [next_steps.doctor()]
         was_interrupted = any(each.was_interrupted for each in journal.tunings)
-        return 130 if was_interrupted or (fixed and fixed.was_interrupted) else 0
-
-    def _report(self, journal: Journal, diff: bytes) -> None:
-        next_step = self._write(diff) if diff else ""
-        if self._recording:
+        was_interrupted |= bool(fixed and fixed.was_interrupted)
+        text = search_reports.of_tune(journal)
+        answer = self._answer(journal, text, diff, otherwise, was_interrupted, self._recording_name)
+        if self._recording and is_first_rank():
             files.save(journal, self._recording)
-        if self._as_json:
-            print(json.dumps(summary(journal), indent=2), flush=True)
-        else:
-            print(f"\n{tunings.of_script(journal)}", *[f"\n{next_step}"] * bool(diff), sep="\n")
+        return answer
 
 
 def _text(diff: bytes) -> str:

@@ -1,8 +1,5 @@
 """A proof, and the edits that were not kept, in words."""
 
-from collections.abc import Iterator, Sequence
-
-from inspector.analysis.findings.proofs import with_proof
 from inspector.analysis.remedies.base import listed
 from inspector.analysis.units import counted, duration, precise
 from inspector.model import Attempt, Finding, Proof, Repair
@@ -20,9 +17,7 @@ def verdict(proof: Proof) -> str:
     if proof.seconds_saved is None:
         return counts + (", but a call is slower" if proof.is_slower else "")
     saving = (
-        "No change in time beyond the noise"
-        if proof.is_tie
-        else f"Saves {duration(proof.seconds_saved)}"
+        "No measurable change in time" if proof.is_tie else f"Saves {duration(proof.seconds_saved)}"
     )
     return f"{saving}: {counts}"
 
@@ -32,7 +27,7 @@ def figures(proof: Proof) -> list[tuple[str, str, str]]:
     old, new = (precise(each) if each else "not measured" for each in proof.call_seconds)
     rows = [
         ("compiling", duration(proof.compile_seconds[0]), duration(proof.compile_seconds[1])),
-        ("a steady call", old, new + " (slower)" * proof.is_slower),
+        ("time per call", old, new + " (slower)" * proof.is_slower),
         ("graphs", str(proof.graphs[0]), str(proof.graphs[1])),
         ("graph breaks", str(proof.breaks[0]), str(proof.breaks[1])),
     ]
@@ -52,19 +47,18 @@ def compared(proof: Proof) -> str:
     if proof.break_even is None:
         return f"{text}."
     if proof.is_slower:
-        return f"{text}. A call is slower, so it wins only below {proof.break_even:,} calls."
-    return f"{text}. It compiles for longer, and wins from {proof.break_even:,} calls on."
+        return (
+            f"{text}. Each call is slower, so the patch saves time only below "
+            f"{proof.break_even:,} calls."
+        )
+    return (
+        f"{text}. Compiling takes longer, so the patch saves time from {proof.break_even:,} calls "
+        "on."
+    )
 
 
 def skipped(repair: Repair) -> list[str]:
-    return [f"`{name}` was left as it is: {reason}." for name, reason in repair.skipped]
-
-
-def proof_lines(patch: str, proof: Proof) -> Iterator[str]:
-    yield from patch.removesuffix("\n").split("\n")
-    yield ""
-    yield from (f"{name}: {old} → {new}" for name, old, new in figures(proof))
-    yield compared(proof)
+    return [f"`{name}` was left unchanged: {reason}." for name, reason in repair.skipped]
 
 
 def advice(finding: Finding) -> str:
@@ -73,22 +67,3 @@ def advice(finding: Finding) -> str:
 
 def rejection(attempt: Attempt) -> str:
     return f"Suggestion, not in the patch: {attempt.edit} {attempt.objection}"
-
-
-def report(repair: Repair, findings: Sequence[Finding]) -> str:
-    """What `inspector fix` prints."""
-    if repair.patch and repair.proof:
-        edits = [f"  {each.edit}" for each in repair.attempts if not each.objection]
-        lines = [f"{verdict(repair.proof)}.", *edits, "", *proof_lines(repair.patch, repair.proof)]
-        lines += ["", repair.note] * bool(repair.note)
-    else:
-        lines = [f"Nothing to patch. {repair.note}"]
-    rejected = [rejection(each) for each in repair.attempts if each.objection]
-    if untried := [*skipped(repair), *dict.fromkeys(rejected)]:
-        lines += ["", *untried]
-    left = [each for each in (with_proof(f, repair) for f in findings) if not each.proof]
-    if left:
-        lines += ["", "Findings that remain"]
-    for finding in left:
-        lines += [f"  {finding.message}", *([f"    {advice(finding)}"] if finding.fix else [])]
-    return "\n".join(lines)

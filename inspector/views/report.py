@@ -1,73 +1,216 @@
 """A recording as a short text."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 from inspector.analysis.findings import findings
 from inspector.analysis.profiles import profiles
-from inspector.analysis.units import amount, precise
+from inspector.analysis.units import amount, counted, precise
 from inspector.model import Break, Compilation, Finding, Journal, Outcome, Profile, Repair, Timing
-from inspector.model.checks import Watched, workaround_heading
+from inspector.model.checks import Verdict, Watched, workaround_heading
 from inspector.observe.privacy import shorten
+from inspector.text import Trimmer
 from inspector.views import repairs, tunings, wording
 from inspector.views.lanes import Lane, Segment, lanes
 
-_MOST_ITEMS = 12
-_MOST_EVENTS = 6
+T = TypeVar("T")
+
+_MOST_FINDINGS = 8
+_MOST_ITEMS = 5
+_MOST_PROFILES = 2
+_MOST_EVENTS = 3
 _MOST_TIMINGS = 5
+_LEFT_OUT = (
+    "Long lists are shortened here. The recording's attributes, such as `findings` and "
+    "`compilations`, have every item."
+)
+_WORST_LAST = (Verdict.EQUAL, Verdict.ROUNDING, Verdict.NOT_COMPARED, Verdict.WRONG)
 
 
-def report(journal: Journal) -> str:
-    """Totals, findings, what each function's calls did and why, graph breaks and notes."""
+def report(
+    journal: Journal, trimmer: Trimmer | None = None, found: list[Finding] | None = None
+) -> str:
+    """The totals, then the findings, calls, compilations, graph breaks and notes.
+
+    Each section shows its worst items and counts the rest. `found` saves working out the findings.
+    """
+    is_for_python = trimmer is None
+    trimmer = trimmer or Trimmer()
+    section = partial(_section, trimmer)
     setting = wording.setting(journal)
     sections = [
-        [wording.totals(journal) + (f" ({setting})" if setting else "")],
-        [tunings.report(journal)] if journal.tunings else [],
+        [wording.totals(journal) + (f" ({setting})" if setting else ""), *_extent(journal)],
+        [tunings.report(journal, trimmer)] if journal.tunings else [],
         [wording.job_split(job), wording.job_verdict(job)] if (job := journal.job) else [],
-        _section("Findings", [_finding(each) for each in findings(journal)]),
-        [] if journal.tunings else _repair(journal.repair),
-        _section("Profiles", [list(_profile(each)) for each in profiles(journal)]),
-        _section("Checks", [list(_watched(each)) for each in journal.watched]),
-        _section("Calls", [list(_lane(lane)) for lane in lanes(journal)]),
-        _section("Compilations", [list(_compilation(each)) for each in journal.compilations]),
-        _section("Graph breaks", [list(_break(site)) for site in journal.breaks]),
-        _section("Notes", [[note] for note in journal.all_notes()]),
+        findings_section("Findings", findings(journal) if found is None else found, trimmer),
+        [] if journal.tunings else _repair(journal.repair, trimmer),
+        section(
+            "Profiles",
+            profiles(journal),
+            partial(_profile, trimmer=trimmer),
+            lambda rest: counted(len(rest), "more profile"),
+            most=_MOST_PROFILES,
+        ),
+        section(
+            "Checks",
+            journal.watched,
+            _watched,
+            lambda rest: _by_kind("check", [each.verdict for each in rest]),
+            lambda watched: _WORST_LAST.index(watched.verdict),
+        ),
+        section("Calls", lanes(journal), partial(_lane, trimmer=trimmer), _other_lanes, _misses),
+        section(
+            "Compilations",
+            journal.compilations,
+            _compilation,
+            _other_compilations,
+            lambda compilation: (bool(compilation.error), compilation.seconds),
+        ),
+        section(
+            "Graph breaks",
+            journal.breaks,
+            _break,
+            lambda rest: _by_kind("graph break", [site.kind for site in rest]),
+            lambda site: (bool(site.skipped), not site.internal),
+        ),
+        section(
+            "Notes",
+            journal.all_notes(),
+            lambda note: [note],
+            lambda rest: counted(len(rest), "more note"),
+        ),
     ]
     if journal.tunings and not journal.calls:
         # The rest is about the baseline's compile, which the user never made.
         sections = sections[1:4]
+    if is_for_python and trimmer.has_cut:
+        sections.append([_LEFT_OUT])
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
-def _section(title: str, items: list[list[str]]) -> list[str]:
-    if not items:
+def brief(journal: Journal, found: list[Finding]) -> list[str]:
+    """The totals and the worst finding, for the end of `inspector run`."""
+    if wording.is_empty(journal):
+        return [wording.EMPTY]
+    lines = [wording.totals(journal), *_extent(journal)]
+    if journal.job:
+        lines += [wording.job_split(journal.job), wording.job_verdict(journal.job)]
+    if journal.watched:
+        verdicts = _tally(each.verdict for each in journal.watched)
+        lines.append(f"Functions checked against eager mode: {verdicts}")
+    if not found:
+        return [*lines, "No findings."]
+    message, *advice = _finding(found[0], Trimmer())
+    lines += [f"Finding 1 of {len(found):,}: {message}", *(f"  {line}" for line in advice)]
+    return [row for line in lines for row in line.split("\n")]
+
+
+def findings_section(title: str, found: Sequence[Finding], trimmer: Trimmer) -> list[str]:
+    shown, rest = trimmer.split(found, _MOST_FINDINGS)
+    lines = [line for finding in shown for line in _indented(_finding(finding, trimmer))]
+    if rest:
+        lines.append(f"  … and {_by_kind('finding', [finding.kind for finding in rest])}")
+    return [title, *lines] if lines else []
+
+
+def proof_section(repair: Repair, trimmer: Trimmer) -> list[str]:
+    """The patch and its measurements. Empty if there is no patch."""
+    if not (repair.patch and repair.proof):
         return []
-    lines = [title]
-    for head, *rest in items[:_MOST_ITEMS]:
-        lines += [f"  {head}", *(f"    {line}" for line in rest)]
-    if len(items) > _MOST_ITEMS:
-        lines.append(f"  … and {len(items) - _MOST_ITEMS:,} more")
-    return lines
+    figures = (f"{name}: {old} → {new}" for name, old, new in repairs.figures(repair.proof))
+    return [*trimmer.patch(repair.patch), "", *figures, repairs.compared(repair.proof)]
 
 
-def _finding(finding: Finding) -> list[str]:
-    cost = f" ({wording.duration(finding.seconds)})" if finding.seconds else ""
-    advice = [repairs.advice(finding)] if finding.fix else []
-    return [finding.message + cost, *advice, *map(repairs.rejection, finding.rejected)]
+def skipped_functions(repair: Repair, trimmer: Trimmer) -> list[str]:
+    lines = trimmer.first(repairs.skipped(repair), _MOST_ITEMS, "functions that were skipped")
+    return list(map(trimmer.line, lines))
 
 
-def _repair(repair: Repair | None) -> list[str]:
+def _section(
+    trimmer: Trimmer,
+    title: str,
+    items: Sequence[T],
+    describe: Callable[[T], Iterable[str]],
+    count: Callable[[list[T]], str],
+    badness: Callable[[T], Any] | None = None,
+    most: int = _MOST_ITEMS,
+) -> list[str]:
+    shown, rest = trimmer.split(items, most, badness)
+    lines = [line for item in shown for line in _indented(map(trimmer.line, describe(item)))]
+    if rest:
+        lines.append(f"  … and {count(rest)}")
+    return [title, *lines] if lines else []
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    head, *rest = lines
+    return [f"  {head}", *(f"    {line}" for line in rest)]
+
+
+def _extent(journal: Journal) -> list[str]:
+    """The totals other than calls."""
+    if wording.is_empty(journal) or not journal.calls:
+        return []
+    calls = [run.call for run in journal.calls.runs]
+    parts = [
+        counted(len({call.function for call in calls}), "function"),
+        counted(len(journal.compilations), "compilation"),
+        counted(len(journal.breaks), "graph break"),
+    ]
+    if ranks := {call.rank for call in calls} - {None}:
+        parts.append(counted(len(ranks), "rank"))
+    return [", ".join(parts)]
+
+
+def _tally(kinds: Iterable[str]) -> str:
+    return ", ".join(f"{count:,} {kind}" for kind, count in Counter(kinds).most_common())
+
+
+def _by_kind(noun: str, kinds: Sequence[str]) -> str:
+    return f"{counted(len(kinds), f'more {noun}')}: {_tally(kinds)}"
+
+
+def _misses(lane: Lane) -> tuple[int, int]:
+    """The calls that raised, and those that were not cache hits."""
+    counts: Counter[Outcome] = Counter()
+    for run in lane.runs:
+        counts[run.call.outcome] += run.count
+    return counts[Outcome.ERROR], counts.total() - counts[Outcome.HIT]
+
+
+def _other_lanes(rest: list[Lane]) -> str:
+    runs = [run for lane in rest for run in lane.runs]
+    per_rank = ", counted once per rank" if any(run.call.rank is not None for run in runs) else ""
+    outcomes = ", ".join(wording.tally(runs).values())
+    return f"{counted(len(rest), 'more function')}{per_rank}: {outcomes}"
+
+
+def _other_compilations(rest: list[Compilation]) -> str:
+    seconds = sum(compilation.seconds for compilation in rest)
+    took = f": {wording.duration(seconds)} in total" if seconds else ""
+    return counted(len(rest), "more compilation") + took
+
+
+def _finding(finding: Finding, trimmer: Trimmer) -> list[str]:
+    """The advice is not wrapped or shortened, so that its code can be copied."""
+    cost = f" (cost: {wording.duration(finding.seconds)})" if finding.seconds else ""
+    advice = [trimmer.code(repairs.advice(finding))] if finding.fix else []
+    rejected = trimmer.first(map(repairs.rejection, finding.rejected), 3, "rejected edits")
+    return [trimmer.line(finding.message) + cost, *advice, *map(trimmer.line, rejected)]
+
+
+def _repair(repair: Repair | None, trimmer: Trimmer) -> list[str]:
     if repair is None:
         return []
+    skipped = skipped_functions(repair, trimmer)
     if not (repair.patch and repair.proof):
-        return [f"No patch. {repair.note}", *(f"  {each}" for each in repairs.skipped(repair))]
-    lines = [
-        *repairs.proof_lines(repair.patch, repair.proof),
-        repair.note,
-        *repairs.skipped(repair),
-    ]
+        return [f"No patch. {repair.note}", *(f"  {line}" for line in skipped)]
+    lines = [*proof_section(repair, trimmer), repair.note, *skipped]
     return [
         f"Proven fix. {repairs.verdict(repair.proof)}",
-        *(f"  {each}" for each in lines if each),
+        *(f"  {line}" for line in lines if line),
     ]
 
 
@@ -80,20 +223,23 @@ def _watched(watched: Watched) -> Iterator[str]:
         yield from (f"  {line}" for line in watched.workaround.split("\n"))
 
 
-def _profile(profile: Profile) -> Iterator[str]:
+def _profile(profile: Profile, trimmer: Trimmer) -> Iterator[str]:
     yield wording.verdict(profile)
     yield from filter(None, ["; ".join(wording.profile_facts(profile)), profile.note])
     for noun in ("line", "module", "op", "kernel"):
-        for timing in getattr(profile, f"{noun}s")[:_MOST_TIMINGS]:
-            yield _timing(noun, timing)
+        timings = (_timing(noun, timing) for timing in getattr(profile, f"{noun}s"))
+        yield from trimmer.first(timings, _MOST_TIMINGS, f"{noun}s")
     if any(each.is_estimate for each in (*profile.lines, *profile.modules, *profile.ops)):
         yield wording.ESTIMATES
     for part in profile.outside:
-        yield f"outside: {wording.OVERHEADS[part.kind]}: {precise(part.seconds)}"
-    for title, found in (("at the peak", profile.at_peak), ("saved", profile.saved_for_backward)):
-        for each in found[:3]:
-            made_at = each.layer or each.location or "no source line"
-            yield f"{title}: {amount(each.bytes)} from {made_at}"
+        yield f"outside kernels: {wording.OVERHEADS[part.kind]}: {precise(part.seconds)}"
+    memory = {"at peak memory": profile.at_peak, "saved for backward": profile.saved_for_backward}
+    for title, found in memory.items():
+        lines = (
+            f"{title}: {amount(each.bytes)} from {each.layer or each.location or 'no source line'}"
+            for each in found
+        )
+        yield from trimmer.first(lines, 3, f"lines with memory {title.removesuffix(' memory')}")
     for backend in profile.backends:
         compiling, call, agrees, _ = wording.backend_cells(backend)
         times = f"{compiling} to compile, {call} a call, " if call else ""
@@ -106,7 +252,7 @@ def _timing(noun: str, timing: Timing) -> str:
     facts = [
         "" if timing.seconds is None else wording.time_of(timing),
         f"eager {precise(timing.eager_seconds)}" if timing.eager_seconds and not is_kernel else "",
-        amount(timing.bytes) if timing.bytes and is_kernel else "",
+        f"{amount(timing.bytes)} moved" if timing.bytes and is_kernel else "",
         amount(timing.flops, "FLOP") if timing.flops and is_kernel else "",
         f"{timing.of_limit:.0%} of the {timing.limit} limit" if timing.of_limit is not None else "",
     ]
@@ -116,16 +262,15 @@ def _timing(noun: str, timing: Timing) -> str:
     return f"{noun}: {shorten(timing.name)}{code}: {', '.join(filter(None, facts))}"
 
 
-def _lane(lane: Lane) -> Iterator[str]:
+def _lane(lane: Lane, trimmer: Trimmer) -> Iterator[str]:
     yield f"{lane.name}: {', '.join(wording.tally(lane.runs).values())}"
     events = [each for each in lane.segments if each.call.causes or each.call.error]
-    if len(events) > _MOST_EVENTS:
-        for segment in events[: _MOST_EVENTS - 2]:
-            yield from _event(segment)
-        yield f"… {len(events) - _MOST_EVENTS + 1:,} more"
-        events = events[-1:]
-    for segment in events:
-        yield from _event(segment)
+    shown, rest = trimmer.split(events, _MOST_EVENTS, lambda segment: bool(segment.call.error))
+    for segment in shown:
+        yield from trimmer.first(_event(segment), _MOST_EVENTS, "causes in this call")
+    if rest:
+        calls = counted(sum(segment.count for segment in rest), "more call")
+        yield f"… and {calls} with a cache miss or an error"
 
 
 def _event(segment: Segment) -> Iterator[str]:
@@ -140,18 +285,18 @@ def _event(segment: Segment) -> Iterator[str]:
 
 def _compilation(compilation: Compilation) -> Iterator[str]:
     facts = [
-        wording.duration(compilation.seconds) if compilation.seconds else "",
+        f"compile time {wording.duration(compilation.seconds)}" if compilation.seconds else "",
         wording.disk_cache(compilation.disk_cache),
         "failed" if compilation.error else "",
     ]
     if compilation.timings:
         phase = max(compilation.timings, key=compilation.timings.__getitem__)
-        facts.insert(1, f"longest in {phase}")
+        facts.insert(1, f"slowest phase {phase}")
     name = wording.lane_name(compilation.function, compilation.rank)
     yield ": ".join(filter(None, [f"{compilation.id} {name}", ", ".join(filter(None, facts))]))
     if compilation.symbols:
         symbols = ", ".join(f"{name} = {size}" for name, size in compilation.symbols.items())
-        yield shorten(f"symbolic: {symbols}", 160)
+        yield shorten(f"dynamic sizes: {symbols}", 160)
 
 
 def _break(site: Break) -> Iterator[str]:

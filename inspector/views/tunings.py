@@ -7,10 +7,10 @@ from inspector.analysis.remedies.base import listed
 from inspector.analysis.units import amount, counted, duration, precise
 from inspector.model import Deviation, Journal, Restart, Trial, Tuning
 from inspector.model.tunings import TRADES
-from inspector.views import repairs
+from inspector.text import Trimmer
 
-COLUMNS = ("settings", "compile", "one call", "speed-up", "memory", "error", "result")
-SHARED = "≥ marks a compile that reused an earlier trial's kernels. A cold one takes longer."
+COLUMNS = ("settings", "compile", "one call", "speedup", "memory", "error", "result")
+SHARED = "≥ marks a compile that reused an earlier trial's kernels. A cold compile takes longer."
 
 
 def verdict(tuning: Tuning, index: int, calls: int | None) -> str:
@@ -21,12 +21,12 @@ def verdict(tuning: Tuning, index: int, calls: int | None) -> str:
     over = f" for {counted(calls, 'call')}" if calls else ""
     if trial is baseline:
         tried = sum(tunings.is_allowed(each, tuning) for each in tuning.trials[1:])
-        why = "no other trial is faster beyond the noise" if tried else "no other can be chosen"
+        why = "no other trial is measurably faster" if tried else "no other trial can be chosen"
         return f"Leave the settings of {name} as they are{over}: {why}."
     if not tunings.is_decided(trial, baseline, calls):
         return (
-            f"There is no answer for {name}. With {baseline.name}, {baseline.problem}, so it is "
-            "not known whether another way is faster. Raise `seconds`."
+            f"The search for {name} is inconclusive. With {baseline.name}, {baseline.problem}, so "
+            "it is not known whether another way is faster. Raise `seconds`."
         )
     is_eager = trial.settings.get("compile") is False
     others = trial.name.removeprefix("the fixes, ").partition(", ")[2]
@@ -36,7 +36,7 @@ def verdict(tuning: Tuning, index: int, calls: int | None) -> str:
         return f"{advice}. With {baseline.name}, {baseline.problem}."
     ratio = tunings.gain(trial, baseline, calls).ratio
     before, after = (precise(tunings.cost(each, calls)) for each in (baseline, trial))
-    return f"{advice}: {_factor(ratio)}× as fast{over}, {after} against {before}."
+    return f"{advice}: {_factor(ratio)}× as fast{over}, {after} instead of {before}."
 
 
 def _factor(ratio: float) -> str:
@@ -46,10 +46,13 @@ def _factor(ratio: float) -> str:
 def basis(tuning: Tuning, index: int, calls: int | None) -> str:
     """What the figure is measured against, and how sure it is."""
     trial, baseline = tuning.trials[index], tuning.baseline
-    parts = ["Compiling and calls count together" if calls else "Only a steady call counts"]
+    parts = ["The total includes compile time" if calls else "Compile time is not counted"]
     if trial is not baseline and tunings.is_sound(baseline) and tunings.is_sound(trial):
         _, low, high = tunings.gain(trial, baseline, calls)
-        parts.append(f"Against {baseline.name}, the speed-up is {_factor(low)} to {_factor(high)}")
+        parts.append(
+            f"Compared with {baseline.name}, the speedup is {_factor(low)}× to {_factor(high)}× "
+            "(95% confidence)"
+        )
         parts.append("It was timed again" if trial.is_confirmed else "It was timed only once")
     if tuning.was_interrupted:
         parts.append("The search was interrupted, and this is the best so far")
@@ -113,22 +116,16 @@ def quickest_restart(tuning: Tuning) -> Restart | None:
     return min(sound, key=lambda each: each.seconds or 0, default=None)
 
 
-def report(journal: Journal) -> str:
-    parts = ["\n".join(_lines(each)) for each in journal.tunings if each.trials]
+def report(journal: Journal, trimmer: Trimmer) -> str:
+    tuned = [tuning for tuning in journal.tunings if tuning.trials]
+    shown, rest = trimmer.split(tuned, 3, lambda tuning: tuning.speedup or 0)
+    parts = ["\n".join(map(trimmer.code, _lines(tuning))) for tuning in shown]
+    if rest:
+        changed = sum(tuning.best is not tuning.baseline for tuning in rest)
+        parts.append(f"… and {counted(len(rest), 'more function')}, {changed:,} with new settings")
     if journal.tuned_patch:
-        parts.append(f"The patch\n{journal.tuned_patch.removesuffix(chr(10))}")
+        parts.append("\n".join(["The patch", *trimmer.patch(journal.tuned_patch)]))
     return "\n\n".join(parts)
-
-
-def of_script(journal: Journal) -> str:
-    """What `inspector tune` prints."""
-    repair, fixes = journal.repair, []
-    if repair and repair.proof:
-        edits = (f"  {each.edit}" for each in repair.attempts if not each.objection)
-        fixes = [f"The fixes. {repairs.verdict(repair.proof)}.", *edits]
-    ending = [] if journal.tuned_patch else ["Nothing to patch."]
-    parts = ["\n".join(fixes), report(journal), "\n".join([*journal.notes, *ending])]
-    return "\n\n".join(filter(None, parts))
 
 
 def _lines(tuning: Tuning) -> Iterator[str]:
