@@ -41,8 +41,8 @@ class Blame:
         self._cut: Cut | None = None
         #: The lines that have a part in the fault, the likeliest first.
         self._lines: list[Location] = []
-        # Ranks would have to agree at every step of a search.
-        self._can_search = not lockstep.is_joined()
+        # Ranks would have to agree at every step of a search, or wait for its end.
+        self._can_search = not lockstep.holds_up_others()
 
     def for_error(self) -> None:
         """The stage raised."""

@@ -92,7 +92,7 @@ class Reference:
         try:
             with cached_only(must_hit=True):
                 return self.compare(self.subject.fn)
-        except RuntimeError as error:
+        except (RuntimeError, lockstep.RankError) as error:
             if "fail_on_recompile" not in str(error):
                 raise
             return None

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -12,11 +13,12 @@ from typing import Any
 import torch
 
 from inspector.analysis.remedies.others import ReportMismatch, UseWorkaround
+from inspector.checking.ranks import Schedule
 from inspector.checking.reference import Reference, require_memory
 from inspector.checking.stages import NotCompared
 from inspector.checking.subject import Build, Subject
 from inspector.checking.torch import check
-from inspector.compat.torch import callables, frames, private
+from inspector.compat.torch import callables, collectives, distributed, frames, private
 from inspector.compat.torch.private import pytree
 from inspector.dynamo import calls
 from inspector.errors import InspectorError
@@ -31,12 +33,14 @@ from inspector.rerun.capture import Settings
 from inspector.rerun.copies import Copier, static_among
 from inspector.rerun.float64 import is_plain
 from inspector.rerun.runs import is_out_of_memory, released
+from inspector.rerun.snapshot import Snapshot
 
 KIND = "mismatch"
 #: Later calls are compared at numbers that grow by this factor, within this share of the time.
 _THINNING, _SHARE_OF_RUN = 1.5, 0.03
 #: Loss scaling overflows on purpose, so after this many, such calls count against the share too.
 _FREE_ALARMS = 3
+_NOT_MET = "It communicates, and the ranks made no later call that all of them could compare."
 
 
 @dataclass
@@ -50,6 +54,11 @@ class _Call:
     #: Whether it is one of those to compare, and whether its time counts against the share.
     is_chosen: bool = False
     is_sample: bool = False
+
+    def copy_arguments(self) -> None:
+        given = self.args, self.kwargs
+        copier = Copier(tensors_only=True, kept=static_among(given))
+        self.args, self.kwargs = pytree.tree_map_only(torch.Tensor, copier, given)
 
 
 @dataclass
@@ -68,6 +77,13 @@ class _Function:
     #: For where its own entry cannot be used: a callee, and a build of that.
     twin: tuple[Any, Build] | None = None
     is_done: bool = False
+    #: Whether only all ranks together can make its calls again, and whether DDP or FSDP is why.
+    communicates: bool = False
+    is_wrapped: bool = False
+    #: By grad mode, the calls at which the ranks meet.
+    schedules: dict[bool, Schedule] = field(default_factory=dict)
+    #: How many backward passes had run before its latest call with gradients.
+    forward_at: int | None = None
 
 
 class Watch:
@@ -77,7 +93,10 @@ class Watch:
         #: By thread state, the open call. By function, the call whose backward pass is to come.
         self._open: dict[int, tuple[_Function, _Call]] = {}
         self._awaiting: dict[str, _Call] = {}
+        #: By function, a call that the ranks compare together after the next backward pass.
+        self._deferred: dict[str, _Call] = {}
         self._began, self._spent = perf_counter(), 0.0
+        self._backward_passes = 0
 
     def install(self, patches: Patches) -> None:
         patches.enter_context(calls.watched_by(self))
@@ -101,9 +120,23 @@ class Watch:
         function = self._functions[name]
         function.calls += 1
         if function.is_done:
+            function.forward_at = None
             return
         compiled = frames.compiled_callable(wrapper)
         call = _Call(function.calls, compiled, callee, args, kwargs, Settings.now())
+        has_grad = call.settings.has_grad
+        if has_grad not in function.schedules:
+            function.schedules[has_grad] = Schedule(name, has_grad, _THINNING)
+        schedule = function.schedules[has_grad]
+        schedule.calls += 1
+        if function.communicates and schedule.is_due() and lockstep.has_several_ranks():
+            with self._guarded(function, call):
+                self._compare_or_defer(function, call)
+        if has_grad:
+            function.forward_at = self._backward_passes
+        if function.communicates:
+            self._open[id(hub.local.state)] = function, call
+            return
         call.is_sample = call.number > function.owed
         call.is_chosen = not call.is_sample or (call.number >= function.due and self._can(function))
         self._open[id(hub.local.state)] = function, call
@@ -111,8 +144,7 @@ class Watch:
             function.due = call.number * _THINNING
             with self._guarded(function, call):
                 # The call may compile, and then be compared after it has written to these.
-                copier = Copier(tensors_only=True, kept=static_among((args, kwargs)))
-                call.args, call.kwargs = pytree.tree_map_only(torch.Tensor, copier, (args, kwargs))
+                call.copy_arguments()
                 if function.graphs:
                     self._compare(function, call, may_compile=False)
 
@@ -129,6 +161,9 @@ class Watch:
             return
         function, call = begun
         function.graphs = list(logged.compilations)
+        if function.communicates:
+            function.schedules[call.settings.has_grad].is_owed |= call.is_chosen
+            return
         try:
             results = tensors_in(frames.result_of(wrapper))
         except MissingUpstream:
@@ -145,7 +180,9 @@ class Watch:
         def run_backward(*args: Any, **kwargs: Any) -> Any:
             gradients = original(*args, **kwargs)
             state = hub.local.state
-            if self._awaiting and not (state.muted or state.wrapper):
+            if not state.muted:
+                self._backward_passes += 1
+            if (self._awaiting or self._deferred) and not (state.muted or state.wrapper):
                 with hub.contained("Checking gradients"):
                     self._after_backward()
             return gradients
@@ -155,12 +192,17 @@ class Watch:
 
     def _after_backward(self) -> None:
         """The backward graphs are compiled by now, and no optimizer has moved the weights yet."""
+        while self._deferred and not private.in_backward():
+            name, call = self._deferred.popitem()
+            if not (function := self._functions[name]).is_done:
+                with self._guarded(function, call):
+                    self._compare_on_all_ranks(function, call)
         while self._awaiting and not private.in_backward():
             name, call = self._awaiting.popitem()
             function = self._functions[name]
             gradients = [each.grad for each in function.weights]
             is_alarm = self._turns(function, call, "gradient", gradients)
-            if (is_alarm or call.is_chosen) and not function.is_done:
+            if (is_alarm or call.is_chosen) and not (function.is_done or function.communicates):
                 with self._guarded(function, call):
                     self._compare(function, call, gradients=True, alarm="gradient" * is_alarm)
 
@@ -191,16 +233,20 @@ class Watch:
             try:
                 yield
                 function.is_done = function.record.verdict == Verdict.WRONG
+            except lockstep.Communicates:
+                function.communicates, function.is_done = True, False
+                if not function.record.calls:
+                    function.record.message = _NOT_MET
             except Exception as reason:
                 told = str(reason).rpartition("cannot be checked: ")[2].rstrip(".")
                 if is_out_of_memory(reason):
                     told = "it ran out of memory"
                     self._free(function, call, reason)
-                elif not isinstance(reason, InspectorError | NotCompared):
+                elif not isinstance(reason, InspectorError | NotCompared | lockstep.RankError):
                     raise
                 name, record = function.record.function, function.record
                 note = f"`{name}` was not compared from call {call.number} on: {told}."
-                record.message = record.message or note
+                record.message = note if record.message in ("", _NOT_MET) else record.message
                 self._journal.note(note)
         if call.number >= function.owed:  # Earlier ones may have compiled a twin.
             function.seconds = perf_counter() - began
@@ -223,20 +269,98 @@ class Watch:
         may_compile: bool = True,
         alarm: str = "",
     ) -> None:
+        """Compares on this rank alone. It raises `Communicates` if that cannot be done."""
         subject = Subject(call.compiled)
         _require_safety(subject)
-        reference = Reference(subject, call.args, call.kwargs, gradients=gradients, quote=False)
-        reference.comparer.measures_all = call.number < function.owed
-        function.weights = reference.sandbox.weights
-        found = self._run(function, call, reference, may_compile)
-        if found is None:
+        if lockstep.has_several_ranks():
+            reached = _reached_by(subject, call)
+            # DDP and FSDP cannot be stopped at a collective: they would take it for done.
+            if collectives.are_wrapped(reached.modules):
+                function.is_wrapped = True
+                raise lockstep.Communicates("it runs under DDP or FSDP")
+            if any(map(_is_freed, reached.of_type(torch.Tensor))):
+                self._journal.note(
+                    f"The gradients of `{function.record.function}` were not compared: "
+                    "FSDP frees its weights in the backward pass."
+                )
+                return
+        with lockstep.solo():
+            reference = Reference(subject, call.args, call.kwargs, gradients=gradients, quote=False)
+            reference.comparer.measures_all = call.number < function.owed
+            function.weights = reference.sandbox.weights
+            if found := self._run(function, call, reference, may_compile):
+                self._judge(function, call, reference, found, alarm)
+
+    def _compare_or_defer(self, function: _Function, call: _Call) -> None:
+        """Finds a time between steps, since DDP and FSDP keep state from forward to backward."""
+        name = function.record.function
+        if name in self._deferred:
             return
+        modules = _reached_by(Subject(call.compiled), call).modules
+        function.is_wrapped |= collectives.are_wrapped(modules)
+        if not collectives.is_inside_fsdp(modules):
+            self._compare_on_all_ranks(function, call)
+        elif call.settings.has_grad:
+            call.copy_arguments()
+            self._deferred[name] = call
+        else:
+            schedule = function.schedules[False]
+            schedule.due = schedule.calls * _THINNING
+
+    def _compare_on_all_ranks(self, function: _Function, call: _Call) -> None:
+        schedule, call.is_sample = function.schedules[call.settings.has_grad], True
+        if not schedule.meet():
+            if schedule.is_given_up:
+                mode = "" if call.settings.has_grad else " without gradients"
+                self._journal.note(
+                    f"`{function.record.function}` was not compared{mode} from call {call.number} "
+                    "on: it communicates, and the ranks do not come to its calls together."
+                )
+            return
+        with lockstep.session(at_once=True, is_patient=True):
+            is_amid_step = private.in_backward() or any(
+                each.is_wrapped and each.forward_at == self._backward_passes
+                for each in self._functions.values()
+            )
+            has_gradients = call.settings.has_grad and self._backward_passes > 0
+            own = schedule.is_owed, self._can(function), is_amid_step, has_gradients
+            owed, can, amid_step, gradients = zip(*lockstep.gathered(own), strict=True)
+            if not (any(owed) or all(can)):
+                return
+            if any(amid_step):
+                schedule.retry()
+                return
+            call.is_sample = not any(owed)
+            subject = Subject(call.compiled)
+            _require_safety(subject)
+            if call.settings.has_grad:
+                collectives.rebuild_buckets(_reached_by(subject, call).modules)
+            reference = Reference(
+                subject, call.args, call.kwargs, gradients=all(gradients), quote=False
+            )
+            reference.comparer.measures_all = any(owed)
+            if found := self._run(function, call, reference, not reference.draws_as_cached):
+                schedule.compared()
+                self._judge(function, call, reference, found)
+            else:
+                schedule.retry()
+
+    def _judge(
+        self,
+        function: _Function,
+        call: _Call,
+        reference: Reference,
+        found: Compared,
+        alarm: str = "",
+    ) -> None:
         record = function.record
+        if record.message == _NOT_MET:
+            record.message = ""
         record.calls += [call.number] * (call.number not in record.calls)
         if found.how:
             if not reference.is_repeatable():
                 raise NotCompared("eager itself gives another result each time it is called")
-            self._report(function, call, found, gradients)
+            self._report(function, call, found, reference.gradients)
             return
         if record.verdict != Verdict.ROUNDING:
             record.verdict = Verdict.EQUAL if found.is_equal else Verdict.ROUNDING
@@ -292,12 +416,25 @@ class Watch:
 
 
 def _require_safety(subject: Subject) -> None:
-    if lockstep.has_several_ranks():
-        raise NotCompared("it runs on several ranks, which a second run may leave waiting")
+    if lockstep.has_several_ranks() and threading.current_thread() is not threading.main_thread():
+        raise NotCompared("it runs on several ranks, and not in the main thread")
     if subject.has_cuda_graphs:
         raise NotCompared("with CUDA graphs, a second run overwrites the results of the first")
     if private.in_transform():
         raise NotCompared("it is called inside a transform of `torch.func`")
+
+
+def _reached_by(subject: Subject, call: _Call) -> Snapshot:
+    """What a call can reach. It refuses one that runs inside FSDP's own forward pass."""
+    roots = {"self": subject.target.fn, "args": call.args, "kwargs": call.kwargs}
+    reached = Snapshot(roots, most_bytes=0)
+    if distributed.has_gathered_weights(reached.modules):
+        raise NotCompared("it runs between FSDP's hooks, on weights that are freed after it")
+    return reached
+
+
+def _is_freed(tensor: torch.Tensor) -> bool:
+    return is_plain(tensor) and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
 
 
 def _holder(value: Accuracy, graphs: list[Compilation]) -> str:

@@ -9,6 +9,7 @@ In a single process, each function here gives back what it was given.
 import pickle
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -35,6 +36,10 @@ class OutOfStep(InspectorError):
     """The ranks do not do the same thing."""
 
 
+class Communicates(InspectorError):
+    """A call that one rank made by itself came to a collective, which was not started."""
+
+
 class _Leave(BaseException):
     """Takes a rank to the end of the block, past the user's `except Exception`."""
 
@@ -47,6 +52,8 @@ class _Session:
     #: A call that does not communicate may be tried by one rank alone, which then meets nobody.
     is_joined: bool = False
     is_gated: bool = True
+    #: The other ranks go on with the job, so no collective may start.
+    is_solo: bool = False
     #: True while this rank must not be interrupted, since the others count on it.
     is_busy: bool = False
     #: Why the innermost block cannot go on, and why no rank can be met any more.
@@ -56,6 +63,7 @@ class _Session:
 
 _session: _Session | None = None
 _meetings = 0
+_visits: Counter[str] = Counter()
 
 
 @contextmanager
@@ -85,6 +93,49 @@ def session(*, at_once: bool = False, is_patient: bool = False) -> Iterator[None
         _session = None
 
 
+@contextmanager
+def solo() -> Iterator[None]:
+    """An experiment of one rank in a running job. It raises `Communicates` at a collective."""
+    global _session
+    if _session or not has_several_ranks():
+        yield
+        return
+    from inspector.compat.torch import collectives
+
+    own = _session = _Session(None, 0, 1, is_solo=True)
+    try:
+        with collectives.gated(_gate):
+            yield
+    except (_Leave, Exception):
+        if not own.broken:
+            raise
+    finally:
+        _session = None
+    if own.broken:
+        raise Communicates(own.broken)
+
+
+def have_all_come(place: str, seconds: float) -> bool:
+    """Whether every rank comes to `place` within about `seconds`. All get the same answer.
+
+    The store keeps the first answer, so a rank that comes late does not wait at all.
+    """
+    from inspector.compat.torch import collectives
+
+    store, size = collectives.store(), sys.modules["torch"].distributed.get_world_size()
+    _visits[place] += 1
+    key = f"inspector/{place}/{_visits[place]}"
+    answer, count = f"{key}/answer", store.add(key, 1)
+    if count > size:
+        return False  # The store has outlived a restart of the job.
+    try:
+        if count < size:
+            _wait(store, [answer], seconds)
+    finally:
+        given = store.compare_set(answer, "", "yes" if count == size else "no")
+    return bool(given == b"yes")
+
+
 def has_several_ranks() -> bool:
     job = sys.modules.get("torch.distributed")
     return bool(job and job.is_available() and job.is_initialized() and job.get_world_size() > 1)
@@ -92,6 +143,11 @@ def has_several_ranks() -> bool:
 
 def is_joined() -> bool:
     return bool(_session and _session.is_joined)
+
+
+def holds_up_others() -> bool:
+    """Whether other ranks wait for this experiment, in it or in their job."""
+    return bool(_session and (_session.is_joined or _session.is_solo))
 
 
 def is_busy() -> bool:
@@ -191,6 +247,9 @@ def alone() -> Iterator[None]:
 
 def _gate(name: str, start: Callable[[], T]) -> T:
     own = _session
+    if own and own.is_solo:
+        own.broken = f"it comes to {name}"
+        raise _Leave
     if own is None or not own.is_gated:
         return start()
     own.is_busy = True
@@ -228,7 +287,7 @@ def _exchange(own: _Session, message: Any) -> list[Any]:
     seconds = _MEETING_SECONDS if own.is_joined else JOIN_SECONDS
     is_met = False
     try:
-        is_met = _wait(own, keys, seconds)
+        is_met = _wait(own.store, keys, seconds)
     finally:
         if not is_met:
             own.store.delete_key(keys[own.rank])
@@ -252,10 +311,10 @@ def _key(meeting: object, rank: int) -> str:
     return f"inspector/{meeting}/{rank}"
 
 
-def _wait(own: _Session, keys: list[str], seconds: float) -> bool:
+def _wait(store: Any, keys: list[str], seconds: float) -> bool:
     """The store's own wait ignores signals, and logs an error when it ends in vain."""
     began = time.monotonic()
-    while not own.store.check(keys):
+    while not store.check(keys):
         if (waited := time.monotonic() - began) > seconds:
             return False
         time.sleep(min(waited / 10, 0.02))
@@ -268,7 +327,7 @@ def _part(own: _Session) -> None:
         keys = [_key(f"{_meetings}-left", rank) for rank in range(1, own.size)]
         if own.rank:
             own.store.set(keys[own.rank - 1], b"")
-        elif _wait(own, keys, JOIN_SECONDS):
+        elif _wait(own.store, keys, JOIN_SECONDS):
             for key in keys:
                 own.store.delete_key(key)
 

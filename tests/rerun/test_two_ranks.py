@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.slow
+import inspector
+
+pytestmark = [pytest.mark.slow, pytest.mark.portable]
 HERE = Path(__file__).parent
 KINDS = pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 
@@ -110,8 +112,63 @@ def test_fix_gives_one_patch_with_what_any_rank_needs(tmp_path):
     assert '+first = torch.compile(ddp, backend="eager", dynamic=True)' in patch.read_text()
     assert "+        y = torch.where(y.sum() > 0, y * 2, y - 1)" in patch.read_text()
     assert printed.count("To apply it") == 1
-    assert "`report` was left as it is: its calls number 1 on rank 0 and 0 on rank 1" in printed
-    assert "`Between.forward` was left as it is: it runs between FSDP's hooks" in printed
+    assert "`report` was left unchanged: its calls number 1 on rank 0 and 0 on rank 1" in printed
+    assert "`Between.forward` was left unchanged: it runs between FSDP's hooks" in printed
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """The program itself asserts that it ends with the weights of an unwatched training."""
+    folder = tmp_path_factory.mktemp("watched")
+    source = (HERE / "two_ranks_watched.py.txt").read_text()
+    torchrun(folder, source, "-m", "inspector", "run", "--check", "--profile", "-o", "out")
+    return inspector.load(folder / "out")
+
+
+def watched(run, function):
+    return [each for each in run._journal.watched if each.function == function]
+
+
+@pytest.mark.parametrize(
+    ("function", "calls"),
+    [
+        ("DistributedDataParallel.forward", [2, 5]),  # Rank 1 alone recompiles in call 4.
+        ("FSDPNet.forward", [2]),
+        ("FSDPBlock.forward", [2]),
+        ("FSDPTwice.forward", [3]),  # Call 2 comes between a forward and its backward pass.
+        ("Inner.forward", [1, 2]),
+    ],
+)
+def test_a_watched_job_compares_the_same_calls_on_all_ranks(run, function, calls):
+    assert [(each.verdict, each.calls) for each in watched(run, function)] == [("equal", calls)] * 2
+
+
+def test_a_watched_job_reports_what_is_wrong_on_one_rank(run):
+    first, second = watched(run, "summed")
+    assert first.verdict == second.verdict == "wrong" and "on rank 1" in first.message
+    assert sum(each.kind == "mismatch" for each in run.findings) == 2
+
+
+def test_a_watched_rank_compares_alone_what_does_not_communicate(run):
+    assert [(each.rank, each.verdict) for each in watched(run, "evaluate")] == [(0, "equal")]
+
+
+def test_a_watched_call_is_not_made_again_on_weights_that_fsdp_has_freed(run):
+    assert [each.verdict for each in watched(run, "scale")] == ["equal"] * 2
+    assert any("gradients of `scale` were not compared" in note for note in run.notes)
+
+
+def test_watched_ranks_that_make_different_calls_go_on_with_a_note(run):
+    for function, reason in {"unlike": "do not do the same", "shifted": "do not come"}.items():
+        assert [each.verdict for each in watched(run, function)] == ["not_compared"] * 2
+        assert any(f"`{function}` was not" in note and reason in note for note in run.notes)
+
+
+def test_each_rank_of_a_profiled_job_times_its_own_calls(run):
+    for function in ("DistributedDataParallel.forward", "FSDPNet.forward"):
+        own = [each for each in run.profiles if each.function == function]
+        assert {each.rank for each in own} == {0, 1}
+        assert all(each.seconds > 0 and each.eager_seconds is None for each in own)
 
 
 TUNED = """

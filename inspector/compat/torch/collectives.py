@@ -1,6 +1,7 @@
 """Steps in before each collective, and holds back the end of a job's process groups."""
 
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from typing import Any
@@ -9,15 +10,45 @@ from unittest.mock import patch
 import torch
 
 from inspector.compat.torch import private
+from inspector.observe.upstream import Private
 
 #: Is given a collective in words, and what starts it. It gives the result of that.
 Gate = Callable[[str, Callable[[], Any]], Any]
 _OF_ONE_SIZE = ("allreduce", "broadcast", "allgather_base", "reduce_scatter_base")
+_default_store = Private("torch.distributed.distributed_c10d", "_get_default_store")
+_keys_after = Private("torch._C", "_dispatch_keyset_full_after")
+_operator_names = Private("torch._C", "_dispatch_get_all_op_names")
+_scoped_library = Private("torch.library", "_scoped_library")
 
 
 def store() -> Any:
     """The job's key-value store, through which ranks can talk without a collective."""
-    return torch.distributed.distributed_c10d._get_default_store()
+    return _default_store()
+
+
+def are_wrapped(modules: Iterable[Any]) -> bool:
+    """Whether one of the modules is under DDP or FSDP."""
+    kinds: list[type] = [torch.nn.parallel.DistributedDataParallel]
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+        kinds += [fsdp.FSDPModule, fsdp.FullyShardedDataParallel]
+    if composable := sys.modules.get("torch.distributed._composable.replicate"):
+        kinds.append(composable.DDP)
+    return any(isinstance(each, tuple(kinds)) for each in modules)
+
+
+def rebuild_buckets(modules: Iterable[Any]) -> None:
+    """Does now what DDP's next forward pass would, since that cannot be undone. A collective."""
+    for each in modules:
+        is_ddp = isinstance(each, torch.nn.parallel.DistributedDataParallel)
+        if is_ddp and hasattr(each, "reducer") and each.reducer._rebuild_buckets():
+            each._has_rebuilt_buckets = True
+
+
+def is_inside_fsdp(modules: Iterable[Any]) -> bool:
+    """Whether FSDP2's forward pass is under way in a model that one of the modules is part of."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    sharded = (each for each in modules if fsdp and isinstance(each, fsdp.FSDPModule))
+    return any(each._get_fsdp_state()._state_ctx.iter_forward_root is not None for each in sharded)
 
 
 @contextmanager
@@ -26,8 +57,8 @@ def gated(gate: Gate) -> Iterator[None]:
 
     A dispatch mode would keep dynamo from compiling, so this is a kernel in front of the device's.
     """
-    keys = torch._C.DispatchKey
-    below = torch._C._dispatch_keyset_full_after(keys.BackendSelect)
+    keys = torch.DispatchKey
+    below = _keys_after(keys.BackendSelect)
 
     def kernel(op: Any, at: int, keyset: Any, *args: Any, **kwargs: Any) -> Any:
         start = partial(op.redispatch, keyset & below, *args, **kwargs)
@@ -37,11 +68,11 @@ def gated(gate: Gate) -> Iterator[None]:
         return gate(_described(op, args, size), start) if size > 1 else start()
 
     private.skip_with_callees(kernel)
-    with torch.library._scoped_library("c10d", "IMPL") as library:
-        for name in torch._C._dispatch_get_all_op_names():
+    with _scoped_library("c10d", "IMPL") as library:
+        for name in _operator_names():
             if name.startswith("c10d::") and "." not in name:
                 op = getattr(torch.ops.c10d, name.removeprefix("c10d::")).default
-                names = [each.name for each in op._schema.arguments]
+                names = [each.name for each in private.schema_of(op).arguments]
                 if "process_group" in names:
                     own = partial(kernel, op, names.index("process_group"))
                     library.impl(op, own, "BackendSelect", with_keyset=True)
