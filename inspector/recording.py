@@ -49,7 +49,7 @@ class Recording:
 
     @property
     def calls(self) -> Sequence[Call]:
-        """The calls of compiled functions, each with its outcome and the causes of any recompile."""
+        """The calls of compiled functions, with their outcomes and the causes of recompiles."""
         return self._journal.calls
 
     @property

@@ -10,7 +10,7 @@ from inspector.observe import hub, sources
 from inspector.observe.patches import Patches
 from inspector.observe.values import error_text
 
-FEATURE = "Noticing errors in backward passes"
+FEATURE = "Detecting errors in backward passes"
 
 
 def install(patches: Patches) -> None:

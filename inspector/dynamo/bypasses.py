@@ -18,7 +18,7 @@ from inspector.model import Skip, SkipKind
 from inspector.observe import hub, sources
 from inspector.observe.patches import Patches
 
-FEATURE = "Noticing uncompiled calls of a compiled module"
+FEATURE = "Detecting uncompiled calls of a compiled module"
 # Libraries ask for some methods on every step, and watching all layers each time would be slow.
 _LOOKS_AT_A_METHOD = 8
 

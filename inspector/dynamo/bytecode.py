@@ -17,7 +17,7 @@ from inspector.torch_trace.parsers.names import user_name
 
 _NOTE = (
     "What runs in place of the function, read from dynamo's bytecode. `graph` is the compiled "
-    "graph, and each `resume` the rest of the function, which is compiled on its own."
+    "graph, and each `resume` is the rest of the function, which is compiled on its own."
 )
 _RAW = "What runs in place of the function. This bytecode could not be read as Python."
 _MOST_STEPS = 20_000

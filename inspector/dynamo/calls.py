@@ -89,7 +89,7 @@ class Calls:
             # Until a second thread runs compiled code, nothing has to ask which thread ran it.
             self._report_to = hits.report_to(self._first_on_thread().codes.append, patches)
             self.sees_hits = True
-        with hub.contained("Noticing the recompile limit"):
+        with hub.contained("Detecting the recompile limit"):
             self.limits.look_for_full_caches()
         with hub.contained(bypasses.FEATURE):
             self.bypasses.install(patches)
@@ -275,11 +275,11 @@ class Calls:
                 call.failed(compilation)
         if call.outcome == Outcome.EAGER and not codes and thread.misses:
             call.blame(translate(thread.misses))
-            with hub.contained("Noticing the recompile limit"):
+            with hub.contained("Detecting the recompile limit"):
                 self.limits.ran_eagerly(callee, call)
         if built or (call.causes and not thread.misses):
             self._forget_plans()  # A compile begins a new run in its lane.
-            with hub.contained("Noticing the recompile limit"):
+            with hub.contained("Detecting the recompile limit"):
                 self.limits.update(callee)
         if call.is_enclosing:
             return
@@ -342,7 +342,7 @@ class Calls:
                 continue
             call.ran(compilation)
             if any_hooks:
-                with hub.contained("Noticing ignored hooks"):
+                with hub.contained("Detecting ignored hooks"):
                     calls_modules |= report_ignored_hooks(code, compilation, values)
         call.compilations.sort(key=lambda each: ran.index(each) if each in ran else len(ran))
         return calls_modules
@@ -357,7 +357,7 @@ def _contain(error: BaseException, wrapper: FrameType) -> None:
 
 
 def _hide(hook: Callable[..., object]) -> None:
-    with hub.contained("Hiding our hook from dynamo"):
+    with hub.contained("Hiding inspector's hook from dynamo"):
         private.skip_code(hook.__code__)
 
 

@@ -126,7 +126,7 @@ class Compiles:
             running.attempt = event.attempt
             with hub.contained("Locating guards"):
                 _snapshot_guards(running.captured)
-            with hub.contained("Noticing dropped guards"):
+            with hub.contained("Detecting dropped guards"):
                 running.hazards += ((event.attempt, e) for e in frozen.filtered(running.captured))
         elif event.name == "fx_graph_cache_miss":
             with hub.contained("Explaining misses of the disk cache"):
@@ -269,7 +269,7 @@ class Compiles:
                 is_new = is_new and all((c.kind, c.before, c.after) != change for c in found)
                 found += [told] if is_new and not (found and told.kind == CauseKind.OTHER) else []
         found = found or [Cause.other("a guard that torch did not name")]
-        with hub.contained("Telling arguments from locals"):
+        with hub.contained("Distinguishing arguments from locals"):
             is_split = entries.is_resume(frame.code) or callables.is_autograd_graph(frame.code)
             is_split = is_split or compilation.split_at is not None
             found = callers.with_owners(found, frame, hub.local.state.frame, is_split)
@@ -291,14 +291,14 @@ class Compiles:
         compilation.dispatches = captured.dispatches = [
             d for attempt, d in running.dispatches if attempt == running.attempt
         ]
-        with hub.contained("Noticing the recompile limit"):
+        with hub.contained("Detecting the recompile limit"):
             if compilation.limit_kind == LimitKind.CONFIG and frames.own_limit() is not None:
                 compilation.limit_kind = LimitKind.OWN
         code = frames.compiled_code()
         built = code is not None and entries.has_graph(code)
         if code is not None:
             remember(captured, running.code, compile_.id, code)
-            with hub.contained("Noticing dropped tangents"):
+            with hub.contained("Detecting dropped tangents"):
                 frame = frames.frame_being_compiled() if built else None
                 lost = frozen.dropped_tangents(frame.locals if frame else {}, compilation)
                 running.hazards += ((running.attempt, each) for each in lost)
@@ -321,7 +321,7 @@ class Compiles:
             )
             call.built(compilation)
             if not compilation.causes and not call.frontend:
-                with hub.contained("Noticing re-run cells"):
+                with hub.contained("Detecting re-run cells"):
                     report_redefinition(running.code, compilation)
         elif compilation.error and "dynamo" in captured.texts and not compile_.unsupported:
             self._register(compilation)
@@ -355,10 +355,10 @@ class Compiles:
             site = replace(site, layer=syntax.definition_at(site.inner) or site.layer)
         if site.skipped:
             site = replace(site, skipped=_left_uncompiled(running, site, stack))
-        with hub.contained("Tying a break to its class"):
+        with hub.contained("Linking a graph break to its class"):
             site = replace(site, culprit=site.culprit or _handler_at(stack))
         if call.frontend:
-            with hub.contained("Telling a break in PyTensor's names"):
+            with hub.contained("Mapping a graph break to PyTensor's names"):
                 site = call.frontend.translate_break(site, stack)
         captured.breaks[-1], running.compile.compilation.ends_at = site, site.origin
         self._splits.add(site, stack)
@@ -376,7 +376,7 @@ class Compiles:
 
 def translate(found: list[Cause]) -> tuple[Cause, ...]:
     if (call := hub.current()) and call.frontend:
-        with hub.contained("Telling a cause in PyTensor's names"):
+        with hub.contained("Mapping a recompile cause to PyTensor's names"):
             return tuple(map(call.frontend.translate_cause, found))
     return tuple(found)
 

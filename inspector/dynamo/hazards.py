@@ -39,8 +39,8 @@ def report_redefinition(code: CodeType, compilation: Compilation) -> None:
     if is_held or (earlier and entries.was_freed_since_reset(earlier)):
         name = compilation.function
         message = (
-            f"`{name}` was defined again, unchanged, as when its cell is re-run. "
-            "The new function cannot use the old one's cache, so it compiled from the start."
+            f"`{name}` was defined again, unchanged, as when its cell is re-run. The new function "
+            "cannot use the old one's cache, so it was compiled from scratch."
         )
         place = compilation.seconds, compilation.location, compilation.id
         hub.report(DefineInOwnCell(name).finding("redefined", message, *place))

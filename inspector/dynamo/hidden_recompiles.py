@@ -23,7 +23,7 @@ from inspector.model.problems import SparedRecompile
 from inspector.observe import hub
 from inspector.torch_trace.parsers.names import path_of
 
-FEATURE = "Noticing recompiles that an earlier run hides"
+FEATURE = "Detecting recompiles that an earlier run hides"
 #: A call that is read takes the slow path, so each frame is read only this many times.
 MOST_CALLS = 1000
 

@@ -29,7 +29,7 @@ def install(patches: Patches) -> None:
             journal.environment["shapes_keyword"] = keyword
         with hub.contained("Noting the recompile limit"):
             journal.environment["recompile_limit"] = str(private.recompile_limit.get())
-    with hub.contained("Hiding our hook from dynamo"):
+    with hub.contained("Hiding inspector's hook from dynamo"):
         private.skip_with_callees(ImportWatcher.find_spec)
     compiles = Compiles()
     patches.callback(compiles.triton.read)

@@ -49,7 +49,7 @@ def peek(
         else f"{name} holds no compiled graph: it has not been called, or it runs eagerly."
     )
     if journal.breaks:
-        journal.note("Functions that are called across a graph break keep caches of their own.")
+        journal.note("Functions that are called across a graph break have separate caches.")
     return journal
 
 
@@ -63,7 +63,7 @@ def forecast(
         return Forecast(outcome, [Cause.unknown(name, why)])
 
     if (first := callables.first_frame(callee)) is None:
-        return unknown("the function that it starts in cannot be told")
+        return unknown("its entry function cannot be identified")
     function, bound = first
     try:
         values = callables.bind(function, (*bound, *args), kwargs)
@@ -79,7 +79,7 @@ def forecast(
             return unknown("dynamo does not trace recurrent layers, unless `allow_rnn` is set")
         return unknown("nothing is compiled for it yet", None if earlier else Outcome.COMPILE)
     if bound and module is not None and private.has_forward_hooks(module):
-        return unknown("its hooks run outside the graph, and are compiled apart from it")
+        return unknown("its hooks run outside the graph, and are compiled separately")
     frame = Frame(
         function.__code__, values, function.__globals__, callables.options_of(compiled)[0]
     )
@@ -89,11 +89,13 @@ def forecast(
         # A frame that only leads to a break has no graph, and its callees may have theirs.
         return Forecast(missed if entries.has_graph(miss.entry.code) else None, miss.causes)
     if miss.uncertain:
-        return unknown("judging one of its guards would run your code")
+        return unknown("evaluating one of its guards would run your code")
     if (failure := miss.entry.first_failure(values)) is not None:
         return Forecast(missed, [parse_reason(failure)])
     if miss.entry.resumes() or not entries.has_graph(miss.entry.code):
-        return unknown("the code after its graph break sees values that only a run can give")
+        return unknown(
+            "the code after its graph break depends on values that are only known at run time"
+        )
     return Forecast(Outcome.HIT, [])
 
 

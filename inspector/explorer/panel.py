@@ -73,7 +73,9 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         #: The most elements that inputs are known to work with.
         self._most_run = self._elements
         self._buttons = [
-            _button("Run", "Compile if need be, and call", self.run, "primary"),
+            _button(
+                "Run", "Call the function, compiling it first if necessary", self.run, "primary"
+            ),
             _button("Reset", "Empty this widget's own cache", self.reset),
         ]
         self._forecast = widgets.HTML(layout={"flex": "1 1 300px"})
@@ -150,7 +152,7 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
             except Exception:
                 self._uncached[self._situation] = Outcome.ERROR
                 self._merge(seen)
-                return [el("span", "It raised. See the finding below.")]
+                return [el("span", "The call raised an exception. See the finding below.")]
         self._merge(seen)
         self._most_run = max(self._most_run, self._elements)
         self._worked.add(self._situation)

@@ -83,7 +83,7 @@ def _swaps(
             live_code.require_same_closure(function, alike[0])
             found.append((function, alike[0]))
         elif old.co_qualname in wanted and not alike:
-            raise InspectorError(f"`{old.co_qualname}` has other parameters than before")
+            raise InspectorError(f"`{old.co_qualname}` has different parameters than before")
     return found
 
 

@@ -96,15 +96,15 @@ def loss(proof: Proof, is_cut_short: bool) -> str:
     """Why an edit does not pay. Empty if it does. A run that was cut short has more calls."""
     saved, even = proof.seconds_saved or 0.0, proof.break_even
     if is_cut_short and proof.is_slower:
-        until = f", so it wins only in a job of fewer than {even:,} calls" if even else ""
+        until = f", so it saves time only in a job of fewer than {even:,} calls" if even else ""
         return f"It makes each call slower{until}."
     if saved >= 0 or proof.is_tie:
         return ""
     calls = counted(proof.calls, "call")
-    reason = f"It does not pay: compiling and {calls} take {duration(-saved)} longer."
+    reason = f"It does not pay off: compiling and {calls} take {duration(-saved)} longer."
     if even is None:
         return reason
     wins = (
         f"in a job of fewer than {even:,} calls" if proof.is_slower else f"from {even:,} calls on"
     )
-    return f"{reason} It wins {wins}."
+    return f"{reason} It saves time {wins}."

@@ -84,7 +84,7 @@ class Search:
             except lockstep.OutOfStep as error:
                 ending = f"The search ended, since {error}."
             except Exception as error:
-                ending = f"The search ended on a fault of its own: {error_text(error, lines=1)}."
+                ending = f"The search stopped on an internal error: {error_text(error, lines=1)}."
                 if is_out_of_memory(error):
                     ending = "The search for fixes ran out of memory."
                 elif hub.strict:
@@ -217,7 +217,7 @@ class Search:
         """A setting holds for every function, and some do change results."""
         if self._skipped and any(isinstance(each, Statement) and each.is_flag for each in new):
             name = next(iter(self._skipped))
-            raise Unproven(f"It would hold for `{name}` too, whose calls could not be replayed.")
+            raise Unproven(f"It would also affect `{name}`, whose calls could not be replayed.")
 
     def _screened(self, project: Project, base: Step, candidate: Candidate) -> Step:
         self._trials.screen_original(self._start)

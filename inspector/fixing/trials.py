@@ -89,7 +89,7 @@ class Trials(ExitStack):
             step.real = step.quick if self._is_plain else None
             _require_memory(step.quick)
             if mismatches := step.quick.mismatches:
-                told = "its replay is not like the run, since {}"
+                told = "its replay differs from the run, since {}"
                 raise Untrusted({m.call.function: told.format(m.how) for m in mismatches[::-1]})
             if self._is_plain or self._unlike_real_run(step.quick):
                 self.measure_original(step)

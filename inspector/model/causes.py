@@ -221,7 +221,7 @@ class Cause:
     def sentence(self) -> str:
         """The change as a clause, with the user's names in backticks."""
         if self.kind == CauseKind.UNKNOWN:
-            return f"a hit of `{self.name}` is not certain: {self.after}"
+            return f"a cache hit for `{self.name}` is not certain: {self.after}"
         if self.kind == CauseKind.OTHER:
             return f"a guard failed: {self.guard or self.name}"
         return f"{self.subject()} went from {self.before} to {self.after}"

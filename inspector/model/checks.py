@@ -113,7 +113,7 @@ class Check(Displayable):
             InspectorError: If no torch graph gave a wrong result, or `real_inputs` has no `path`.
         """
         if self._repro is None:
-            raise InspectorError("There is no repro: no graph of torch's gave a wrong result.")
+            raise InspectorError("There is no repro: no torch graph gave a wrong result.")
         if real_inputs and path is None:
             raise InspectorError("`real_inputs` needs a path, since they go beside the script.")
         file = Path(path or "").absolute()

@@ -39,37 +39,45 @@ _EXPLANATIONS = {
     UnfusedKind.USER_KERNEL: "One is your own Triton kernel, and inductor left it as it is.",
     UnfusedKind.CONCATENATION: "The first writes one part of a concatenation, and the second "
     "reads it once all parts are there.",
-    UnfusedKind.REDUCTION: "The second needs the finished results of a reduction in the first, "
-    "and does not go through them in step with it.",
-    UnfusedKind.SIZES: "Their loops differ in size or shape, so a step of one is not a step of the "
-    "other.",
-    UnfusedKind.ORDER: "The second reads the elements in another order than the first writes them.",
-    UnfusedKind.INDIRECT: "The second reads at positions that depend on data, so all of the "
-    "first's result must be there.",
+    UnfusedKind.REDUCTION: (
+        "The second needs the finished results of a reduction in the first, and loops over them "
+        "differently."
+    ),
+    UnfusedKind.SIZES: "Their loops differ in size or shape, so their iterations do not line up.",
+    UnfusedKind.ORDER: (
+        "The second reads the elements in a different order than the first writes them."
+    ),
+    UnfusedKind.INDIRECT: (
+        "The second reads at positions that depend on data, so the first must be complete before "
+        "it starts."
+    ),
     UnfusedKind.BETWEEN: "Another step needs the first and is needed by the second, so it must "
     "run between them.",
     UnfusedKind.MUTATION: "One writes in place into a tensor that the other uses, so the first "
     "must end before the second begins.",
     UnfusedKind.NO_SHARED_DATA: "They read no data in the same order, so fusing them would save "
     "no memory traffic.",
-    UnfusedKind.LITTLE_SHARED_DATA: "They share too few bytes for fusing them to pay.",
-    UnfusedKind.TOO_LARGE: "Together they would pass inductor's limit on the size of a kernel.",
+    UnfusedKind.LITTLE_SHARED_DATA: "They share too little data for fusion to be worthwhile.",
+    UnfusedKind.TOO_LARGE: "Together they would exceed inductor's limit on the size of a kernel.",
     UnfusedKind.PEAK_MEMORY: "Fusing them would keep tensors alive for longer, which could raise "
     "peak memory.",
     UnfusedKind.DEVICES: "They run on different devices.",
-    UnfusedKind.TEMPLATE: "One is made from a template, such as a matmul's, which cannot take in "
-    "this work.",
+    UnfusedKind.TEMPLATE: (
+        "One is made from a template, such as a matmul's, which cannot absorb the other's work."
+    ),
     UnfusedKind.FOREACH: "One is a foreach kernel, and the other does not line up with its list "
     "of tensors.",
-    UnfusedKind.TILING: "Their loops are cut into tiles in different ways.",
-    UnfusedKind.REGISTERS: "Inductor built them to compare, and a kernel ran out of registers.",
-    UnfusedKind.NO_GAIN: "They could be fused, but inductor's check for a speed-up turned it down.",
+    UnfusedKind.TILING: "Their loops are tiled differently.",
+    UnfusedKind.REGISTERS: "Inductor benchmarked the fusion, and a kernel ran out of registers.",
+    UnfusedKind.NO_GAIN: "They could be fused, but inductor found no speedup from it.",
     UnfusedKind.INNER_LOOPS: "Only the outer loop is shared. In each of its steps, one inner loop "
     "ends before the next reads what it wrote.",
     UnfusedKind.OUTER_LOOP: "The scheduler had grouped one of them with others that have the "
     "same outer loop, and the C++ backend cannot add the other to that group.",
-    UnfusedKind.OUTER_LOOP_DROPPED: "They were to share an outer loop. The C++ backend gave that "
-    "up, as it does if the loops of a group are vectorized differently or the outer one is short.",
+    UnfusedKind.OUTER_LOOP_DROPPED: (
+        "The C++ backend dropped the plan to share their outer loop, which it does if the loops "
+        "of a group are vectorized differently or the outer one is short."
+    ),
     UnfusedKind.NOT_CHOSEN: "They could be fused, but the scheduler put other fusions first and "
     "then stopped.",
     UnfusedKind.NOT_TRIED: "The scheduler did not compare these two in their final form.",

@@ -110,7 +110,7 @@ class Given:
 
 def script(compilation: "Compilation", given: Given | None = None) -> str:
     """From the first graph if it calls only torch, and otherwise from the one in ATen's ops."""
-    stages, problem = compilation.stages, "it has no graph of torch's"
+    stages, problem = compilation.stages, "it has no torch graph"
     for name in (name for name in ("dynamo", "exported", "traced", "aten") if name in stages):
         try:
             return _Script(compilation, stages[name], given).text()
@@ -183,7 +183,7 @@ class _Script:
             return self._size(number[1])
         tensor = _TENSOR.fullmatch(kind)
         if tensor is None:
-            raise ValueError(f"`{name}` is no plain tensor or size")
+            raise ValueError(f"`{name}` is not a plain tensor or size")
         short, size, stride, device = tensor.groups()
         dtype = re.sub(r"^([a-z]+?)(\d+)(?=e|$)", _dtype, "bool" if short == "b8" else short)
         sizes, strides = f"[{self._size(size)}]", stride and f"[{self._size(stride)}]"
@@ -194,7 +194,7 @@ class _Script:
         """Only arithmetic on symbols gets into the script, whatever a file holds."""
         expression = expression.replace("Max(", "max(").replace("Min(", "min(")
         if not re.fullmatch(r"(?:[a-z]{1,2}\d+|max|min|[\d\s,()+*/%-])*", expression):
-            raise ValueError(f"the size `{expression}` cannot be worked out")
+            raise ValueError(f"the size `{expression}` cannot be computed")
         self.symbols.update(re.findall(r"\b[a-z]{1,2}\d+\b", expression))
         return expression
 

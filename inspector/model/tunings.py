@@ -11,9 +11,9 @@ LOWER_PRECISION = "lower_precision"
 UNCHECKED_GUARDS = "unchecked_guards"
 #: The names that `allow` takes, each with its risk.
 TRADES = {
-    FROZEN_WEIGHTS: "later changes to the weights are not seen.",
+    FROZEN_WEIGHTS: "later changes to the weights are ignored.",
     LOWER_PRECISION: "results keep two or three digits.",
-    UNCHECKED_GUARDS: "later changes to a module's attributes are not seen.",
+    UNCHECKED_GUARDS: "later changes to a module's attributes are ignored.",
 }
 
 

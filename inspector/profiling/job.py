@@ -127,7 +127,9 @@ class BesideEager(ExitStack):
         calling = min(total, max(seconds - compiling - self._spent, 0.0))
         eager = [uncompiled] * 3
         for name, own in by_function.items():
-            found = self._found.get(name, "it made too few calls for their length")
+            found = self._found.get(
+                name, "it made too few calls to time eager mode without slowing the job"
+            )
             if isinstance(found, str) and (own > _NEGLIGIBLE * total or not total):
                 note = f"`{name}` was not timed in eager mode, since {found}"
                 return Job(seconds, compiling, calling, self._spent, note=note)

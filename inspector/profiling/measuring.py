@@ -51,7 +51,7 @@ def measure(
         beside_eager.compare(profile, times.second, times.ratio, times.spread, by_line)
         trials.finish(profile, journal)
     if not is_compile_known:
-        profile.note = f"{profile.note} The time of its compile is not known.".strip()
+        profile.note = f"{profile.note} Its compile time is not known.".strip()
     _share(profile, journal)
     profile.trial_calls = len(journal.calls)
     return journal

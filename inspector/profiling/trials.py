@@ -92,7 +92,9 @@ def _trials(
     tensors = [each for each in (*given, *first.values.values()) if isinstance(each, torch.Tensor)]
     device = devices.doing_the_work(each.device for each in tensors)
     if device == "meta":
-        raise InspectorError(f"{name} runs on `meta`, where nothing is computed and so timed.")
+        raise InspectorError(
+            f"{name} runs on `meta`, where nothing is computed, so there is nothing to time."
+        )
     modules = _named_modules(plain, modules_of(plain, arguments))
     repeats = _leaves_arguments_alone(sandbox, plain, given) and not sandbox.changes_python_state
     return Trials(

@@ -54,7 +54,7 @@ def check(fn: Function, inputs: list[Any], linked: Callable[..., list[StageRunne
 
 
 class _PyTensorChecker(Checker):
-    departs = "departs from FAST_COMPILE at the stage `{stage}`"
+    departs = "differs from FAST_COMPILE at the stage `{stage}`"
     reference_name = "FAST_COMPILE"
 
     def __init__(
@@ -106,8 +106,8 @@ class _PyTensorChecker(Checker):
                 for variable, value in zip(self.rewritten.inputs, self.inputs, strict=True)
             ]
             self.notes.append(
-                f"{_DRAWS[self.target]} other random numbers than NumPy, so "
-                "results that depend on a draw are compared in shape and dtype only."
+                f"{_DRAWS[self.target]} different random numbers than NumPy, so results that "
+                "depend on a draw are compared in shape and dtype only."
             )
 
     def stages(self) -> Iterable[str]:
@@ -116,7 +116,9 @@ class _PyTensorChecker(Checker):
             raise NotCompared("it gives no dense array")
         skipped = [str(index) for index, each in enumerate(readable) if not each]
         if len(skipped) > sum(isinstance(each, np.random.Generator) for each in self.expected):
-            self.notes.append(f"Only arrays are compared, so not output {', '.join(skipped)}.")
+            self.notes.append(
+                f"Only arrays are compared, so output {', '.join(skipped)} was skipped."
+            )
         # Only the last stage's result reaches the user, so a fault that it mends does not count.
         return self.runners if self.departure([*self.runners][-1]) else ()
 

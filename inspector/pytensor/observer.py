@@ -52,7 +52,7 @@ def install(patches: Patches) -> None:
 def _hide_calls() -> None:
     from inspector.compat.torch.private import pass_over
 
-    with hub.contained("Hiding our hook from dynamo"):
+    with hub.contained("Hiding inspector's hook from dynamo"):
         stand_in = private.call.get()
         pass_over(stand_in, stand_in.__wrapped__)
 

@@ -208,6 +208,6 @@ def difference(
     if found is None:
         return ""
     if not quote:
-        return f"gives other values than its `perform` ({found.count} of {found.size} differ)"
+        return f"gives different values than its `perform` ({found.count} of {found.size} differ)"
     count = f" ({found.count} of {found.size} values differ)" if found.size > 1 else ""
     return f"gives {np.asarray(actual)[found.index]} instead of {expected[found.index]}{count}"

@@ -210,7 +210,8 @@ def _unfinished(journal: Journal, compiling: list[str]) -> str:
     return (
         f"{f'Process {process}' if process else 'The program'} had not ended when this was "
         f"written{f', and was compiling {names}' * bool(names)}: it is still running, or it was "
-        "killed. A call under way is left out, and so may be the repeats of its last second."
+        "killed. Any call still running is missing, and repeated calls from the last second may "
+        "be too."
     )
 
 

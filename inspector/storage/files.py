@@ -42,7 +42,7 @@ def save(
         text = document.dumps(document.Writer().whole(journal, known, timed, marks or {}))
         if len(text) > limits.RECORDING_BYTES:
             raise OSError(
-                f"it would pass the limit of {size_text(limits.RECORDING_BYTES)} unpacked; "
+                f"it would exceed the limit of {size_text(limits.RECORDING_BYTES)} unpacked; "
                 "lower Inspector.max_compilations"
             )
         return gzip.compress(text, compresslevel=6, mtime=0)

@@ -123,4 +123,4 @@ def _merge_notes(
         whole.note("The files come from jobs with different numbers of ranks. Some may be stale.")
     size = as_rank(whole.environment.get("world_size", "")) or 0
     if ranks and (missing := [rank for rank in range(size) if rank not in ranks]):
-        whole.note(f"The job had {size} ranks, and there is no file of {ranks_text(missing)}.")
+        whole.note(f"The job had {size} ranks, and there is no file for {ranks_text(missing)}.")

@@ -35,7 +35,7 @@ from inspector.torch_trace.wrappers.launches import Wrapper
 if TYPE_CHECKING:
     from inspector.torch_trace.artifacts import Artifacts
 
-_UNLINKED = "Its links to other stages could not be worked out"
+_UNLINKED = "Its links to other stages could not be determined"
 _MATCHED = "Links to earlier stages were matched from the printed text."
 
 

@@ -70,7 +70,7 @@ def why_not_compiled(traced: Traced, inputs: Sequence[torch.Tensor]) -> str:
     if any(isinstance(size, torch.SymInt) for value in values for size in value.shape):
         return "A size depends on data, and generated code would not check its bounds"
     if addresses_storage(traced) and any(each.storage_offset() for each in inputs):
-        return "An operation counts from the start of memory, where an input does not start"
+        return "An operation uses an absolute storage offset, and an input has a nonzero offset"
     return ""
 
 

@@ -112,7 +112,9 @@ def record(
         ]
         if (effects.changed or unsteady) and not _repeats(traced, fn, arguments, device):
             problem = (
-                f"reads `{unsteady[0]}`, which gives another value each time" if unsteady else ""
+                f"reads `{unsteady[0]}`, which gives a different value each time"
+                if unsteady
+                else ""
             )
             if effects.changed:
                 problem = f"changes `{effects.changed[0]}`, and its next call would read that"
@@ -284,7 +286,7 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
                 "the function, or use torch.func.grad inside it."
             )
         if self.to_run and name == "data=":
-            raise _Unsupported("assigning to .data leaves no operation. Use .copy_() instead.")
+            raise _Unsupported("assigning to .data cannot be traced. Use .copy_() instead.")
         args, kwargs = pytree.tree_map(self._stand_in, (args, kwargs or {}))
         grad = torch.is_grad_enabled() and (self.outer_grad or not private.in_transform())
         if func is torch.autograd.grad:

@@ -60,7 +60,10 @@ def trace(
         new.origins = (("before", old.name),)
     stage.nodes[-1].origins = (("before", stage.before.nodes[-1].name),)
     if functionalize and _writes_shared_memory(traced):
-        stage.note = "Some arguments share memory that is written. This graph takes them as apart."
+        stage.note = (
+            "Some arguments share memory that is written. This graph treats them as separate "
+            "tensors."
+        )
     return stage
 
 

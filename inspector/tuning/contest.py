@@ -41,7 +41,8 @@ _QUICK_SECONDS = 0.05
 _COMPILE_SECONDS = 3.0
 _OWN_DRAWS = (
     "It draws random numbers, and the present settings differ from eager even with the same seed. "
-    "So it was compared only with those. `inspector.check` says where they differ."
+    "So the trials were compared only with the present settings. `inspector.check` says where "
+    "they differ."
 )
 
 

@@ -97,7 +97,7 @@ def _of_call(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], backward: 
     require_callable(fn, "tune")
     if isinstance(fn, Specialized):
         raise InspectorError(
-            "tune searches torch.compile's settings. Pass it what `jit` was given."
+            "tune searches torch.compile's settings. Pass it the original function, without `jit`."
         )
     subject = Subject.of(fn)
     for model in subject.models.values():
@@ -115,7 +115,9 @@ def _of_call(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], backward: 
         raise InspectorError(f"{name} cannot be tuned: {error}.") from None
     call.function, call.has_backward = name, backward
     if any(each.is_meta for each in (*args, *kwargs.values()) if torch.is_tensor(each)):
-        raise InspectorError(f"{name} runs on `meta`, where nothing is computed and so timed.")
+        raise InspectorError(
+            f"{name} runs on `meta`, where nothing is computed, so there is nothing to time."
+        )
     return Workload(
         name, [call], lambda _: subject, subject, with_sizes_seen=callables.is_compiled(fn)
     )

@@ -52,7 +52,7 @@ _WAYS = [
     _Way(
         "with the disk cache kept",
         "kept",
-        code="# Set TORCHINDUCTOR_CACHE_DIR to a folder that outlasts a restart.",
+        code="# Set TORCHINDUCTOR_CACHE_DIR to a folder that survives a restart.",
     ),
     _Way(
         "with cache artifacts, on an empty disk",

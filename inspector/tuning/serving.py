@@ -88,7 +88,7 @@ def _warm_up(contest: TorchContest, contender: Contender, cold: list[CapturedCal
         with suppress(Exception):
             if _covers(codes, contest.workload.calls, contender):
                 return "\n".join(_lines(contest.workload.shown.result, codes))
-    raise _Unwritable("made-up tensors of the same sizes do not build every graph")
+    raise _Unwritable("synthetic tensors of the same sizes do not build every graph")
 
 
 def _covers(
@@ -157,4 +157,4 @@ def _code(value: Any, fill: str) -> str:
     is_word = kind is str and value.isidentifier() and len(value) <= _LONGEST_WORD
     if is_word or kind in (bool, int, float, type(None)):
         return literal(value)
-    raise _Unwritable(f"an argument of type `{kind.__name__}` cannot be made up")
+    raise _Unwritable(f"an argument of type `{kind.__name__}` cannot be synthesized")

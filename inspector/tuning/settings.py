@@ -276,7 +276,7 @@ class AsFunction(CompileForward):
     """It also saves the calls through `nn.Module`, which are a tenth of a short call."""
 
     key, words, gives_module = "function", "`forward` as a function", False
-    condition = "Call `forward` in the place of `model`. Hooks on `model` itself do not run."
+    condition = "Call `forward` instead of `model`. Hooks on `model` itself do not run."
 
     @classmethod
     def change(cls, recipe: Recipe) -> None:

@@ -29,7 +29,7 @@ class Site:
         return True
 
     def written(self, project: Project, recipe: Recipe) -> Project:
-        raise Unproven("Its line is in no file that the patch can change.")
+        raise Unproven("Its line is not in a file that the patch can change.")
 
 
 @dataclass

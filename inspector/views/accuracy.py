@@ -64,7 +64,7 @@ def _row(value: Accuracy, is_first: bool = False) -> Element:
         name = button("link", selection, value.name)
     at = value.location
     code = el("code", shorten(as_typed(at.code), 70)) if at and at.code else None
-    word = "first jump" if value.eager != value.compiled else "begins here"
+    word = "error jumps here" if value.eager != value.compiled else "mismatch begins here"
     mark = chip(word if value.op else "differs", "error") if is_first else None
     bars = map(_bar, (value.eager, value.compiled), _SIDES)
     label = el(".what", mark, " " * is_first, name, " ", place(at), " ", code)

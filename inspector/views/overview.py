@@ -158,7 +158,7 @@ def call_details(call: Call, index: int, segment: Segment) -> list[Element]:
         mean = (
             f", {wording.duration(segment.seconds / count)} on average" if segment.seconds else ""
         )
-        facts.append(f"one of {count:,} like it{mean}")
+        facts.append(f"one of {count:,} similar calls{mean}")
     if segment.builds:
         built = [each.seconds for each in call.compilations if each.is_native and each.seconds]
         facts += [f"{wording.duration(seconds)} of building and compiling" for seconds in built]

@@ -50,8 +50,7 @@ def basis(tuning: Tuning, index: int, calls: int | None) -> str:
     if trial is not baseline and tunings.is_sound(baseline) and tunings.is_sound(trial):
         _, low, high = tunings.gain(trial, baseline, calls)
         parts.append(
-            f"Compared with {baseline.name}, the speedup is {_factor(low)}× to {_factor(high)}× "
-            "(95% confidence)"
+            f"Compared with {baseline.name}, the speedup is {_factor(low)}× to {_factor(high)}×"
         )
         parts.append("It was timed again" if trial.is_confirmed else "It was timed only once")
     if tuning.was_interrupted:

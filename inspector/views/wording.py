@@ -16,7 +16,10 @@ HOW_TO_START = (
     "Call something made by `torch.compile`, `pytensor.function` or `inspector.jit` "
     "inside `%%inspect` or `with inspector.record():`."
 )
-ESTIMATES = "≈ marks an estimate: a fused kernel's time is measured, but not how it divides."
+ESTIMATES = (
+    "≈ marks an estimate: a fused kernel's time is measured, but not its split between source "
+    "lines."
+)
 
 _ORDER = (Outcome.HIT, Outcome.COMPILE, Outcome.RECOMPILE, Outcome.EAGER, Outcome.ERROR)
 
@@ -40,9 +43,9 @@ def is_empty(journal: Journal) -> bool:
 def empty_text(journal: Journal) -> tuple[str, str]:
     """That there is nothing to show, and what to do about it."""
     if journal.origin == "live" and journal.compiling:
-        return "The first call is under way.", ""
+        return "The first call is still running.", ""
     if journal.origin == "live" and journal.live:
-        return "Waiting for a compiled call.", "Each one shows here until the recording ends."
+        return "Waiting for a compiled call.", "Calls appear here until the recording ends."
     if journal.raised:
         return EMPTY, f"The recorded code ended early, with `{journal.raised}`."
     return {
@@ -76,7 +79,7 @@ def setting(journal: Journal) -> str:
         ", ".join(dict.fromkeys(each.device for each in compilations if each.device)),
     ]
     if seconds := sum(each.seconds for each in compilations if not journal.is_earlier(each)):
-        parts.append(f"{duration(seconds)} compiling")
+        parts.append(f"compile time {duration(seconds)}")
     return " · ".join(filter(None, parts))
 
 
@@ -86,8 +89,8 @@ def lane_name(function: str, rank: int | None) -> str:
 
 def disk_cache(state: str) -> str:
     return {
-        "hit": "served by the disk cache",
-        "miss": "not in the disk cache",
+        "hit": "disk cache hit",
+        "miss": "disk cache miss",
         "bypass": "bypassed the disk cache",
     }.get(state, "")
 
@@ -107,10 +110,10 @@ def verdict(profile: Profile) -> str:
     if profile.speedup is None or profile.eager_seconds is None:
         in_kernels = sum(each.seconds or 0 for each in profile.kernels) / (profile.seconds or 1)
         share = f", {in_kernels:.0%} of it in kernels" * bool(profile.kernels)
-        return f"{name} takes {precise(profile.seconds)} a call{share}."
-    times = f"{precise(profile.seconds)} against {precise(profile.eager_seconds)}"
+        return f"{name} takes {precise(profile.seconds)} per call{share}."
+    times = f"{precise(profile.seconds)} vs {precise(profile.eager_seconds)} per call"
     if profile.is_tie:
-        return f"{name} is a tie with eager: {times}, which is within the noise."
+        return f"{name} is as fast as eager: {times}, which is within measurement noise."
     is_faster = profile.speedup > 1
     ratio = profile.speedup if is_faster else 1 / (profile.speedup or 1e-9)
     return f"{name} is {ratio:.2f}× {'faster' if is_faster else 'slower'} than eager: {times}."
@@ -123,10 +126,12 @@ def time_of(timing: Timing) -> str:
 def profile_facts(profile: Profile) -> list[str]:
     facts = []
     if profile.spread:
-        facts.append(f"speed-up {profile.spread[0]:.2f} to {profile.spread[1]:.2f}")
+        facts.append(
+            f"speedup {profile.spread[0]:.2f}× to {profile.spread[1]:.2f}× (95% confidence)"
+        )
     if profile.speedup is not None and profile.compile_seconds:
-        pays = profile.break_even and f"pays after {counted(profile.break_even, 'call')}"
-        pays = pays or ("never pays" if profile.never_pays else "shows no gain beyond the noise")
+        pays = profile.break_even and f"pays off after {counted(profile.break_even, 'call')}"
+        pays = pays or ("never pays off" if profile.never_pays else "gives no measurable speedup")
         facts.append(f"{duration(profile.compile_seconds)} of compiling {pays}")
     if profile.peak_bytes is not None:
         theirs = profile.eager_peak_bytes
@@ -151,20 +156,25 @@ def job_split(job: Job) -> str:
 def job_verdict(job: Job) -> str:
     """Whether compiling paid for this run."""
     if job.eager_seconds is None or job.eager_spread is None:
-        return f"Whether compiling paid is not known: {job.note}."
+        return f"Whether compiling paid off is not known: {job.note}."
     ours, (low, high) = job.compile_seconds + job.call_seconds, job.eager_spread
     eager = f"in eager mode the calls would have taken about {duration(job.eager_seconds)}"
     if low > ours:
-        return f"Compiling paid, and saved about {duration(job.eager_seconds - ours)}: {eager}."
+        return f"Compiling paid off, and saved about {duration(job.eager_seconds - ours)}: {eager}."
     if high >= ours:
         return f"Compiling about broke even: {eager}."
-    lost = f"Compiling did not pay, and cost about {duration(ours - job.eager_seconds)}: {eager}."
+    lost = (
+        f"Compiling did not pay off, and cost about {duration(ours - job.eager_seconds)}: {eager}."
+    )
     if min(low, job.eager_seconds) > job.call_seconds:
         longer = job.compile_seconds / (job.eager_seconds - job.call_seconds)
-        return f"{lost} It would pay in a run with {float(f'{longer:.2g}'):,g} times as many calls."
+        return (
+            f"{lost} It would pay off in a run with {float(f'{longer:.2g}'):,g} times as many "
+            "calls."
+        )
     if high <= job.call_seconds:
-        return f"{lost} It never pays, since the compiled calls are slower."
-    return f"{lost} The compiled calls show no gain beyond the noise."
+        return f"{lost} It never pays off, since the compiled calls are slower."
+    return f"{lost} The compiled calls show no measurable speedup."
 
 
 def backend_cells(backend: Backend) -> list[str]:
@@ -187,7 +197,7 @@ def backend_advice(profile: Profile) -> str:
     winners = sorted((each.wins, each.mode) for each in profile.backends if each.wins)
     told = [f"`mode={mode}` for {_calls(wins)}" for wins, mode in winners]
     return (
-        f"Quickest with its compile, on the disk caches as they are: {'; '.join(told)}."
+        f"Fastest including compile time, with the current disk caches: {'; '.join(told)}."
         if len(profile.backends) > 1 and told
         else ""
     )

@@ -109,8 +109,8 @@ def test_warm_up_is_no_difference(source):
         for pair, which in (((cold, warm), "second"), ((warm, cold), "first")):
             comparison = inspector.compare(*pair)
             assert not (comparison.differences or comparison.times or comparison.is_worse)
-            assert "alike, warm-up aside" in str(comparison)
-            assert f"`step` began warm in the {which} run" in str(comparison)
+            assert "alike, apart from warm-up" in str(comparison)
+            assert f"`step` started with warm caches in the {which} run" in str(comparison)
     assert not told(cold, again(compiled, fresh=True))
 
 
@@ -140,7 +140,7 @@ def test_kernels_and_memory():
         return rec
 
     found = dict(told(profiled("y = x"), profiled("y = (x @ x).sin() @ x")))
-    assert "kernels instead of 1" in found["kernels"] and "peaks at" in found["memory"]
+    assert "kernels instead of 1" in found["kernels"] and "peak memory of" in found["memory"]
 
 
 def test_runs_with_nothing_in_common_get_one_sentence():

@@ -195,11 +195,11 @@ def test_errors_from_one_line_are_one_finding_with_a_count():
     calls = [(torch.ones(4), torch.tensor([10 + number // 2])) for number in range(30)]
     rec = record_calls(look, *calls, (torch.ones(4), torch.ones(1, 1)))
     many, lone = sorted((f.message for f in rec.findings if f.kind == "error"), key=len)[::-1]
-    assert "index 10 " in many and "the first of 30 like it" in many
-    assert "a matrix" in lone and "like it" not in lone
+    assert "index 10 " in many and "the first of 30 similar errors" in many
+    assert "a matrix" in lone and "similar errors" not in lone
 
 
 def test_compiles_that_fail_on_one_line_are_one_finding_too():
     calls = [(torch.ones(size), torch.ones(size + 1)) for size in (2, 4, 6)]
     (finding,) = record_calls(lambda x, y: x @ y, *calls, dynamic=False).findings
-    assert "the first of 3 like it" in finding.message
+    assert "the first of 3 similar errors" in finding.message

@@ -32,7 +32,7 @@ def test_a_size_that_inductor_fixes_is_told_at_the_line_that_it_was_lowering():
         for height in (5, 7):
             compiled(torch.ones(1, 1, height, 3))
     (finding,) = size_findings(rec)
-    assert "The compiler fixes this size" in finding.fix and "Pad `image`" in finding.fix
+    assert "The compiler specializes on this size" in finding.fix and "Pad `image`" in finding.fix
     assert "adaptive_avg_pool2d" in finding.location.code
 
 
@@ -58,7 +58,7 @@ def test_no_mark_is_advised_for_a_backend_that_fixes_sizes(dynamic):
         for size in (2, 3, 4):
             compiled(torch.ones(size))
     (finding,) = size_findings(rec)
-    assert "The compiler fixes this size" in finding.fix
+    assert "The compiler specializes on this size" in finding.fix
 
 
 def test_of_two_sizes_that_changed_the_second_may_be_the_fixed_one():
@@ -108,5 +108,5 @@ def test_a_log_tells_fixed_sizes_too(tmp_path):
     found = {each.message.split("`")[1]: each for each in inspector.load(tmp_path / "log").findings}
     assert "Pad `rows`" in found["walk"].fix and found["walk"].location.line == 11
     assert "needs `depth` as a constant" in found["repeat"].fix
-    assert "The compiler fixes this size" in found["wave"].fix
+    assert "The compiler specializes on this size" in found["wave"].fix
     assert "mark_dynamic(tokens, 0)" in found["free"].fix

@@ -106,7 +106,7 @@ def vary(fn, line=""):
 
 def test_two_marks_for_one_size_become_one_recipe():
     found = recorded(vary, compile_(double)).findings
-    assert len(found) == 2 and all("as the only mark" in each.fix for each in found)
+    assert len(found) == 2 and all("instead. Some graphs fail" in each.fix for each in found)
     assert len(recorded(vary, compile_(double), code_in(found[0].fix)[1]).compilations) == 1
 
 

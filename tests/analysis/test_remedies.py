@@ -204,7 +204,7 @@ SQUARE = torch.ones(4, 4)
         (option_of_a_layer, "python_scalar", "needs `dropout.p` as a constant"),
         (swapped_layer, "recompile", "Settle `net[0]` before the first call"),
         (counter, "counter", "self.register_buffer('seen'"),
-        (near_limit, "near_limit", "Remove the causes"),
+        (near_limit, "near_limit", "Fix the causes"),
         (limit, "recompile_limit", "self.register_buffer('seen'"),
         (learning_rate, "python_scalar", "lr=torch.tensor(0.1)"),
         (rerun_own_cell, "redefined", "`own` in a cell of its own"),

@@ -56,7 +56,8 @@ def test_a_librarys_integer_under_dynamic_false_is_no_endless_counter(low_limit)
 
     [finding] = findings_of(program, False)
     assert finding.kind == "recompile_limit"
-    assert "`dynamic=False` gives every value" in finding.fix and "Leave it out" in finding.fix
+    assert "`dynamic=False` compiles a new graph for every value" in finding.fix
+    assert "Remove that option" in finding.fix
     assert "recompile_limit" not in [each.kind for each in findings_of(program, None)]
 
 
@@ -78,7 +79,7 @@ def test_objects_that_one_call_visits_recompile_because_of_the_break(low_limit):
     steps = list(map(Scale, "abcdef"))
     found = {each.kind: each for each in findings_of(compile_(walk), X, steps, True)}
     assert found["recompile_limit"].fix == found["uncompiled"].fix
-    assert "splits off recompiled 3 times: `self.name`" in found["uncompiled"].message
+    assert "after the break recompiled 3 times: `self.name`" in found["uncompiled"].message
     assert not findings_of(compile_(walk), X, steps, False)
 
 
@@ -100,7 +101,7 @@ def test_modules_that_help_to_fill_the_cache_are_named_beside_the_limit(low_limi
 
     found = {each.kind: each.message for each in findings_of(program)}
     assert "`x`" in found["recompile_limit"]
-    assert "other modules of its class" in found["recompile"]
+    assert "other instances of its class" in found["recompile"]
     assert "`self.weight`" in found["recompile"]
 
 
@@ -111,7 +112,7 @@ def test_an_unrolled_loop_of_numpy_calls():
         return values
 
     [finding] = findings_of(compile_(decay), np.ones(3))
-    assert finding.kind == "slow_compile" and "60 rounds" in finding.message
+    assert finding.kind == "slow_compile" and "60 iterations" in finding.message
 
 
 def test_an_error_that_torchs_own_code_raises_is_shown_once_in_its_own_words():
@@ -146,7 +147,9 @@ def test_an_exception_that_only_tracing_met_is_not_blamed_on_the_inputs():
 
     [finding] = findings_of(compile_(scale), X)
     assert "TypeError" in finding.message
-    assert "No recorded call raised it" in finding.fix and "inputs that" not in finding.fix
+    assert (
+        "No recorded call raised this exception" in finding.fix and "inputs that" not in finding.fix
+    )
 
 
 def test_a_size_that_follows_a_parameters_is_not_to_be_padded(low_limit):
@@ -196,7 +199,7 @@ def test_apply_that_is_reached_through_an_instance():
     with pytest.warns(DeprecationWarning):
         instance = Round()
     # Newer torch traces it, and then there is nothing to find.
-    assert all("by the name of its class" in each.fix for each in findings_of(program, instance))
+    assert all("Call it on its class" in each.fix for each in findings_of(program, instance))
     assert not findings_of(program, Round)
 
 

@@ -25,7 +25,7 @@ def unrolled(x, step=body):
 
 def test_an_unrolled_loop_is_told_at_its_line_and_the_advice_ends_it():
     (finding,), _ = slow_compiles(torch.compile(unrolled, backend="eager"), torch.ones(2))
-    assert finding.location.code == "for _ in range(60):" and "60 rounds" in finding.message
+    assert finding.location.code == "for _ in range(60):" and "60 iterations" in finding.message
     found, rec = slow_compiles(unrolled, torch.ones(2), torch.compile(body, backend="eager"))
     assert not found and [each.operations for each in rec.compilations] == [3]
 

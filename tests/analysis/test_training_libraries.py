@@ -216,7 +216,7 @@ def test_a_break_inside_a_checkpoint_leaves_all_of_its_function_eager(reentrant)
     assert recorded(compile_(net), x, wave).findings == []
     rec = recorded(compile_(net), x, block)
     (finding,) = rec.findings
-    assert "all of the checkpointed function runs eagerly" in finding.message
+    assert "the whole checkpointed function runs eagerly" in finding.message
     assert "y.sum() > 0" in finding.location.code and len(rec.compilations) == 2
 
 

@@ -107,7 +107,7 @@ def test_a_saved_recording_keeps_the_errors_and_no_data(late_nan, tmp_path):
     loaded = inspector.load(file)
     assert watched(loaded) == watched(late_nan) and mismatches(loaded) == mismatches(late_nan)
     live, saved = ("".join(map(html, values(each._journal))) for each in (late_nan, loaded))
-    assert "first jump" in saved and "Histogram" in live and "Histogram" not in saved
+    assert "error jumps here" in saved and "Histogram" in live and "Histogram" not in saved
 
 
 def test_a_gradient_that_turns_nan_is_caught_before_the_optimizer_spreads_it():

@@ -171,6 +171,6 @@ def test_a_bypass_gives_its_reason_and_the_advice_ends_it(cache):
             return "1"
 
     (finding,) = misses(post_grad_custom_post_pass=lambda graph: None)
-    assert "bypasses it" in finding.message and "CustomGraphPass" in finding.fix
+    assert "bypasses the cache" in finding.message and "CustomGraphPass" in finding.fix
     assert not misses(post_grad_custom_post_pass=Pass())
     assert not misses(fx_graph_cache=False)

@@ -78,7 +78,7 @@ def test_raising_the_limit_needs_a_reset():
     with config.patch(recompile_limit=20):
         finding = limit_finding(call(compiled, "d"))
         assert "limit of 2" in finding.message
-        assert "now 20, but it stays eager until a reset" in finding.message
+        assert "now 20, but the function stays eager until dynamo is reset" in finding.message
         torch.compiler.reset()
         rec = call(compiled, "abcd")
     assert "eager" not in [each.outcome for each in rec.calls]

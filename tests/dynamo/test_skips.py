@@ -115,7 +115,7 @@ def test_a_dispatch_mode():
         assert "under the dispatch mode `FlopCounterMode`" in rec.findings[0].message
         compiled(X), compiled(X)
     (finding,) = rec.findings
-    assert ("goes on skipping" in finding.message) == (rec.calls[-1].outcome == "eager")
+    assert ("keeps skipping" in finding.message) == (rec.calls[-1].outcome == "eager")
     assert "torch.compiler.reset()" in finding.fix
     torch.compiler.reset()
     with inspector.record() as rec:

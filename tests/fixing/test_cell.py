@@ -149,7 +149,7 @@ def test_an_edit_of_a_loop_is_shown_in_the_cell_and_not_run(notebook):
 @pytest.mark.parametrize(
     ("cell", "why"),
     [
-        ("def clip(x, y):\n    return x", "other parameters"),
+        ("def clip(x, y):\n    return x", "different parameters"),
         ("def clip(x):\n    return x\nclip = torch.compile(clip, mode=None)", "only `dynamic=`"),
         ("def clip(x):\n    return x\nclass Net:\n    def new(self): ...", "no `Net.new` yet"),
     ],
@@ -230,7 +230,7 @@ def test_hits_are_sampled_and_counted(notebook):
     ("line", "argument", "why"),
     [
         ("x = x * next(source)", "torch.ones(3)", "iterator `source`"),
-        ("x = x * (time.time() * 1e6 % 1000)", "torch.ones(3)", "not like the run"),
+        ("x = x * (time.time() * 1e6 % 1000)", "torch.ones(3)", "differs from the run"),
         ("pass", "torch.ones(2**19)", "more than 1 MiB"),
     ],
 )
@@ -270,7 +270,7 @@ def test_no_setting_is_made_for_a_function_that_was_not_replayed(notebook):
         """
     )
     assert "x.max().detach()" in repair.patch and "config" not in repair.patch
-    assert "would hold for `<lambda>` too" in str(notebook.recording)
+    assert "would also affect `<lambda>`" in str(notebook.recording)
 
 
 def test_an_option_that_silently_stops_the_training_is_not_kept(notebook):

@@ -235,12 +235,12 @@ HARMFUL = {
     ),
     "a rate that is saved in a variable": (
         RATE + 'base = opt.param_groups[0]["lr"]',
-        "its rate",
+        "the learning rate",
         "line 10 could see",
     ),
     "a rate that goes into a checkpoint": (
         RATE + "saved = opt.state_dict()",
-        "its rate",
+        "the learning rate",
         "could see",
     ),
     "a number in a dict": (

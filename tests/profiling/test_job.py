@@ -39,7 +39,10 @@ assert count == 5000
 @pytest.mark.portable
 @pytest.mark.parametrize(
     ("more", "verdict"),
-    [("", "Compiling paid, and saved"), ("socket.gethostname()", "may not be safe to run again")],
+    [
+        ("", "Compiling paid off, and saved"),
+        ("socket.gethostname()", "may not be safe to run again"),
+    ],
 )
 def test_a_profiled_run_says_whether_compiling_paid(command, tmp_path, more, verdict):
     (tmp_path / "job.py").write_text(SCRIPT.format(more=more))
@@ -54,10 +57,10 @@ def test_a_profiled_run_says_whether_compiling_paid(command, tmp_path, more, ver
 @pytest.mark.parametrize(
     ("eager", "spread", "words"),
     [
-        (20, (19, 21), "Compiling paid, and saved about 5.0 s"),
+        (20, (19, 21), "Compiling paid off, and saved about 5.0 s"),
         (15, (14, 16), "about broke even"),
-        (7, (6, 8), "would pay in a run with 5 times as many calls"),
-        (4.9, (4, 6), "no gain beyond the noise"),
+        (7, (6, 8), "would pay off in a run with 5 times as many calls"),
+        (4.9, (4, 6), "no measurable speedup"),
         (4, (3, 4.5), "never pays"),
     ],
 )

@@ -260,7 +260,7 @@ def test_a_node_that_fails_with_many_messages_is_one_finding():
             with pytest.raises(IndexError):
                 look(np.ones(3), [10 + number])
     (finding,) = rec.findings
-    assert "10" in finding.message and "the first of 5 like it" in finding.message
+    assert "10" in finding.message and "the first of 5 similar errors" in finding.message
 
 
 def recorded_failure(outputs, mode):
@@ -292,7 +292,7 @@ def test_a_crash_of_the_linker_is_told_from_bad_inputs_and_its_way_round_works(m
     is_ours = callable(mode)
     mode = mode() if is_ours else mode
     (crash,), raised = recorded_failure([Crashes()(x)], mode)
-    assert "The fault is in the linker's code" in crash.fix
+    assert "The bug is in the linker's code" in crash.fix
     assert (crash.fix in raised) == is_ours
     way_round = eval(re.search(r"`mode=(.*?)`", crash.fix)[1])
     assert pytensor.function([x], Crashes()(x), mode=way_round)([1.0, 2.0]).tolist() == [1, 2]

@@ -148,7 +148,7 @@ def test_broken_and_missing_ranks_become_notes(tmp_path, data, monkeypatch):
     for path in (tmp_path, tmp_path / "node", tmp_path / "node" / "run.rec"):
         both = inspector.load(path)
         assert len(both.calls) == 2 * len(recording.calls) and not divergences(both)
-        assert "no file of ranks 2 and 3" in both.notes[-2]
+        assert "no file for ranks 2 and 3" in both.notes[-2]
         assert "run.rank2.rec: it is empty" in both.notes[-1]
 
 

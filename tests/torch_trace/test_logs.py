@@ -110,9 +110,9 @@ with contextlib.suppress(Exception):
 def test_a_log_says_that_no_break_is_allowed_only_if_that_is_so(tmp_path, fullgraph):
     (script := tmp_path / "job.py").write_text(IN_A_TRY_BLOCK)
     (finding,) = logged(tmp_path, script, str(fullgraph)).findings
-    certain = "allows no graph break" if fullgraph else "is NOT compiled"
+    certain = "must compile without graph breaks" if fullgraph else "is NOT compiled"
     assert (
-        certain if metadata.version("torch") >= "2.11" else "does not say which"
+        certain if metadata.version("torch") >= "2.11" else "do not say which"
     ) in finding.message
 
 
@@ -303,7 +303,7 @@ def test_damaged_records_are_counted(tmp_path, log_bytes):
     (tmp_path / "log").write_bytes(log_bytes.replace(b'{"stack": [', b'{"stack": [[', 1))
     recording = inspector.load(tmp_path / "log")
     assert recording.compilations[0].function == "Net.forward"
-    assert "damaged and were left out: 1" in recording.notes[-1]
+    assert "records that were skipped: 1" in recording.notes[-1]
 
 
 @portable
@@ -363,7 +363,7 @@ def test_each_break_that_an_old_torch_failed_on_has_its_own_reason(tmp_path, ver
             print("V0101 10:00:00.000000 1 torch/_dynamo/utils.py:1]", record, file=log)
     found = {f.message.split("`")[1]: f for f in inspector.load(tmp_path / "job.log").findings}
     assert "printing" in found["loud"].fix and "allow_rnn" in found["recurrent"].fix
-    assert all("does not say which" in each.message for each in found.values())
+    assert all("do not say which" in each.message for each in found.values())
 
 
 def test_ids_that_are_null_are_no_damage(log_bytes, tmp_path):

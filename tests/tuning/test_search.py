@@ -130,7 +130,8 @@ def test_a_trial_that_fails_hangs_or_fills_the_memory_is_a_row(add, napping, mon
 
 
 @pytest.mark.parametrize(
-    ("calls", "advice"), [(None, "no answer"), (10**6, "no answer"), (5, "Do not compile")]
+    ("calls", "advice"),
+    [(None, "is inconclusive"), (10**6, "is inconclusive"), (5, "Do not compile")],
 )
 def test_a_baseline_that_was_stopped_loses_only_to_a_run_that_would_have_ended(
     only, napping, calls, advice

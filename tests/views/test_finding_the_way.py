@@ -110,7 +110,7 @@ def test_the_empty_state_follows_the_recording():
     with inspector.record() as rec:
         assert "Waiting" in str(rec) and "%%inspect" not in str(rec)
         torch.compile(lambda x: x + 1, backend=backend)(X)
-    assert "under way" in told[0] and "Compiling" in told[0]
+    assert "still running" in told[0] and "Compiling" in told[0]
 
 
 class SineForCosine(torch.overrides.TorchFunctionMode):
@@ -256,7 +256,7 @@ def test_the_machines_limit_has_no_column_until_it_is_measured():
 
 def test_a_break_in_the_first_compile_is_not_headed_by_a_count_of_none():
     made = Journal(breaks=[Break(BreakKind.OTHER, "why")], compiling={"f": 0.0})
-    assert "The first call is under way." in words(RequestHandler(made).overview()["summary"])
+    assert "The first call is still running." in words(RequestHandler(made).overview()["summary"])
 
 
 def test_lines_are_shaded_while_a_profiled_recording_is_open():

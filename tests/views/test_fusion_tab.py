@@ -46,12 +46,12 @@ def test_the_tab_says_what_to_do_if_there_are_no_decisions():
 
     with programs.empty_graph_cache():
         assert "--passes" in run()
-        assert re.search("disk cache served.*--fresh", run(passes=True))
+        assert re.search("disk cache.*--fresh", run(passes=True))
         assert "runs as 1 kernel" in run(passes=True, fresh=True)
     with inspector.record(passes=True) as eager:
         torch.compile(lambda x: x + 1, backend="eager")(torch.ones(4))
     assert (
-        "No kernels"
+        "No inductor kernels"
         in RequestHandler(eager._journal).answer(["panel", eager.compilations[0].id, "fusion"])[0][
             2
         ]

@@ -363,7 +363,7 @@ def test_the_values_tab_opens_first_and_its_nodes_share_the_selection(page, show
         torch.compile(wave, backend=faulty)(torch.ones(4))
     show(rec)
     panel = page.get_by_role("tabpanel")
-    expect(panel.locator(".ci-pair", has_text="first jump")).to_contain_text("shifted.cos()")
+    expect(panel.locator(".ci-pair", has_text="error jumps here")).to_contain_text("shifted.cos()")
     expect(panel.locator(".ci-workaround")).to_contain_text("run_eagerly")
     expect(panel.locator(".ci-chart")).to_have_count(0)
     panel.get_by_role("button", name="shifted", exact=True).click()

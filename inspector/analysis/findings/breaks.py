@@ -15,7 +15,7 @@ _WORDS = {
     "dynamic_shape": "a size depends on tensor data",
     "side_effect": "a side effect cannot be traced",
     "untraceable_call": "a call cannot be traced",
-    "explicit": "the code asks for one",
+    "explicit": "the code requests a graph break",
 }
 
 
@@ -67,18 +67,19 @@ def _finding(journal: Journal, site: Break, caused: Group | None) -> Finding:
         subject = f"`{site.function}` has a graph break" if site.function else "Graph break"
         kind, message = "graph_break", f"{subject}{describe(site)}."
         if site.in_checkpoint:
-            message += " So all of the checkpointed function runs eagerly."
+            message += " As a result, the whole checkpointed function runs eagerly."
     if caused:
         count, first = len(caused.compilations), caused.compilations[0]
         message += (
-            f" The code that it splits off recompiled{f' {count} times' * (count > 1)}: "
+            f" The code after the break recompiled{f' {count} times' * (count > 1)}: "
             f"{changes_text(journal, site.function, caused.history)}."
         )
         seconds, shown = seconds + caused.seconds, first
         vary = any((c.kind, c.use) == (CauseKind.SHAPE, Use.OTHER) for c in caused.history)
         if vary and not first.dynamic and isinstance(remedy, NoKnownFix):
             fix += (
-                f" {compile_dynamic(first.caller or Caller())}, to spare the recompiles for sizes."
+                f" {compile_dynamic(first.caller or Caller())}, to avoid the recompiles for new "
+                "sizes."
             )
     return Finding(
         kind,

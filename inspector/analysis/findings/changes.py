@@ -26,7 +26,7 @@ def earlier_run(journal: Journal, compilations: list[Compilation]) -> str:
     """A sentence for recompiles that may be no fault of the code that was recorded."""
     missed = (journal.compilation(each.previous) for each in compilations)
     is_from_earlier = any(each and journal.is_earlier(each) for each in missed)
-    return f" It missed a graph from an earlier run. {FRESH}" * is_from_earlier
+    return f" The cached graph that it missed came from an earlier run. {FRESH}" * is_from_earlier
 
 
 def outside_library(
@@ -66,7 +66,7 @@ def _series(journal: Journal, function: str, history: list[Cause]) -> str:
     shown = values if len(values) <= 4 else [*values[:3], "…", values[-1]]
     every = _changes_on_every_call(journal, function, first)
     subject = first if all(each.also == first.also for each in history) else first.along_with(())
-    how = "changes on every call" if every else "changed again and again"
+    how = "changes on every call" if every else "changed repeatedly"
     return f"{subject.subject()} {how} ({' → '.join(shown)})"
 
 

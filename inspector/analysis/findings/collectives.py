@@ -15,8 +15,9 @@ Order = tuple[str, ...]
 
 class SameCollectives(Remedy):
     wording = (
-        "Have every rank of a group make the same collectives in the same order: keep them out of "
-        "branches on the rank or on its data, and give all ranks the same inductor options."
+        "Make every rank of a process group call the same collectives in the same order: keep "
+        "them out of branches on the rank or on its data, and give all ranks the same inductor "
+        "options."
     )
 
 

@@ -10,7 +10,7 @@ from inspector.observe.sources import is_editable
 
 class UseGpuOrDefaultMode(Remedy):
     wording = (
-        "Move the model and its inputs to a GPU, or leave CUDA graphs out: use the default mode, "
+        "Move the model and its inputs to a GPU, or turn CUDA graphs off: use the default mode, "
         'or `mode="max-autotune-no-cudagraphs"` in place of `"max-autotune"`.'
     )
 
@@ -20,13 +20,13 @@ class MoveToGpu(Remedy):
 
 
 class CompileEachDevice(Remedy):
-    wording = "Compile the work of each device as a function of its own."
+    wording = "Compile a separate function for each device."
 
 
 class ReturnOrMarkStatic(Remedy):
     wording = (
         "Return the new value instead of writing into the input. If it is the same tensor in "
-        "every call, run `torch._dynamo.mark_static_address` on it before the first."
+        "every call, run `torch._dynamo.mark_static_address` on it before the first call."
     )
 
 

@@ -14,19 +14,22 @@ _WORTH_TELLING = 10.0
 
 
 class KeepSetting(Remedy):
-    wording = "Give it the same value in every run. If you meant the change, the next run will hit."
+    wording = (
+        "Give the setting the same value in every run. If the change was intended, the next run "
+        "will hit the cache."
+    )
 
 
 class KeepInputs(Remedy):
     wording = (
         "If sizes vary from run to run, mark them with `torch._dynamo.mark_dynamic`, so that one "
-        "entry serves them all."
+        "cache entry covers them all."
     )
 
 
 class NextRunHits(Remedy):
     accepts = True
-    wording = "The new entry is stored, so a run like this one will hit."
+    wording = "The new entry is stored, so the next run like this one will hit the cache."
 
 
 class DeleteEntry(Remedy):
@@ -55,7 +58,7 @@ def findings(journal: Journal) -> Iterator[Finding]:
             by_reason[_reason(each)].append(each)
     for reason, (first, *others) in by_reason.items():
         more = f" and {counted(len(others), 'other graph')}" if others else ""
-        message = f"The disk cache did not serve `{first.function}`{more}: {reason}."
+        message = f"Disk cache miss for `{first.function}`{more}: {reason}."
         remedy, seconds = _remedy(first), sum(each.seconds for each in (first, *others))
         yield remedy.finding(KIND, message, seconds, first.location, first.id)
     yield from _traced_again(journal)
@@ -71,10 +74,14 @@ def _traced_again(journal: Journal) -> Iterator[Finding]:
         seconds = sum(each.timings.get("AOTAutograd", 0.0) for each in (first, *others))
         is_custom = "autograd_function_apply" in reason
         if is_custom or seconds >= _WORTH_TELLING:
-            why = "It holds an `autograd.Function`" if is_custom else f"Torch's reason: {reason}"
+            why = (
+                "The graph contains an `autograd.Function`"
+                if is_custom
+                else f"Torch's reason: {reason}"
+            )
             message = (
-                f"AOTAutograd's disk cache refuses `{first.function}`, so every run traces it "
-                f"again. {why}."
+                f"AOTAutograd's disk cache cannot store `{first.function}`, so every run traces "
+                f"it again. {why}."
             )
             remedy = CacheCustomFunctions(None) if is_custom else NoKnownFix(None, "")
             yield remedy.finding(KIND, message, seconds, first.location, first.id)
@@ -85,7 +92,9 @@ def _reason(compilation: Compilation) -> str:
     match changes[0].part:
         case KeyPart.BYPASS:
             reason = changes[0].name.rstrip(".")
-            return f"torch bypasses it, so every run compiles again. Its reason: {reason}"
+            return (
+                f"torch bypasses the cache, so every run compiles again. Torch's reason: {reason}"
+            )
         case KeyPart.DAMAGED:
             return "its stored entry is damaged, or could not be loaded"
         case KeyPart.GUARDS:
@@ -93,7 +102,7 @@ def _reason(compilation: Compilation) -> str:
     told = [_change(each, compilation) for each in changes[:_MOST_CHANGES]]
     rest = len(changes) - _MOST_CHANGES
     told += [f"{counted(rest, 'more thing')} changed"] * (rest > 0)
-    return f"since the nearest stored entry, {listed(told)}"
+    return f"compared with the closest stored entry, {listed(told)}"
 
 
 def _change(change: KeyChange, compilation: Compilation) -> str:

@@ -33,7 +33,9 @@ def findings(journal: Journal) -> Iterator[Finding]:
 def repeated(finding: Finding, count: int) -> Finding:
     if count == 1:
         return finding
-    return replace(finding, message=f"{finding.message} That is the first of {count:,} like it.")
+    return replace(
+        finding, message=f"{finding.message} This is the first of {count:,} similar errors."
+    )
 
 
 def fatal_break(journal: Journal, compilation: Compilation) -> Break | None:
@@ -54,12 +56,12 @@ def _failed_compiles(journal: Journal) -> Iterator[_Sighting]:
         if toolchain.explains(each):
             continue
         if (site := fatal_break(journal, each)) is not None:
-            words = f"allows no graph break, but has one{describe(site)}"
+            words = f"must compile without graph breaks, but has one{describe(site)}"
             if journal.origin == "log" and torch_is_before(journal.environment, (2, 11)):
                 words = (
-                    f"was not compiled, because of a graph break{describe(site)}. That is an error "
-                    "under `fullgraph=True`, and otherwise the function runs eagerly; a log of "
-                    "this torch does not say which"
+                    f"was not compiled, because of a graph break{describe(site)}. That is an "
+                    "error under `fullgraph=True`, and otherwise the function runs eagerly; logs "
+                    "from this torch version do not say which"
                 )
             remedy: Remedy = BreakRemedy.of(site, journal, each.generated)
         elif _was_given_up(journal, each):
@@ -96,7 +98,10 @@ def _told(failure: Failure) -> tuple[str, Remedy]:
                 shapes = (
                     f"a tensor of shape {failure.shapes[0]}" if failure.shapes else "its inputs"
                 )
-            words = f"failed{at}, because `{failure.subject}` refused {shapes}: {failure.message}"
+            words = (
+                f"failed{at}, because `{failure.subject}` does not accept {shapes}: "
+                f"{failure.message}"
+            )
             return words, errors.MatchOperands(failure.location)
         case FailureKind.FIXED_SIZE:
             sizes = listed([f"dimension {each.index} of `{each.path}`" for each in failure.marked])
@@ -108,7 +113,7 @@ def _told(failure: Failure) -> tuple[str, Remedy]:
             suggested = listed([f"`{each}`" for each in failure.suggested])
             suggested = suggested or "`Dim.AUTO`, in `dynamic_shapes`"
             remedy = errors.RedefineDims(failure.location, suggested)
-            return f"breaks its `dynamic_shapes`{at}: {failure.message}", remedy
+            return f"violates its `dynamic_shapes`{at}: {failure.message}", remedy
         case FailureKind.INNER_BREAK:
             operator = f"`{failure.subject}`" if failure.subject else "a higher-order operator"
             words = (

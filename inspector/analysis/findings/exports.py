@@ -10,8 +10,8 @@ KIND = "specialized_size"
 
 class FreeSize(Remedy):
     wording = (
-        "If it must vary, have that line take it from the tensor, as with `x.shape[0]` or `-1`, "
-        "and make each size that it meets there dynamic too."
+        "If the size must vary, make that line read it from the tensor, as with `x.shape[0]` or "
+        "`-1`, and mark every size that it is combined with as dynamic too."
     )
 
 
@@ -25,7 +25,7 @@ def findings(journal: Journal) -> Iterator[Finding]:
             at = each.location
             line = f"{at} (`{at.code}`)" if at and at.code else at or "its code"
             message = (
-                f"`{compilation.function}` was to keep `{each.size}` dynamic, but {line} fixes it "
-                f"to {each.value}. A program that is exported so takes no other size there."
+                f"`{compilation.function}` was asked to keep `{each.size}` dynamic, but {line} "
+                f"fixes it to {each.value}. The exported program accepts no other size there."
             )
             yield FreeSize(at).finding(KIND, message, 0.0, at, compilation.id)

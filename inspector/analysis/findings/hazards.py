@@ -21,7 +21,9 @@ class PassStateIn(Remedy):
 
 
 class DrawOutside(Remedy):
-    wording = "Draw outside the compiled function and pass the result in as a tensor."
+    wording = (
+        "Generate the random numbers outside the compiled function, and pass them in as a tensor."
+    )
 
 
 class HandleOutside(Remedy):
@@ -34,7 +36,10 @@ class ProfileOutside(Remedy):
 
 class KeepUnguardedFixed(Remedy):
     accepts = True
-    wording = "That is safe until one changes. Then call `torch.compiler.reset()`."
+    wording = (
+        "This is safe as long as those values do not change. If one does, call "
+        "`torch.compiler.reset()`."
+    )
 
 
 class DifferentiateInside(Remedy):
@@ -44,7 +49,7 @@ class DifferentiateInside(Remedy):
 _TOLD: dict[HazardKind, tuple[str, type[Remedy]]] = {
     HazardKind.CACHE: (
         "dynamo ignores the `functools.lru_cache` on `{subject}` and traces its body. Every "
-        "compiled call works the result out anew, where eager calls get the stored one",
+        "compiled call recomputes the result, while eager calls get the cached one",
         PassResultIn,
     ),
     HazardKind.ENVIRONMENT: (
@@ -54,7 +59,7 @@ _TOLD: dict[HazardKind, tuple[str, type[Remedy]]] = {
     ),
     HazardKind.CONSTANT: (
         "`{subject}` is called once, when compiling, and its result is frozen into the graph. No "
-        "guard notices if it would now give another",
+        "guard notices if the result would change",
         PassResultIn,
     ),
     HazardKind.UNGUARDED: (
@@ -73,8 +78,8 @@ _TOLD: dict[HazardKind, tuple[str, type[Remedy]]] = {
         DrawOutside,
     ),
     HazardKind.HANDLER: (
-        "`{subject}` stands in a `try`, but the graph has no handler. The `except` never runs "
-        "for an error from its data",
+        "`{subject}` is inside a `try`, but the graph has no exception handler. The `except` "
+        "never runs for an error that depends on tensor data",
         HandleOutside,
     ),
     HazardKind.PROFILER: (

@@ -48,19 +48,22 @@ def _reached(journal: Journal, limit: Limit, groups: list[Group]) -> Finding:
     effect = "raise `FailOnRecompileLimitHit`" if raises else "run eagerly"
     message = (
         f"`{function}` stopped being compiled{_at_call(journal, function)}, at {reached}: "
-        f"{changes or 'its guards kept failing'}. Calls that miss now {effect}."
+        f"{changes or 'its guards kept failing'}. Calls that miss the cache now {effect}."
     )
     last = own[-1] if own else Compilation("", function)
     found = _remedies(journal, histories, last, groups)
     remedies = [each for each in found if not isinstance(each, NoKnownFix)]
     wanted = not remedies or any(each.accepts for each in remedies)
     if limit.raised_to:
-        message += f" The limit is now {limit.raised_to}, but it stays eager until a reset."
+        message += (
+            f" The limit is now {limit.raised_to}, but the function stays eager until dynamo is "
+            "reset."
+        )
         remedies.insert(0, others.Reset(function))
     elif limit.on_other_thread:
         message += (
             f" Torch's config is per thread, so the limit of {limit.on_other_thread} that was set "
-            "on another does not hold for these calls."
+            "on another thread does not apply to these calls."
         )
         remedies.append(others.RaiseLimitOnThread(function))
     elif counters := [each[0].path for each in histories if _never_ends(each, last)]:
@@ -131,8 +134,8 @@ def _near_limit(journal: Journal, groups: list[Group]) -> Iterator[Finding]:
         if is_near and each.function not in reached:
             message = (
                 f"`{each.function}` holds {each.entries} graphs, and "
-                f"{_NAMES.get(each.limit_kind, 'the recompile limit')} is {each.limit}. "
-                "Past it, calls that miss run eagerly, or raise under `fullgraph=True`."
+                f"{_NAMES.get(each.limit_kind, 'the recompile limit')} is {each.limit}. Past the "
+                "limit, calls that miss the cache run eagerly, or raise under `fullgraph=True`."
             )
             remedy: Remedy = others.StayUnderLimit(each.function, each.limit_kind)
             if any(each in g.compilations and _never_ends(g.history, each) for g in groups):

@@ -102,7 +102,7 @@ def _finding(journal: Journal, alike: list[Group], fix: str) -> Finding:
         groups = [group for group in alike if group.function == function]
         count = _times(journal, {each for group in groups for each in group.compilations})
         history = [cause for group in groups for cause in _leading_first(group)]
-        why = " for other modules of its class" * first.instances
+        why = " for other instances of its class" * first.instances
         sentences.append(
             f"`{function}` recompiled{f' {count} times' * (count > 1)}{why}: "
             f"{changes_text(journal, function, history)}."
@@ -178,7 +178,7 @@ def _advice(alike: list[Group]) -> tuple[Remedy, str]:
         return remedy, str(remedy)
     shown = [f"`{name}`" for name in others[:_MOST_NAMES]]
     more = [f"{len(others) - _MOST_NAMES} more"] * (len(others) > _MOST_NAMES)
-    return remedy, f"{remedy} The same goes for {listed(shown + more)}."
+    return remedy, f"{remedy} Do the same for {listed(shown + more)}."
 
 
 def _leading_first(group: Group) -> list[Cause]:

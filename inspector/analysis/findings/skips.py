@@ -10,9 +10,9 @@ from inspector.model import Caller, Finding, Journal, Outcome, Skip, SkipKind
 
 class CompileForward(Remedy):
     wording = (
-        "Compile what the method runs, in place of the wrapper: "
-        "`model.forward = torch.compile(model.forward)` if it runs the model itself, or else "
-        "`model.{target} = torch.compile(model.{target})`."
+        "Compile the code that the method runs, instead of wrapping the module: `model.forward = "
+        "torch.compile(model.forward)` if the method calls the model, or else `model.{target} = "
+        "torch.compile(model.{target})`."
     )
 
 
@@ -32,8 +32,8 @@ class CompileForTrainer(Remedy):
 
 class CallOutsideMode(Remedy):
     wording = (
-        "Use the mode on the uncompiled function. If a compiled one met it first, call "
-        "`torch.compiler.reset()`."
+        "Use the mode on the uncompiled function. If the compiled function was first called under "
+        "the mode, call `torch.compiler.reset()`."
     )
 
 
@@ -42,11 +42,11 @@ class CompileOperator(Remedy):
 
 
 class MendBreaks(Remedy):
-    wording = "Mend the graph breaks of `{target}`, or compile what it calls instead."
+    wording = "Fix the graph breaks in `{target}`, or compile the functions that it calls instead."
 
 
 class SwitchOn(Remedy):
-    wording = "Leave out `{target}` where you want graphs."
+    wording = "Remove `{target}` where you want the code compiled."
 
 
 def findings(journal: Journal) -> Iterator[Finding]:
@@ -67,25 +67,25 @@ def _told(skip: Skip, caller: Caller) -> tuple[str, Remedy]:
     match skip.kind:
         case SkipKind.METHOD:
             return (
-                f"{subject}, called{called}, runs uncompiled: `torch.compile(model)` compiles only "
-                f"{function}, and hands every other method to the original module."
+                f"{subject}, called{called}, runs uncompiled: `torch.compile(model)` compiles "
+                f"only {function}, and forwards every other method to the original module."
             ), CompileForward(skip.subject)
         case SkipKind.ORIGINAL:
             times = "once" if skip.calls == 1 else f"{skip.calls:,} times"
             remedy = CompileForTrainer if "Trainer" in caller.entry else CompileInPlace
             return (
-                f"{function} ran uncompiled {times}: the original module was called{called}, and "
-                "not the wrapper that `torch.compile` made of it."
+                f"{function} ran uncompiled {times}: the original module was called{called}, "
+                "instead of the wrapper that `torch.compile` returned."
             ), remedy(None)
         case SkipKind.DISPATCH_MODE:
             return (
-                f"{function} ran eagerly under the dispatch mode {subject}, since dynamo compiles "
-                "nothing under one."
+                f"{function} ran eagerly under the dispatch mode {subject}, because dynamo does "
+                "not compile under a dispatch mode."
             ), CallOutsideMode(None)
         case SkipKind.AFTER_DISPATCH_MODE:
             return (
-                f"{function} is NOT compiled: dynamo first met it under the dispatch mode "
-                f"{subject}, and goes on skipping it now that the mode has ended."
+                f"{function} is NOT compiled: its first call was under the dispatch mode "
+                f"{subject}, and dynamo keeps skipping it even after the mode has ended."
             ), CallOutsideMode(None)
         case SkipKind.OPERATOR:
             return (
@@ -105,7 +105,10 @@ def _unexplained(journal: Journal) -> Iterator[Finding]:
     broken = {site.function: site for site in reversed(journal.breaks) if not site.internal}
     for function in dict.fromkeys(c.function for c in calls if c.outcome == Outcome.EAGER):
         if function not in explained and function in broken:
-            message = f"`{function}` ran no compiled graph, since its graph breaks left none."
+            message = (
+                f"`{function}` ran no compiled graph, because its graph breaks left nothing to "
+                "compile."
+            )
             seconds, at = journal.eager_seconds(function), users_line(journal, broken[function])
             yield MendBreaks(function).finding("uncompiled", message, seconds, at)
         elif function not in explained:

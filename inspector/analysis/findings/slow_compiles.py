@@ -41,8 +41,8 @@ class CompileEachBlock(Remedy):
     #: True if they may be torch's own modules, for which `block.compile()` can do nothing.
     built_in: bool = False
     wording = (
-        "Compile the blocks instead of the whole, with `for block in {target}: {self.call}`. "
-        "They then share one graph, and what is outside them runs eagerly."
+        "Compile each block instead of the whole model, with `for block in {target}: "
+        "{self.call}`. They then share one graph, and the code outside them runs eagerly."
     )
 
     @property
@@ -54,7 +54,7 @@ class CompileEachBlock(Remedy):
 
 class CompileInPieces(Remedy):
     wording = (
-        "This time can grow much faster than the graph, as it does for a long chain of fused "
+        "Compile time can grow much faster than the graph, as it does for a long chain of fused "
         "operations. Compile smaller pieces, or end the graph every few steps with "
         "`torch._dynamo.graph_break()`."
     )
@@ -126,8 +126,8 @@ def _repeated_blocks(compilation: Compilation, ops: Sequence[Node]) -> Finding |
     # Outside torch, its own modules have only the line that calls them.
     built_in = sum(sources.library_of(each.file) != "torch" for each in lines) <= 1
     message = (
-        f"`{compilation.function}` compiles {count} blocks of `{holder or 'self'}` that are alike, "
-        f"each on its own: {sizes[key]:,} of its {len(ops):,} operations."
+        f"`{compilation.function}` compiles {count} identical blocks of `{holder or 'self'}` "
+        f"separately: {sizes[key]:,} of its {len(ops):,} operations."
     )
     return CompileEachBlock(path, built_in).finding(
         KIND, message, saved, compilation.location, compilation.id
@@ -153,7 +153,7 @@ def _unrolled_loop(compilation: Compilation, ops: Sequence[Node]) -> Finding | N
     quoted = f" (`{at.code}`)" if at.code else ""
     message = (
         f"`{compilation.function}` unrolls a loop {'at' if loop else 'around'} {at}{quoted}. Its "
-        f"{rounds:,} rounds are each compiled on their own: {len(repeated):,} of the graph's "
+        f"{rounds:,} iterations are compiled separately: {len(repeated):,} of the graph's "
         f"{len(ops):,} operations."
     )
     saved = compilation.seconds * len(repeated) / len(ops)

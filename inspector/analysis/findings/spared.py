@@ -15,8 +15,8 @@ class RunFresh(Remedy):
 def message(spared: SparedRecompile) -> str:
     changes = changes_text(Journal(), spared.function, list(spared.causes))
     return (
-        f"On a first run, `{spared.function}` recompiles: {changes}. "
-        "It did not here only because torch remembers an earlier run."
+        f"On a first run, `{spared.function}` recompiles: {changes}. This run avoided the "
+        "recompile only because torch remembers an earlier run."
     )
 
 

@@ -35,11 +35,14 @@ class TuneKernels(Remedy):
 
 
 class UseInductor(Remedy):
-    wording = "Use the default backend, inductor: the others generate no faster code."
+    wording = "Use the default backend, inductor: the other backends do not generate faster code."
 
 
 class ChooseBackend(Remedy):
-    wording = "Build it with the mode that the profile's table of backends gives for your calls."
+    wording = (
+        "Build the function with the mode that the profile's table of backends recommends for "
+        "your number of calls."
+    )
 
 
 class RunEagerly(Remedy):
@@ -87,7 +90,7 @@ def _slower(journal: Journal, profile: Profile) -> Finding | None:
     behind = (worst.seconds or 0) - (worst.eager_seconds or 0) if worst and worst.location else 0
     remedy: type[Remedy]
     if any(each.is_native for each in graphs):
-        why = f" {profile.lines[0].name} takes the most." if profile.lines else ""
+        why = f" {profile.lines[0].name} takes the most time." if profile.lines else ""
         remedy = ChooseBackend
     elif not profile.kernels:
         why = ""
@@ -100,8 +103,8 @@ def _slower(journal: Journal, profile: Profile) -> Finding | None:
         shown, where = worst.compilation, worst.location
     elif between:
         why = (
-            f" Graph breaks leave it {counted(len(graphs), 'graph')}, and {precise(outside)} is "
-            f"spent outside the kernels, {precise(between)} of it in code that is not compiled."
+            f" Graph breaks split it into {counted(len(graphs), 'graph')}, and {precise(outside)} "
+            f"is spent outside the kernels, {precise(between)} of it in code that is not compiled."
         )
         remedy = RemoveBreaks
     elif outside >= max(lost / 2, ours / 10):
@@ -112,10 +115,10 @@ def _slower(journal: Journal, profile: Profile) -> Finding | None:
         )
         remedy = CompileMore
     else:
-        why, remedy = " No one line stands out.", RunEagerly
+        why, remedy = " No single line accounts for the difference.", RunEagerly
     message = (
-        f"`{profile.function}` is {ours / theirs:.2f}× slower than eager: {precise(ours)} "
-        f"against {precise(theirs)}.{why}"
+        f"`{profile.function}` is {ours / theirs:.2f}× slower than eager: {precise(ours)} per "
+        f"call vs {precise(theirs)} in eager mode.{why}"
     )
     seconds = lost * max(_calls_seen(journal, profile), 1)
     return remedy(None).finding("slower_than_eager", message, seconds, where, shown)
@@ -147,7 +150,8 @@ def _more_memory(profile: Profile) -> Finding | None:
         return None
     most = next((each for each in profile.at_peak if each.location), None)
     message = (
-        f"`{profile.function}` peaks at {amount(ours)}, against {amount(theirs)} in eager mode."
+        f"`{profile.function}` has a peak memory of {amount(ours)}, vs {amount(theirs)} in eager "
+        "mode."
     )
     message += f" {most.layer or most.location} holds {amount(most.bytes)} of it." if most else ""
     saved = sum(each.bytes for each in profile.saved_for_backward)
@@ -163,11 +167,11 @@ def _never_pays(journal: Journal, profile: Profile) -> Finding | None:
         return None
     message = f"Compiling `{profile.function}` took {duration(cost)}, "
     if profile.never_pays:
-        message += "and never pays, since its calls are slower than eager."
+        message += "and never pays off, since its calls are slower than eager."
     elif needed is None:
-        message += "and its calls show no gain over eager beyond the noise."
+        message += "and its calls show no measurable speedup over eager."
     else:
-        message += f"and pays only after {needed:,} calls. {seen:,} were seen."
+        message += f"and pays off only after {needed:,} calls. This run made {seen:,}."
         cost *= 1 - seen / needed
     shown = next(iter(profile.compilations), "")
     remedy = RunEagerly if needed is None else RunEagerlyOrMoreOften

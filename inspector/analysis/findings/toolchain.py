@@ -11,9 +11,9 @@ KIND = "toolchain"
 
 class InstallCxx(Remedy):
     wording = (
-        "Install one: `apt install g++`, `conda install -c conda-forge cxx-compiler`, "
-        "`xcode-select --install` on macOS, or Visual Studio's build tools on Windows. If you have "
-        "one, set `CXX` to its path."
+        "Install a C++ compiler: `apt install g++`, `conda install -c conda-forge cxx-compiler`, "
+        "`xcode-select --install` on macOS, or Visual Studio's build tools on Windows. If you "
+        "have one, set `CXX` to its path."
     )
 
 
@@ -26,18 +26,18 @@ class CompleteCxx(Remedy):
 
 
 class InstallCc(Remedy):
-    wording = "Install one with `apt install gcc`, or set `CC` to the path of yours."
+    wording = "Install a C compiler with `apt install gcc`, or set `CC` to the path of yours."
 
 
 class InstallHeaders(Remedy):
     wording = (
-        "Install those of your Python: `apt install python3-dev` or `dnf install python3-devel`. "
+        "Install the Python headers: `apt install python3-dev` or `dnf install python3-devel`. "
         "Pythons from conda and uv come with them."
     )
 
 
 class InstallOpenMp(Remedy):
-    wording = "Install it with `apt install libomp-dev`, or `brew install libomp` on macOS."
+    wording = "Install OpenMP with `apt install libomp-dev`, or `brew install libomp` on macOS."
 
 
 class InstallTriton(Remedy):
@@ -53,8 +53,8 @@ class AvoidTriton(Remedy):
 
 class MoveCache(Remedy):
     wording = (
-        "Before torch is imported, set `TORCHINDUCTOR_CACHE_DIR` to a folder that you can write to "
-        "and that has room."
+        "Before torch is imported, set `TORCHINDUCTOR_CACHE_DIR` to a folder that you can write "
+        "to and that has free space."
     )
 
 

@@ -92,7 +92,10 @@ class Summary:
             notes += [
                 "Its kernels are launched from C++, or by a CUDA graph, and so were not timed."
                 if backend == "inductor"
-                else f"The backend `{backend}` has no kernels to time: only inductor's are seen."
+                else (
+                    f"The backend `{backend}` has no kernels to time: only inductor's kernels can "
+                    "be timed."
+                )
                 for backend in sorted(backends)
             ]
         if not self._used:
@@ -102,7 +105,7 @@ class Summary:
                 "Its time varies widely, with sizes or with load, so the shares are rough."
             )
         if is_queued:
-            notes.append("The kernels' times are the device's own.")
+            notes.append("Kernel times were measured on the device.")
         return " ".join(notes)
 
     def _outside(self, wrapper: float, rest: float, timed: set[Compilation]) -> list[Outside]:

@@ -229,4 +229,4 @@ def remedy_for(change: Change) -> Remedy:
     if found is not None or change.held:
         return found or NoKnownFix(None, "")
     maker = f"`{change.caller.library}`" if change.caller.library else "the compiled code"
-    return NoKnownFix(None, f": {maker} makes this change itself. Each graph is kept")
+    return NoKnownFix(None, f": {maker} makes this change itself. Every graph stays cached")

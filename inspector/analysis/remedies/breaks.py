@@ -70,7 +70,7 @@ class BreakRemedy(Remedy):
 
 
 class FixFirstBreak(Remedy):
-    wording = "This can follow from the graph break at {target}. Fix that one first."
+    wording = "This may be caused by the graph break at {target}. Fix that one first."
 
 
 def _reached_the_caller(site: Break, journal: Journal) -> bool:
@@ -82,22 +82,22 @@ def _reached_the_caller(site: Break, journal: Journal) -> bool:
 
 class LeaveRaisingLineOut(Remedy):
     wording = (
-        "No recorded call raised it, so either code further out caught it, or dynamo traces that "
-        "line wrongly. Move the line out of the compiled function."
+        "No recorded call raised this exception, so either a caller caught it or dynamo traces "
+        "that line incorrectly. Move the line out of the compiled function."
     )
 
 
 class AvoidPyTensorOp(Remedy):
     wording = (
-        "Express it without that Op: `pt.switch` for a branch, static shapes for a size. Or use "
-        "another mode: `inspector.tune(fn, *inputs)` tries them all."
+        "Rewrite the expression without that Op: `pt.switch` for a branch, static shapes for a "
+        "size. Or use another mode: `inspector.tune(fn, *inputs)` tries them all."
     )
 
 
 class UseOtherLinker(Remedy):
     wording = (
-        "This comes from the code that PyTensor's linker made, not from a mistake of yours. Build "
-        "the function with another mode: `inspector.tune(fn, *inputs)` tries them all."
+        "This comes from the code that PyTensor's linker made, not from your code. Build the "
+        "function with another mode: `inspector.tune(fn, *inputs)` tries them all."
     )
 
 
@@ -126,7 +126,7 @@ class CompileForwardOfGenerate(BreakRemedy):
 
 class UsePythonNumber(BreakRemedy):
     wording = (
-        "The condition holds a NumPy value, which dynamo treats as tensor data. If it is a "
+        "The condition uses a NumPy value, which dynamo treats as tensor data. If it is a "
         "setting, store it as a Python number, with `float(...)` or `.tolist()`, before the call."
     )
 
@@ -164,9 +164,7 @@ class IgnoreLogging(BreakRemedy):
     def effect(self) -> str:
         is_kept = self.logging_option == _PUTS_OFF
         return (
-            "puts such messages off until its graph has run"
-            if is_kept
-            else "leaves such messages out"
+            "delays these messages until the graph has run" if is_kept else "skips these messages"
         )
 
     @staticmethod
@@ -176,8 +174,8 @@ class IgnoreLogging(BreakRemedy):
 
 class SetOption(BreakRemedy):
     wording = (
-        "Dynamo traces this only under an option: set "
-        "`torch._dynamo.config.{self.site.option} = True` before the first call."
+        "Dynamo needs an option to trace this: set `torch._dynamo.config.{self.site.option} = "
+        "True` before the first call."
     )
 
     @staticmethod

@@ -38,8 +38,8 @@ def _beside(remedy: Remedy, words: str, others: list[Remedy]) -> str:
     if dynamic and unbacked:
         words = (
             f"This size varies, and is sometimes 0 or 1. Call {dynamic.calls} {dynamic.when}, and "
-            "drop or pad such inputs. Or, if nothing branches on the size, use "
-            f"{unbacked.calls} as the only mark on it. Not every graph compiles with that one."
+            f"drop or pad such inputs. Or, if nothing branches on the size, use {unbacked.calls} "
+            "instead. Some graphs fail to compile with `mark_unbacked`."
         )
     converted = {getattr(e.target, "code", "") for e in others if isinstance(e, _CONVERSIONS)}
     if names := [f"`{name}`" for name, _ in remedy.sizes if name in converted]:

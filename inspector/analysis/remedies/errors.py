@@ -9,19 +9,21 @@ from inspector.model import Failure, FailureKind, Location
 
 
 class MatchOperands(Remedy):
-    wording = "Give that operation operands that fit. No option of the compiler changes this."
+    wording = "Pass compatible inputs to that operation. No compiler option avoids this error."
 
 
 class DropMark(Remedy):
     wording = (
-        "Drop the mark, or use `torch._dynamo.maybe_mark_dynamic`, which lets the code fix a size."
+        "Remove the mark, or use `torch._dynamo.maybe_mark_dynamic`, which lets the code "
+        "specialize on the size."
     )
 
 
 class RedefineDims(Remedy):
     suggested: str
     wording = (
-        "Change that line so that it holds for every size, or allow only what it does: {suggested}."
+        "Change that line so that it works for every size, or allow only the sizes that it "
+        "supports: {suggested}."
     )
 
 
@@ -41,8 +43,8 @@ class KeepLineFromDynamo(Remedy):
 
 class CallApplyOnClass(Remedy):
     wording = (
-        "Dynamo cannot follow the way to this `autograd.Function`, such as through an instance. "
-        "Call it by the name of its class, as in `MyFunction.apply(x)`."
+        "Dynamo cannot trace an `autograd.Function` that is called indirectly, such as through an "
+        "instance. Call it on its class, as in `MyFunction.apply(x)`."
     )
 
 
@@ -53,8 +55,8 @@ def for_apply(message: str, at: Location | None) -> Remedy | None:
 
 class MoveOutOfOperator(Remedy):
     wording = (
-        "Keep those functions to work on tensors: have them return what is needed, and do the "
-        "rest before or after the operator."
+        "Use only tensor operations in those functions: return the values that you need, and do "
+        "the rest before or after the operator."
     )
 
 
@@ -72,8 +74,8 @@ class CheckAtRunTime(Remedy):
 
 class DecideCondition(Remedy):
     wording = (
-        "If it always goes one way, say which with `torch._check(...)` before that line. If it "
-        "goes both ways, use `torch.where` or `torch.cond`."
+        "If the condition always has the same value, assert that with `torch._check(...)` before "
+        "that line. If it varies, use `torch.where` or `torch.cond`."
     )
 
 
@@ -86,8 +88,8 @@ class PassPythonNumber(Remedy):
 
 class PrecompileForInputs(Remedy):
     wording = (
-        "It cannot compile again. Give it inputs like its examples; or precompile it again, with "
-        "`torch._dynamo.mark_dynamic` on the sizes of the examples that vary."
+        "A precompiled function cannot recompile. Pass inputs like its example inputs, or "
+        "precompile it again with `torch._dynamo.mark_dynamic` on the sizes that vary."
     )
 
 
@@ -122,8 +124,8 @@ class RetainGraph(Remedy):
 
 class TryPlainBackward(Remedy):
     wording = (
-        "Try `backend='aot_eager'`. If that runs, the fault is inductor's; if eager mode fails "
-        "too, it is in the code."
+        "Try `backend='aot_eager'`. If that works, the bug is in inductor. If eager mode fails "
+        "too, the bug is in your code."
     )
 
 

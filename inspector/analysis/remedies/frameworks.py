@@ -42,8 +42,8 @@ class CompileForwardOnly(Remedy):
 
 class CompileInsideShards(Remedy):
     wording = (
-        "FSDP2's hooks are never traced. Compile what is between them, with "
-        "`block.forward = torch.compile(block.forward)` for each sharded block, and not the model."
+        "FSDP2's hooks are never traced. Compile the code between them, with `block.forward = "
+        "torch.compile(block.forward)` for each sharded block, and not the model."
     )
 
 
@@ -93,8 +93,8 @@ class AcceptEachAdapter(CauseRemedy, kind=(CauseKind.VALUE, CauseKind.CONTAINER)
     accepts = True
     wording = (
         "This recompile is needed: each choice of active, disabled or merged adapters has its own "
-        f"graph, and each is kept. To run many LoRA adapters in one graph, {_PREPARE_HOTSWAP}, and "
-        "load each with `hotswap_adapter`."
+        "graph, and each stays cached. To run many LoRA adapters in one graph, "
+        f"{_PREPARE_HOTSWAP}, and load each with `hotswap_adapter`."
     )
 
     @staticmethod
@@ -114,7 +114,7 @@ class PrepareHotswap(CauseRemedy, kind=CauseKind.VALUE):
 class LeaveStateOutside(CauseRemedy, kind=CauseKind.VALUE):
     keeper: str
     via: Location | None
-    wording = "`{keeper}` keeps this for itself, so it is not yours to change. {self.way}"
+    wording = "`{keeper}` manages this value internally, so you cannot change it. {self.way}"
 
     @property
     def way(self) -> str:

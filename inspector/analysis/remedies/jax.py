@@ -9,7 +9,7 @@ class PadForJax(CauseRemedy, kind=CauseKind.SHAPE, on_jax=True):
 
 
 class FewStaticValues(CauseRemedy, kind=CauseKind.VALUE, on_jax=True):
-    wording = "`{target}` sets a shape, so JAX compiles for each value. Keep it to a few."
+    wording = "`{target}` sets a shape, so JAX compiles for each value. Limit it to a few values."
 
 
 class OneArrayType(CauseRemedy, kind=(CauseKind.DTYPE, CauseKind.TYPE), on_jax=True):

@@ -18,7 +18,9 @@ class DefineOnce(CauseRemedy, kind=CauseKind.IDENTITY, part=Part.DEFINITION):
 
 
 class SettleLayers(CauseRemedy, kind=(TYPE, CONTAINER), role=Role.MODULE):
-    wording = "Settle `{target}` before the first call: each set of layers needs its own graph."
+    wording = (
+        "Finish changing `{target}` before the first call: each set of layers needs its own graph."
+    )
 
 
 def _other_than_none(change: Change) -> Value:
@@ -50,8 +52,8 @@ class KeepGradients(CauseRemedy, kind=TYPE):
 
 class NeutralMask(CauseRemedy, kind=TYPE, held=True):
     wording = (
-        "In place of None, pass a neutral `{target}`: a mask of ones if it keeps what is marked, "
-        "and of zeros if it is added or hides what is marked."
+        "Instead of None, pass a neutral `{target}`: a mask of ones if it selects the positions "
+        "to keep, or of zeros if it is added or selects the positions to hide."
     )
 
     @staticmethod
@@ -71,8 +73,8 @@ class SetBeforeFirstCall(CauseRemedy, kind=TYPE, old=(None, Described("None")), 
 class AcceptNone(CauseRemedy, kind=TYPE, held=True):
     accepts = True
     wording = (
-        "The code with and without `{target}` makes two graphs, and both are kept. If some neutral "
-        "value gives the same result as None, always pass that."
+        "The code with and without `{target}` makes two graphs, and both stay cached. If some "
+        "neutral value gives the same result as None, always pass that."
     )
 
     @staticmethod
@@ -129,4 +131,7 @@ class FixedKeys(CauseRemedy, kind=CONTAINER, held=True):
 
 class ReadRawGuard(CauseRemedy, kind=CauseKind.OTHER):
     advises = False
-    wording = "This guard is not understood, so it is shown raw, and no fix is known."
+    wording = (
+        "This guard could not be interpreted, so it is shown as torch wrote it, and no fix is "
+        "known."
+    )

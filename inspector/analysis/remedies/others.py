@@ -11,7 +11,7 @@ _RAISE = {
 
 class StayUnderLimit(Remedy):
     kind: LimitKind
-    wording = "Remove the causes above, or {self.raising}."
+    wording = "Fix the causes of the recompiles, or {self.raising}."
 
     @property
     def raising(self) -> str:
@@ -20,7 +20,7 @@ class StayUnderLimit(Remedy):
 
 class RaiseLimit(StayUnderLimit):
     wording = (
-        "If all these graphs are wanted, {self.raising}, and then call `torch.compiler.reset()`: "
+        "If you need all these graphs, {self.raising}, and then call `torch.compiler.reset()`: "
         "until a reset, the function stays eager."
     )
 
@@ -28,18 +28,18 @@ class RaiseLimit(StayUnderLimit):
 class RaiseLimitOnly(StayUnderLimit):
     """Where the limit raises, torch does not give up on the function, so no reset is needed."""
 
-    wording = "If all these graphs are wanted, {self.raising}."
+    wording = "If you need all these graphs, {self.raising}."
 
 
 class KeepCounterOut(Remedy):
     wording = (
-        "`{target}` keeps counting, so no limit is high enough. Compile a smaller piece, which "
-        "leaves out the code that reads it."
+        "`{target}` keeps increasing, so no limit is high enough. Compile a smaller part of the "
+        "code that does not read it."
     )
 
 
 class RemoveCauses(Remedy):
-    wording = "Remove the causes above. A higher limit would only put this off."
+    wording = "Fix the causes of the recompiles. A higher limit would only delay the problem."
 
 
 class Reset(Remedy):
@@ -75,16 +75,16 @@ class RecordFirstCall(Remedy):
 class AcceptEachModule(Remedy):
     accepts = True
     wording = (
-        "Modules that are built differently each need a graph, and those that are alike share "
-        "one. Keep `torch._dynamo.config.recompile_limit` above the number of kinds."
+        "Modules that are built differently each need a graph, and identical modules share one. "
+        "Keep `torch._dynamo.config.recompile_limit` above the number of different modules."
     )
 
 
 class AcceptSharedCache(Remedy):
     accepts = True
     wording = (
-        "Neither has changed, and each keeps its graphs. If there are more of them than the "
-        "limit, raise `torch._dynamo.config.recompile_limit`."
+        "Nothing is wrong yet: each function keeps its graphs. If together they need more graphs "
+        "than the limit, raise `torch._dynamo.config.recompile_limit`."
     )
 
 
@@ -95,7 +95,7 @@ class AllowFallback(Remedy):
     )
 
 
-_LINKERS_FAULT = "The fault is in the linker's code for this node, not in your graph or inputs. "
+_LINKERS_FAULT = "The bug is in the linker's code for this node, not in your graph or inputs. "
 
 
 class BypassConversion(Remedy):
@@ -140,7 +140,7 @@ class ImplementInNumba(Remedy):
 
 
 class SamePathOnEveryRank(Remedy):
-    wording = "Have every rank take the same path through the compiled code."
+    wording = "Make every rank take the same path through the compiled code."
 
 
 class SameValueOnEveryRank(Remedy):
@@ -160,13 +160,17 @@ class MarkDynamicOnEveryRank(Remedy):
 
 
 class UseWorkaround(Remedy):
-    wording = "{self.gist}, which was run and gave the right result."
+    wording = "{self.gist}. This workaround was run and gave the right result."
 
     @property
     def gist(self) -> str:
         """Code of several lines is for the Values tab and the report."""
         code = str(self.target)
-        return f"Use `{code}`" if "\n" not in code else "Make the edit under Values or Checks"
+        return (
+            f"Use `{code}`"
+            if "\n" not in code
+            else "Make the edit shown in the Values tab, or under Checks in the report"
+        )
 
 
 class ReportMismatch(Remedy):

@@ -22,7 +22,7 @@ _FOR_ARITHMETIC: dict[str, Any] = {
 class AcceptTrainAndEval(CauseRemedy, kind=VALUE):
     accepts = True
     wording = (
-        "This recompile is needed: training and evaluation are different graphs. Each is kept."
+        "This recompile is needed: training and evaluation are different graphs. Both stay cached."
     )
 
     @staticmethod
@@ -48,7 +48,8 @@ class IndexWithVector(CauseRemedy, kind=VALUE, role=Role.TENSOR, editable=True):
 class AcceptEachValue(CauseRemedy, kind=VALUE, held=True):
     accepts = True
     wording = (
-        "This recompile is needed for each value of `{target}`. If it takes many, keep it outside."
+        "This recompile is needed for each value of `{target}`. If it takes many values, use it "
+        "outside the compiled function."
     )
 
     @staticmethod
@@ -63,8 +64,8 @@ class MoveBranchOut(CauseRemedy, kind=VALUE, use=Use.BRANCH, editable=True):
 class KeepToFewValues(CauseRemedy, kind=VALUE, held=True):
     location: Location | None
     wording = (
-        "The code{location} needs `{target}` as a constant, so a tensor would not help. Keep it to "
-        "a few values: each needs its own graph."
+        "The code{location} needs `{target}` as a constant, so a tensor would not help. Limit it "
+        "to a few values, because each needs its own graph."
     )
 
     @staticmethod
@@ -74,7 +75,8 @@ class KeepToFewValues(CauseRemedy, kind=VALUE, held=True):
 
 class MakeSizeSymbolic(CauseRemedy, kind=VALUE, use=Use.SIZE, dynamic=(None, False)):
     wording = (
-        "`{target}` sets a size. Compile with `dynamic=True`, which makes it a symbol at once."
+        "`{target}` sets a size. Compile with `dynamic=True`, which makes it symbolic from the "
+        "first call."
     )
 
 
@@ -86,7 +88,7 @@ class KeepTensorAcrossBreak(
 
 class TensorLearningRate(CauseRemedy, kind=VALUE):
     old: Value
-    wording = "Give the optimizer its rate as a tensor: `lr=torch.tensor({old})`."
+    wording = "Pass the learning rate to the optimizer as a tensor: `lr=torch.tensor({old})`."
 
     @staticmethod
     def applies(change: Change) -> bool:
@@ -118,7 +120,7 @@ class PassSymbolicInteger(CauseRemedy, kind=VALUE, use=Use.OTHER, role=Role.OTHE
     """For an integer that a library passes or reads, where a tensor cannot stand in."""
 
     caller: Caller
-    wording = "{self.advice}, which makes `{target}` a symbol at once."
+    wording = "{self.advice}, which makes `{target}` symbolic from the first call."
 
     @property
     def advice(self) -> str:
@@ -132,7 +134,9 @@ class PassSymbolicInteger(CauseRemedy, kind=VALUE, use=Use.OTHER, role=Role.OTHE
 class AllowSymbolicInteger(CauseRemedy, kind=VALUE, use=Use.OTHER, role=Role.OTHER, dynamic=False):
     """The same under `dynamic=False`, where torch never tries a symbol."""
 
-    wording = "`dynamic=False` gives every value of `{target}` a graph of its own. Leave it out."
+    wording = (
+        "`dynamic=False` compiles a new graph for every value of `{target}`. Remove that option."
+    )
 
     @staticmethod
     def applies(change: Change) -> bool:

@@ -6,7 +6,9 @@ from inspector.model import CauseKind
 
 class AcceptGradMode(CauseRemedy, kind=CauseKind.GRAD_MODE):
     accepts = True
-    wording = "This recompile is needed: graphs with and without gradients differ. Each is kept."
+    wording = (
+        "This recompile is needed: graphs with and without gradients differ. Both stay cached."
+    )
 
 
 class AcceptInferenceMode(CauseRemedy, kind=CauseKind.INFERENCE_MODE):
@@ -15,11 +17,11 @@ class AcceptInferenceMode(CauseRemedy, kind=CauseKind.INFERENCE_MODE):
 
 
 class OneAutocastBlock(CauseRemedy, kind=CauseKind.AUTOCAST):
-    wording = "Make every call, the warm-up too, inside the same `torch.autocast` block."
+    wording = "Make every call, including the warm-up, inside the same `torch.autocast` block."
 
 
 class OneModeStack(CauseRemedy, kind=CauseKind.FUNCTION_MODE):
-    wording = "Make every call, the first too, inside the same modes."
+    wording = "Make every call, including the first, inside the same `__torch_function__` modes."
 
 
 class SetOnce(CauseRemedy, kind=CauseKind.GLOBAL_STATE):

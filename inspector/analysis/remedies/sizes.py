@@ -91,7 +91,8 @@ class DynamicParameters(CauseRemedy, kind=SHAPE, use=(Use.OTHER, Use.CONSTANT)):
 
 class CloneView(CauseRemedy, kind=(SHAPE, CauseKind.STRIDE), role=Role.BASE, held=True):
     wording = (
-        "The graph depends on what this is a view of. Pass `{self.target.parent.code}.clone()`."
+        "The graph depends on the base tensor of this view. Pass "
+        "`{self.target.parent.code}.clone()`."
     )
 
 
@@ -100,8 +101,9 @@ class MarkUnbacked(CauseRemedy, _Marks, kind=SHAPE, use=Use.ZERO_OR_ONE):
     caller: Caller
     function = "torch._dynamo.decorators.mark_unbacked"
     wording = (
-        "Sizes 0 and 1 get graphs of their own. Drop or pad such inputs, or, if nothing branches "
-        "on the size, call {self.calls} {self.when}. Not every graph compiles with that mark."
+        "Torch compiles separate graphs for sizes 0 and 1. Drop or pad such inputs, or, if "
+        "nothing branches on the size, call {self.calls} {self.when}. Some graphs fail to compile "
+        "with `mark_unbacked`."
     )
 
     @staticmethod
@@ -133,7 +135,8 @@ def shapes_spec(mark: MarkUnbacked, compilation: Compilation, keyword: str) -> s
 class DropLastBatch(CauseRemedy, kind=SHAPE, use=Use.ZERO_OR_ONE, dims=((0,),)):
     caller: Caller
     wording = (
-        "Size 1 gets a graph of its own. If it is the last batch, drop it with `{self.option}`."
+        "Torch compiles a separate graph for size 1. If this is the last batch, drop it with "
+        "`{self.option}`."
     )
 
     @property
@@ -148,7 +151,10 @@ class DropLastBatch(CauseRemedy, kind=SHAPE, use=Use.ZERO_OR_ONE, dims=((0,),)):
 
 class AcceptSizeOne(CauseRemedy, kind=SHAPE, use=Use.ZERO_OR_ONE):
     accepts = True
-    wording = "This recompile is needed: sizes 0 and 1 get graphs of their own. Each is kept."
+    wording = (
+        "This recompile is needed: torch compiles separate graphs for sizes 0 and 1. Every graph "
+        "stays cached."
+    )
 
 
 class MoveSizeBranchOut(CauseRemedy, kind=SHAPE, use=Use.BRANCH, editable=True):
@@ -166,14 +172,16 @@ class AcceptLibraryBranch(
 ):
     accepts = True
     location: Location | None
-    wording = "This recompile is needed: a library branches on it{location}. Each graph is kept."
+    wording = (
+        "This recompile is needed: a library branches on it{location}. Every graph stays cached."
+    )
 
 
 class DropOutArgument(CauseRemedy, kind=SHAPE, use=Use.CONSTANT, editable=True):
     location: Location | None
     wording = (
-        "Dynamo fixes the sizes of what is passed as `out=`{location}. Drop `out=`, and use what "
-        "the operation returns; `copy_` that if the old tensor must hold it."
+        "Dynamo specializes on the sizes of a tensor passed as `out=`{location}. Drop `out=`, and "
+        "use the result of the operation. If the old tensor must hold the result, use `copy_`."
     )
 
     @staticmethod
@@ -200,15 +208,16 @@ class PadToFixedSizes(CauseRemedy, kind=SHAPE, use=Use.CONSTANT, held=True):
 class PadForBackend(CauseRemedy, kind=SHAPE, use=Use.BACKEND, held=True):
     location: Location | None
     wording = (
-        "The compiler fixes this size for an operation{location}, so marking it dynamic would "
-        "fail. Pad `{target}` to a few fixed sizes."
+        "The compiler specializes on this size for an operation{location}, so marking it dynamic "
+        "would fail. Pad `{target}` to a few fixed sizes."
     )
 
 
 class TellSizesApart(CauseRemedy, kind=SHAPE, use=Use.EQUAL_BY_CHANCE):
     wording = (
-        "Sizes that are equal in the first call get one symbol. Warm up with sizes that differ "
-        "from each other, or set `torch.fx.experimental._config.use_duck_shape = False`."
+        "Sizes that are equal in the first call are assumed to stay equal (duck sizing). Warm up "
+        "with sizes that differ from each other, or set "
+        "`torch.fx.experimental._config.use_duck_shape = False`."
     )
 
 
@@ -217,7 +226,8 @@ class AcceptCondition(CauseRemedy, kind=SHAPE, use=(Use.CONDITION, Use.RELATION)
     location: Location | None
     wording = (
         "The size is dynamic, but the code{location} put a condition on it, and sizes that fail "
-        "the condition need another graph. Keep to sizes that meet it, or warm up with both kinds."
+        "the condition need another graph. Use only sizes that meet it, or warm up with both "
+        "kinds."
     )
 
 
@@ -230,7 +240,7 @@ class AllowDynamic(CauseRemedy, kind=SHAPE, use=Use.OTHER, dynamic=False):
 
     sizes: Dimensions
     held: bool
-    wording = "`dynamic=False` gives every size a graph of its own. Leave it out{self.marks}."
+    wording = "`dynamic=False` compiles a new graph for every size. Remove that option{self.marks}."
 
     @property
     def marks(self) -> str:

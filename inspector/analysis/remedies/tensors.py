@@ -7,11 +7,14 @@ STRIDE, DTYPE = CauseKind.STRIDE, CauseKind.DTYPE
 
 
 class OneRank(CauseRemedy, kind=CauseKind.RANK, held=True):
-    wording = "Reshape `{target}` to one rank before the call, and reshape the result back."
+    wording = (
+        "Reshape `{target}` to the same number of dimensions before every call, and reshape the "
+        "result back."
+    )
 
 
 class CloneToOffsetZero(CauseRemedy, kind=STRIDE, part=Part.OFFSET, held=True):
-    wording = "Pass `{target}.clone()` in every call, since a clone starts where its memory does."
+    wording = "Pass `{target}.clone()` in every call, since a clone always has storage offset 0."
 
 
 class OneNumbaLayout(CauseRemedy, kind=STRIDE):
@@ -34,7 +37,7 @@ class ContiguousArray(CauseRemedy, kind=STRIDE, held=True):
 
 
 class ConvertLayoutFirst(CauseRemedy, kind=STRIDE, role=Role.PARAMETER):
-    wording = "Give the module its memory format before its first call."
+    wording = "Set the module's memory format before its first call."
 
 
 class KeepChannelsLast(
@@ -55,7 +58,7 @@ class CloneToPlainStrides(CauseRemedy, kind=STRIDE, part=Part.UNIT_STRIDES, held
 
 
 class Contiguous(CauseRemedy, kind=STRIDE, held=True):
-    wording = "Pass `{target}.contiguous()` in every call, the first one too."
+    wording = "Pass `{target}.contiguous()` in every call, including the first."
 
 
 class ConvertModule(CauseRemedy, kind=DTYPE, role=Role.PARAMETER):
@@ -103,8 +106,8 @@ class RequireGradient(CauseRemedy, kind=CauseKind.REQUIRES_GRAD, held=True):
 
 class Detach(CauseRemedy, kind=CauseKind.REQUIRES_GRAD, held=True):
     wording = (
-        "Call `{target}.requires_grad_()` before every call. Pass `{target}.detach()` instead only "
-        "if nothing that it comes from is being trained."
+        "Call `{target}.requires_grad_()` before every call. Pass `{target}.detach()` instead "
+        "only if no gradient needs to flow back through it."
     )
 
 
@@ -125,7 +128,10 @@ class DistinctTensor(CauseRemedy, kind=CauseKind.ALIASING, held=True):
 
 
 class OneSideOfInferenceMode(CauseRemedy, kind=CauseKind.INFERENCE_MODE, held=True):
-    wording = "Create or clone `{target}` on the same side of `torch.inference_mode()` every time."
+    wording = (
+        "Create or clone `{target}` either always inside `torch.inference_mode()` or always "
+        "outside it."
+    )
 
     @staticmethod
     def applies(change: Change) -> bool:

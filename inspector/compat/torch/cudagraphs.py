@@ -133,7 +133,7 @@ def is_overwritten(error: Exception) -> bool:
 
 def on_skip(patches: Patches, receive: Callable[[str], None]) -> None:
     def listen(record: logging.LogRecord) -> bool:
-        with hub.contained("Noticing skipped CUDA graphs"):
+        with hub.contained("Detecting skipped CUDA graphs"):
             if hub.listening() and PREFIX.match(message := record.getMessage()):
                 receive(message)
         return True

@@ -96,9 +96,12 @@ class Sharding:
         #: Why no call can be undone, as a clause.
         self.obstacle = ""
         if fsdp and any(isinstance(each, fsdp.FullyShardedDataParallel) for each in modules):
-            self.obstacle = "it uses FullyShardedDataParallel, whose state cannot be put back"
+            self.obstacle = "it uses FullyShardedDataParallel, whose state cannot be restored"
         elif any(map(_is_accumulating, self._groups)):
-            self.obstacle = "FSDP is accumulating gradients unsynchronized, and would add ours"
+            self.obstacle = (
+                "FSDP is accumulating gradients unsynchronized, and would add those of the extra "
+                "runs"
+            )
         # FSDP adds these in its first forward pass, which is undone.
         for group in self._groups:
             group._register_state_dict_hooks()

@@ -14,7 +14,7 @@ from inspector.observe import hub
 from inspector.observe.patches import Patches
 from inspector.observe.upstream import Private
 
-FEATURE = "Noticing what a graph freezes"
+FEATURE = "Detecting what a graph freezes"
 _call = Private("torch._dynamo.symbolic_convert", "InstructionTranslatorBase.call_function")
 
 

@@ -178,9 +178,7 @@ class KeepInTensor(
             firsts = [each for each in stores if not (each.function or is_local)]
             firsts = firsts if len({each.file for each in stores}) == 1 else []
         if not firsts:
-            raise Unproven(
-                f"The line that first sets `{self.target.code}` cannot be told for sure."
-            )
+            raise Unproven(f"The line that first sets `{self.target.code}` cannot be identified.")
         return firsts[0]
 
     def _converted(self, store: _Mention, is_first: bool) -> dict[Any, Any]:
@@ -249,7 +247,9 @@ class KeepInBuffer(KeepInTensor, carries_out=[scalars.KeepInBuffer]):
 class TensorLearningRate(Edit, carries_out=[scalars.TensorLearningRate]):
     dtype: str
     problem: Problem = field(repr=False, compare=False)
-    wording = "Give the optimizer its rate as a {self.dtype} tensor, and update that in place."
+    wording = (
+        "Pass the learning rate to the optimizer as a {self.dtype} tensor, and update it in place."
+    )
     may_change_results = True
 
     @classmethod
@@ -269,7 +269,8 @@ class TensorLearningRate(Edit, carries_out=[scalars.TensorLearningRate]):
         ]
         if len(rates) != 1 or [len(each.param_groups) for each in optimizers] != [1]:
             raise Unproven(
-                "It is made only for one optimizer with one group, and a rate in its call."
+                "This edit supports only one optimizer with one parameter group, and a learning "
+                "rate in its constructor call."
             )
         if any(each.position is None for each in calls):
             raise Unproven("A library runs the optimizer, and could see that the rate is a tensor.")

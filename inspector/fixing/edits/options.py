@@ -50,7 +50,7 @@ class Configure(Edit):
             line.partition(" = ")[0].rpartition(".")[2] for line in settings if " = " in line
         ):
             if any(project.sources(flag.removesuffix('"]').rpartition('"')[2])):
-                raise Unproven("The program makes that setting itself.")
+                raise Unproven("The program sets that option itself.")
         present = source.module.code.splitlines()
         imports = [line for line in self.lines if line not in settings + present]
         has_torch = "torch" in project.imported or any(map(binds_torch, source.module.body))
@@ -93,7 +93,7 @@ class DeferPrint(Configure, another_way=[Remedy]):
 class IgnoreLogging(Configure, carries_out=[breaks.IgnoreLogging]):
     """For a library's message. The user's own may be wanted another day."""
 
-    wording = Configure.wording + " Compiled code then leaves such messages out."
+    wording = Configure.wording + " Compiled code then skips these messages."
 
     @classmethod
     def proposed(cls, problem: Problem) -> Iterator[Self]:

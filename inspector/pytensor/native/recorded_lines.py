@@ -69,7 +69,7 @@ def _add_nodes(profile: Profile, fn: Function, inputs: list[Any]) -> str:
     try:
         with _shared_as(fn, inputs), warnings.catch_warnings(action="ignore"):
             if (timed := timing.by_node(fn, partial(fn, *explicit), inputs)) is None:
-                return "its linker has no clock for them"
+                return "its linker has no per-node timer"
             inside = fused_ops.measure(fn, inputs, timed[0])
     except Exception as error:
         return f"another call raises {error_text(error, lines=1)}"

@@ -19,7 +19,9 @@ NO_HITS = (
     "A TORCH_TRACE log holds no cache hits, so only the calls that compiled are shown. "
     "To see every call, record with `inspector run`."
 )
-CUT = "The log is cut off, as when a job is killed. All that was whole before the cut is shown."
+CUT = (
+    "The log is cut off, as when a job is killed. Every complete record before that point is shown."
+)
 _NEITHER = "it is neither a recording nor a TORCH_TRACE log"
 
 
@@ -132,5 +134,5 @@ def _journal(process: Process, rank: int | None, compiles: list[Compile]) -> Jou
             grouper.add(each)
     grouper.close_call()
     if process.damaged:
-        journal.note(f"Records of the log that are damaged and were left out: {process.damaged}.")
+        journal.note(f"Damaged log records that were skipped: {process.damaged}.")
     return journal

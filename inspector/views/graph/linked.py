@@ -359,7 +359,7 @@ def _kernel_facts(kernel: Kernel | None) -> dict[str, Child]:
     hints = (f"{axis}=" * (not axis.isdigit()) + f"{n:,}" for axis, n in kernel.size_hints.items())
     tuning = [
         kernel.choice,
-        f"{wording.duration(kernel.seconds)} a run" * bool(kernel.seconds),
+        f"{wording.duration(kernel.seconds)} per launch" * bool(kernel.seconds),
         f"tuned in {wording.duration(kernel.tuning_seconds)}" * bool(kernel.tuning_seconds),
     ]
     return {

@@ -30,7 +30,11 @@ def static_image(stage: Stage, *, nested: bool = True) -> Element:
     try:
         layout = lay_out(drawing.dot)
     except LayoutError as error:
-        return el("div", message(f"{error} This is the text."), el("pre.pre", stage.text[:20_000]))
+        return el(
+            "div",
+            message(f"{error} The graph is shown as text instead."),
+            el("pre.pre", stage.text[:20_000]),
+        )
     data = b64encode(html(_svg(drawing.boxes, layout)).encode()).decode()
     return el("img.image", src=f"data:image/svg+xml;base64,{data}", alt=f"The {stage.name} graph")
 

@@ -12,7 +12,10 @@ from inspector.views.markup import (
     el,
 )
 
-DROPPED = "Its graphs and guards were let go. To keep more, raise `Inspector.max_compilations`."
+DROPPED = (
+    "The graphs and guards of this compilation were discarded to save memory. To keep more, raise "
+    "`Inspector.max_compilations`."
+)
 
 
 Content = Callable[..., Any]

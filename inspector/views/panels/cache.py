@@ -30,10 +30,12 @@ from inspector.views.panels.base import Tab
 _MOST_TABLES, _MOST_OPEN, _MOST_ROWS = 100, 6, 256
 _MOST_COLUMNS, _MOST_FOLDED, _MOST_CONDITIONS = 5, 40, 2
 _ORDERS = {
-    Order.LOOKUP: "A call tries them from the top, and the one that it uses moves to the top.",
-    Order.USE: "A call tries them from the top. This order is worked out from the recorded calls.",
-    Order.NEWEST: "The newest is on top. The order of lookup depends on hits that were not seen.",
-    Order.OLDEST: "JAX finds an entry by a hash of its key, so they have no order.",
+    Order.LOOKUP: "A call tries the entries from the top. A hit moves its entry to the top.",
+    Order.USE: "A call tries the entries from the top. The order is inferred from the calls.",
+    Order.NEWEST: (
+        "The newest entry is on top. The lookup order depends on cache hits that were not recorded."
+    ),
+    Order.OLDEST: "JAX finds an entry by a hash of its key, so the entries have no order.",
 }
 
 #: A field, and the others that differ in just the same way.
@@ -101,7 +103,7 @@ def _spoken(name: str) -> str:
 
 
 def _facts(table: CacheTable) -> list[Child]:
-    split = el("span.dim", "a cache of its own, because of a graph break")
+    split = el("span.dim", "a separate cache, because of a graph break")
     return [place(table.location), split if table.is_resumed else None]
 
 
@@ -125,7 +127,7 @@ def _room(table: CacheTable) -> Child:
 def _notes(table: CacheTable) -> list[str]:
     notes = []
     if table.is_cleared:
-        notes.append("This cache was cleared, as by a reset. It is shown as it last was.")
+        notes.append("This cache was cleared, for example by a reset. Its last contents are shown.")
     elif table.is_skipped:
         notes.append(
             "No entry is used any more. A later compile left no graph, so dynamo gave up on this "
@@ -137,17 +139,22 @@ def _notes(table: CacheTable) -> list[str]:
             "call ran eagerly. If so, no entry is used."
         )
     elif table.room == 0:
-        notes.append(f"It is full, so a call that misses {_on_a_miss(table)}.")
+        notes.append(f"The cache is full, so a call that misses {_on_a_miss(table)}.")
     elif table.room is not None and table.limit - table.room < len(_held(table)):
-        notes.append("The limit counts for each module or region. The room is the last one's.")
+        notes.append(
+            "The limit applies to each module or region separately. The room shown is for the "
+            "latest one."
+        )
     if table.is_unchecked:
         notes.append("With `skip_specialization`, the first entry runs for every call.")
     if table.unseen:
-        notes.append(f"{_entries(table.unseen)} of it could not be read.")
+        notes.append(f"{_entries(table.unseen)} of this cache could not be read.")
     if any(row.compilation and not row.key for row in table.rows):
-        notes.append("The guards of some entries were not seen, or were let go.")
+        notes.append("The guards of some entries were not recorded, or were discarded.")
     if table.rows and not any(row.is_understood for row in table.rows) and table.fields:
-        notes.append("This recording has the keys only in words, so no shape can be judged.")
+        notes.append(
+            "This recording has the keys only in words, so shapes cannot be checked against them."
+        )
     return notes
 
 

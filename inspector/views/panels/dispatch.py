@@ -26,7 +26,7 @@ def dispatch(compilation: Compilation) -> list[Element]:
     if len(compilation.modes) > 1:
         stack.append(el("span.dim", "outermost first; the last is offered an op first"))
     if not compilation.dispatches:
-        nothing = "No op was seen to be offered to a `__torch_function__` handler."
+        nothing = "No recorded op was offered to a `__torch_function__` handler."
         if compilation.dispatches_unseen:
             nothing = "Dispatch was not observed: it shows only for a compile inside a recording."
             stack = el("div")

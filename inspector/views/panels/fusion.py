@@ -34,7 +34,7 @@ def _boundaries(compilation: Compilation) -> list[Boundary]:
 def fusion(compilation: Compilation, journal: Journal) -> list[Element]:
     stages = _stages(compilation)
     if not stages:
-        nothing = "No kernels of inductor's were seen for this compilation."
+        nothing = "No inductor kernels were recorded for this compilation."
         return [message(DROPPED if compilation.dropped else nothing)]
     if not any(each.loops for kernels in stages for each in _launches(kernels)):
         return [message(_why_unseen(compilation, journal))]
@@ -59,10 +59,10 @@ def _why_unseen(compilation: Compilation, journal: Journal) -> str:
     if not journal.passes:
         return _ASK
     if compilation.disk_cache == "hit":
-        return f"The disk cache served this compile, so no fusion decisions were made. {_FRESH}"
+        return f"This compile was a disk cache hit, so no fusion decisions were made. {_FRESH}"
     return (
-        "Inductor's scheduler was not seen to run: the disk cache served its kernels, or they were "
-        f"built before the recording. {_FRESH}"
+        "Inductor's scheduler did not run while recording: the kernels came from the disk cache, "
+        f"or they were built before the recording. {_FRESH}"
     )
 
 

@@ -99,7 +99,7 @@ def _backends(profile: Profile) -> list[Child]:
         ]
         for each in profile.backends
     ]
-    head = ["backend", "mode", "compile", "one call", "against Python's results", "quickest for"]
+    head = ["backend", "mode", "compile", "one call", "vs the Python backend", "fastest for"]
     advice = wording.backend_advice(profile)
     parts = [el(".heading.topic", el("h4", "Backends")), advice and prose(advice, "p")]
     return [*parts, table(head, rows)] if rows else []
@@ -203,7 +203,7 @@ def _allocations(title: str, found: Sequence[Allocation]) -> Child:
         ]
         for each in found
     )
-    return fold(title, table(["made at", "", "buffers", "size"], rows, 40)) if found else None
+    return fold(title, table(["allocated at", "", "buffers", "size"], rows, 40)) if found else None
 
 
 def _kernels(kernels: Sequence[Timing], whole: float) -> list[Child]:
@@ -233,7 +233,7 @@ def _kernels(kernels: Sequence[Timing], whole: float) -> list[Child]:
             number(share, f"{percent(share or 0)} of {kernel.limit}") if has_limits else None,
         )
 
-    names = ["node" if are_nodes else "kernel", "main line", "time"]
+    names = ["node" if are_nodes else "kernel", "main source line", "time"]
     names += [] if are_nodes else ["bytes", "FLOPs"]
     names += ["of this machine's limit"] * has_limits
     head = (
@@ -242,7 +242,7 @@ def _kernels(kernels: Sequence[Timing], whole: float) -> list[Child]:
     )
     body = el("tbody", *map(row, kernels[:_MOST_KERNELS]))
     hidden = len(kernels) - _MOST_KERNELS
-    more = message(f"… and {hidden:,} quicker ones") if hidden > 0 else None
+    more = message(f"… and {hidden:,} faster ones") if hidden > 0 else None
     listed = el("table.table.kernels", el("thead", el("tr", *head)), body)
     title = el("h4", "Nodes" if are_nodes else "Kernels")
     return [el(".heading.topic", title), listed, more] if kernels else []

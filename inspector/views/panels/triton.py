@@ -259,7 +259,7 @@ def _candidates(launch: Launch) -> list[Element]:
     ]
     if launch.build is None:
         return [table(head[1:], (row[1:] for row in rows))]
-    return [fold(f"The {len(builds)} builds that were seen", table(head, rows))]
+    return [fold(f"The {len(builds)} recorded builds", table(head, rows))]
 
 
 def _gaps(launch: Launch) -> list[Element]:
@@ -268,8 +268,8 @@ def _gaps(launch: Launch) -> list[Element]:
     if not launch.code:
         return [
             message(
-                "To open it into TTIR, TTGIR and PTX, record with `passes=True` or `--passes`. "
-                "They need no `--fresh`."
+                "To see its TTIR, TTGIR and PTX, record with `passes=True` or `--passes`. You do "
+                "not need `--fresh`."
             )
         ]
     # Only NVIDIA's targets have PTX.

@@ -135,9 +135,12 @@ def _chart(tuning: Tuning) -> Child:
     ]
     return el(
         ".scatter",
-        el("span.axis.y", "one call (log scale)"),
+        el("span.axis.y", "time per call (log scale)"),
         el(".plot", *_steps(tunings.frontier(tuning), x, y), *ticks, *points),
-        el("span.axis.x", "compile time. The line is the frontier: nothing beats those in both."),
+        el(
+            "span.axis.x",
+            ("compile time. The line joins the trials that no other beats on both axes."),
+        ),
     )
 
 
@@ -206,7 +209,7 @@ def _kernels(trial: Trial, baseline: Trial) -> list[Child]:
         own: list[list[Child]] = [[el("code", name), str(count)] for name, count in ours.items()]
         return [table(["kernel", "launches"], own, _MOST_KERNELS)]
     changed = [name for name in {**theirs, **ours} if ours.get(name) != theirs.get(name)]
-    launches = f"{counted(sum(ours.values()), 'kernel')} a call"
+    launches = f"{counted(sum(ours.values()), 'kernel')} per call"
     if not changed:
         return [el("p.dim", f"It launches the same {launches} as trial 1.")]
     rows: Iterator[list[Child]] = (
@@ -219,7 +222,10 @@ def _kernels(trial: Trial, baseline: Trial) -> list[Child]:
         for name in changed
     )
     return [
-        el("p.dim", f"It launches {launches}, and trial 1 {sum(theirs.values())}. These differ:"),
+        el(
+            "p.dim",
+            f"It launches {launches}, and trial 1 launches {sum(theirs.values())}. These differ:",
+        ),
         table(["kernel", "trial 1", "this trial"], rows, _MOST_KERNELS),
     ]
 

@@ -16,25 +16,25 @@ _PURPOSES = {
     "remove_assert_ops": "It drops checks of metadata that tracing has already made.",
     "reorder_for_locality": "It moves each operation next to those that read it.",
     "stable_sort": "It puts each operation after those that it reads.",
-    "constant_fold_uniform_value": "It works out tensors that hold one known value throughout.",
+    "constant_fold_uniform_value": "It constant-folds tensors filled with one known value.",
     "reinplace_inplaceable_ops": (
         "Nothing needs the old value afterwards, so the operation may write in place again."
     ),
     "decompose_auto_functionalized": (
-        "The functional wrapper gives way to the real operator, with a clone of each tensor "
-        "that could not be written in place."
+        "The real operator replaces the functional wrapper, with a clone of each tensor that "
+        "could not be written in place."
     ),
     "replace_random": "Inductor draws its own random numbers, so that it can fuse them.",
     "fuse_seed_creation_pass": "All seeds of the graph are drawn in one call.",
     "move_constructors_to_cuda": "It makes tensors on the device that uses them.",
-    "freeze": "Weights become constants, and what depends on them alone is worked out now.",
+    "freeze": "Weights become constants, and what depends only on them is precomputed.",
     "addmm": "One library call does the product and the sum.",
     "pointless_view": "The view changes nothing.",
     "pointless_view_pair": "The second view undoes the first.",
     "pointless_permute_pair": "The second permutation undoes the first.",
     "_sfdp_pattern": "Attention that was written out becomes one fused call.",
-    "constant_folding": "Its inputs are constants, so it is worked out now.",
-    "MergeOptimizer": "Equal work is done once.",
+    "constant_folding": "Its inputs are constants, so it is computed at compile time.",
+    "MergeOptimizer": "Duplicate computations are merged.",
     "FusionOptimizer": "Elementwise operations become one loop.",
     "insert_deepcopy": "An output must not share memory with an input or with another output.",
 }
@@ -49,7 +49,7 @@ _ROUTES = {
 _TITLES = {
     RewriteKind.AUTOGRAD: "add the gradients",
     RewriteKind.PARTITION: "split forward from backward",
-    RewriteKind.UNSEEN: "changes not seen singly",
+    RewriteKind.UNSEEN: "changes not recorded separately",
 }
 
 
@@ -69,7 +69,7 @@ def route_note(route: Route, changes: list[Change], shown: Compilation, journal:
     if journal.origin == "log":
         return "A log holds the graph before and after all passes, and nothing of each one."
     if shown.disk_cache == "hit" or journal.origin == "peek" or journal.is_earlier(shown):
-        why = "The disk cache served this compile, so no pass ran"
+        why = "This compile was a disk cache hit, so no pass ran"
         why = why if shown.disk_cache == "hit" else "This was compiled before the recording"
         return f"{why}. `%%inspect --passes --fresh` shows each pass."
     return (
@@ -104,7 +104,9 @@ def sentence(change: Change) -> str:
             told += f"replaces it with {come}" if new else "leaves no operation for it"
             is_closed = any(short_op(each.op) == "copy_" for each in new)
             return (
-                told + ": the new value is made apart, and copied back at the end" * is_closed + "."
+                told
+                + ": the new value is computed separately, and copied back at the end" * is_closed
+                + "."
             )
         case RewriteKind.KERNEL | RewriteKind.IN_PLACE:
             ops = [f"`{op}`" for each in new for op in each.note.split(", ") if op]
@@ -121,7 +123,7 @@ def sentence(change: Change) -> str:
             )
     if not step.has_difference:
         return f"{name} replaces `{step.before}` with `{step.after}`."
-    who = "What was not seen singly" if step.kind == RewriteKind.UNSEEN else name
+    who = "A group of changes not recorded separately" if step.kind == RewriteKind.UNSEEN else name
     if step.kind == RewriteKind.PATTERN and step.name != step.within:
         who = f"The pattern {name}, in `{step.within}`,"
     purpose = _PURPOSES.get(re.sub(r"_\d+\w*$", "", step.name), "")
