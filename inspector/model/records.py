@@ -173,6 +173,8 @@ class Finding:
 
     If `fix` has several parts, this is the first. With a patch, it is the edit that was kept.
     """
+    code: str = field(default="", compare=False, repr=False)
+    """The code that `fix` recommends, ready to paste. Empty if the advice has no single snippet."""
 
     @property
     def is_untried(self) -> bool:

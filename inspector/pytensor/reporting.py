@@ -54,8 +54,9 @@ def findings(
             kind, message, advice = "failed_node", f"{message}.", fix
         finding = Finding(kind, message, str(advice or ""), 0.0, node.location, compilation)
         subjects = (f"{function}: {kind} {node.op} {path}",)
-        remedy = advice.data if advice else None
-        found.setdefault(message, replace(finding, subjects=subjects, remedy=remedy))
+        if advice:
+            finding = replace(finding, remedy=advice.data, code=advice.code)
+        found.setdefault(message, replace(finding, subjects=subjects))
     return list(found.values())
 
 

@@ -100,6 +100,12 @@ def fold(summary: str, *children: Child) -> Element:
     return el("details.fold", el("summary", summary), *children)
 
 
+def pasteable(code: str) -> Element:
+    """Code, with a button that copies it."""
+    copy = el("button.tool", "Copy", type="button", data_copy=code, aria_live="polite")
+    return el(".pasteable", el("pre.pre.wrap", el("code", code)), copy)
+
+
 def patch_block(patch: str) -> Element:
     return el("pre.pre.patch", *map(_diff_line, patch.removesuffix("\n").split("\n")))
 
@@ -126,13 +132,12 @@ def html(child: Child) -> str:
     if not isinstance(child, list):
         return escape(encodable(child or ""))
     tag, attributes, *children = child
-    if attributes.get("class") == "ci-action":
+    if attributes.get("class") == "ci-action" or "data-copy" in attributes:
         return ""
     if tag == "button":
         # Nothing answers a click on a static page.
         attributes = {k: attributes[k] for k in ("class", "style") if k in attributes}
-        # With its styles dropped, a finding needs a block of its own to begin a line.
-        tag = "div" if attributes.get("class") == "ci-finding" else "span"
+        tag = "span"
     opening = tag + "".join(f' {name}="{html(value)}"' for name, value in attributes.items())
     if tag in ("img", "input"):
         return f"<{opening}>"

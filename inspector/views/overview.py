@@ -128,7 +128,7 @@ def _segment(segment: Segment, first_calls: dict[str, int]) -> Element:
     outcome, count = segment.call.outcome, segment.count
     shown = featured(segment.call, segment.first, first_calls)
     if segment.builds:
-        label = f"{'↻ ' if outcome == Outcome.RECOMPILE else ''}{shown or outcome}"
+        label = f"{outcome} {shown}" if shown else str(outcome)
     else:
         label = f"{outcome} × {count:,}" if count > 1 else str(outcome)
     hint = f"Call {segment.first + 1:,}: {outcome}" + (f" × {count:,}" if count > 1 else "")
@@ -153,7 +153,7 @@ def call_details(call: Call, index: int, segment: Segment) -> list[Element]:
         Outcome.ERROR: "raised",
     }[call.outcome]
     label = " to launch, without waiting for the device" * call.is_launch_time
-    facts = [wording.duration(call.seconds) + label] if call.seconds else []
+    facts = [f"took {wording.duration(call.seconds)}{label}"] if call.seconds else []
     if count > 1:
         mean = (
             f", {wording.duration(segment.seconds / count)} on average" if segment.seconds else ""

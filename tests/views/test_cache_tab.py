@@ -262,7 +262,7 @@ def test_what_was_not_seen_or_understood_is_said(ranged, show):
     compilation = Compilation("0/0", HOSTILE, seconds=1.0)
     compilation._add_step(lambda detail: detail.guards.extend([tensor, strange]))
     card = show(inspector.Recording(Journal(compilations=[compilation], origin="log")))
-    expect(ask(card, x="8, 3")).to_contain_text("This cannot be told for certain")
+    expect(ask(card, x="8, 3")).to_contain_text("The result is uncertain")
     expect(card.get_by_role("status")).to_contain_text("is not understood")
     expect(card).to_contain_text("Hits were not observed")
     log = dataclasses.replace(ranged._journal, held=[], origin="log")

@@ -91,4 +91,5 @@ def _finding(journal: Journal, site: Break, caused: Group | None) -> Finding:
         subjects=(site.subject,),
         accepts=fix == str(remedy) and not remedy.asks_for_change,
         remedy=remedy.data,
+        code=remedy.code,
     )

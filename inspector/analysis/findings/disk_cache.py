@@ -41,6 +41,7 @@ class CacheCustomFunctions(Remedy):
         "Set `torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True` "
         "before the first call."
     )
+    snippet = "torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True"
 
 
 class GivePassUuid(Remedy):

@@ -80,7 +80,8 @@ def _reached(journal: Journal, limit: Limit, groups: list[Group]) -> Finding:
         message += f" Graphs from an earlier run count towards the limit. {FRESH}"
     subjects = _subjects(function, groups)
     finding = remedies[0].finding("recompile_limit", message, seconds, location, shown)
-    return replace(finding, fix=fix, subjects=subjects, accepts=False)
+    code = "\n".join(dict.fromkeys(each.code for each in remedies if each.code))
+    return replace(finding, fix=fix, code=code, subjects=subjects, accepts=False)
 
 
 def _raises(journal: Journal, limit: Limit) -> bool:

@@ -15,8 +15,9 @@ def with_proof(finding: Finding, repair: Repair) -> Finding:
         kept = kept or [each for each in repair.attempts if not each.objection]
         fix = " ".join(each.edit for each in kept)
         remedy = next((each.remedy for each in kept if each.remedy), finding.remedy)
-        proven = replace(finding, fix=fix, remedy=remedy, rejected=rejected)
+        proven = replace(finding, fix=fix, code="", remedy=remedy, rejected=rejected)
         return replace(proven, patch=repair.patch, proof=repair.proof)
     if any(each.was_advised for each in rejected):
-        return replace(finding, fix="No fix could be proven.", rejected=rejected, accepts=True)
+        fix = "No fix could be proven."
+        return replace(finding, fix=fix, code="", rejected=rejected, accepts=True)
     return replace(finding, rejected=rejected)

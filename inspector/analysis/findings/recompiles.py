@@ -96,7 +96,7 @@ def _fix_of(group: Group) -> object:
     return "" if is_for_library else group.function, type(remedy), kind, group.instances, *words
 
 
-def _finding(journal: Journal, alike: list[Group], fix: str) -> Finding:
+def _finding(journal: Journal, alike: list[Group], recipe: conflicts.Recipe) -> Finding:
     first, sentences = alike[0], []
     for function in dict.fromkeys(group.function for group in alike):
         groups = [group for group in alike if group.function == function]
@@ -110,31 +110,34 @@ def _finding(journal: Journal, alike: list[Group], fix: str) -> Finding:
     seconds, shown, leading = sum(g.seconds for g in alike), first.compilations[0], _leading(first)
     message = " ".join(sentences) + earlier_run(journal, [c for g in alike for c in g.compilations])
     remedy, _ = _advice(alike)
-    fix += _shapes_spec(journal, remedy, shown)
     return Finding(
         _kind(leading),
         message,
-        fix,
+        recipe.words + _shapes_spec(journal, remedy, shown),
         seconds,
         users_line(leading[0], shown),
         shown.id,
         subjects=tuple(group.subject for group in alike),
         accepts=not any(remedy_of(group).asks_for_change for group in alike),
         remedy=remedy.data,
+        code=recipe.code,
     )
 
 
-def _spared_finding(journal: Journal, hidden: SparedRecompile, remedy: Remedy, fix: str) -> Finding:
+def _spared_finding(
+    journal: Journal, hidden: SparedRecompile, remedy: Remedy, recipe: conflicts.Recipe
+) -> Finding:
     causes, shown = list(hidden.causes), journal.compilation(hidden.compilation)
     return Finding(
         _kind(causes),
         spared.message(hidden),
-        fix + (_shapes_spec(journal, remedy, shown) if shown else ""),
+        recipe.words + (_shapes_spec(journal, remedy, shown) if shown else ""),
         location=users_line(causes[0], shown) if shown else causes[0].location,
         compilation=shown.id if shown else "",
         subjects=tuple(Group(hidden.function, history=[cause]).subject for cause in causes),
         accepts=not remedy.asks_for_change,
         remedy=remedy.data,
+        code=recipe.code,
     )
 
 

@@ -21,6 +21,7 @@ class CompileInPlace(Remedy):
         "Call what `torch.compile` returned; or use `model.compile()` in place of "
         "`torch.compile(model)`, so that every call of the module is compiled."
     )
+    snippet = "model.compile()"
 
 
 class CompileForTrainer(Remedy):
@@ -28,6 +29,7 @@ class CompileForTrainer(Remedy):
         "Call `model.compile()` before you make the trainer, in place of `torch_compile=True` or "
         "`torch.compile(model)`. Evaluation then builds graphs of its own."
     )
+    snippet = "model.compile()"
 
 
 class CallOutsideMode(Remedy):
@@ -39,6 +41,7 @@ class CallOutsideMode(Remedy):
 
 class CompileOperator(Remedy):
     wording = "Call `torch.compile({target})`, or compile the function that calls it."
+    snippet = "torch.compile({target})"
 
 
 class MendBreaks(Remedy):

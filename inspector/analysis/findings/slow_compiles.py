@@ -44,6 +44,7 @@ class CompileEachBlock(Remedy):
         "Compile each block instead of the whole model, with `for block in {target}: "
         "{self.call}`. They then share one graph, and the code outside them runs eagerly."
     )
+    snippet = "for block in {target}:\n    {self.call}"
 
     @property
     def call(self) -> str:

@@ -109,6 +109,8 @@ class Remedy:
 
     target: Path | Location | str | None
     wording: ClassVar[str]
+    #: The code that the wording recommends, with the same fields in braces.
+    snippet: ClassVar[str] = ""
     #: True if the remedy is to accept the recompile.
     accepts: ClassVar[bool] = False
     #: False if it only says that nothing is known.
@@ -136,15 +138,22 @@ class Remedy:
         """A finding that has this remedy as its whole fix."""
         accepts = not self.asks_for_change
         found = Finding(kind, message, str(self), seconds, location, compilation, accepts=accepts)
-        return replace(found, remedy=self.data)
+        return replace(found, remedy=self.data, code=self.code)
 
     @property
     def data(self) -> Advice:
         return advice_of(self, [each.name for each in fields(self)])
 
+    @property
+    def code(self) -> str:
+        return self._filled(self.snippet)
+
     def __str__(self) -> str:
+        return self._filled(self.wording)
+
+    def _filled(self, template: str) -> str:
         words = {f.name: _WORDS.get(f.name, str)(getattr(self, f.name)) for f in fields(self)}
-        return self.wording.format(self=self, **words)
+        return template.format(self=self, **words)
 
 
 def advice_of(record: object, names: Iterable[str]) -> Advice:

@@ -114,6 +114,7 @@ class CompileForwardOfGenerate(BreakRemedy):
         "The loop of `generate` cannot be traced. Call it uncompiled, after "
         "`model.forward = torch.compile(model.forward)`."
     )
+    snippet = "model.forward = torch.compile(model.forward)"
 
     @staticmethod
     def applies(site: Break) -> bool:
@@ -159,6 +160,7 @@ class IgnoreLogging(BreakRemedy):
         "`torch._dynamo.config.{logging_option}.add({self.site.logger})`. Compiled code "
         "then {self.effect}."
     )
+    snippet = "torch._dynamo.config.{logging_option}.add({self.site.logger})"
 
     @property
     def effect(self) -> str:
@@ -177,6 +179,7 @@ class SetOption(BreakRemedy):
         "Dynamo needs an option to trace this: set `torch._dynamo.config.{self.site.option} = "
         "True` before the first call."
     )
+    snippet = "torch._dynamo.config.{self.site.option} = True"
 
     @staticmethod
     def applies(site: Break) -> bool:

@@ -70,6 +70,7 @@ class WriteOutOfPlace(Remedy):
 class CheckAtRunTime(Remedy):
     condition: str
     wording = "Replace the `assert` with `torch._check({condition})`, which the graph then checks."
+    snippet = "torch._check({condition})"
 
 
 class DecideCondition(Remedy):
@@ -98,6 +99,7 @@ class KeepBuffers(Remedy):
         "Set `torch._functorch.config.donated_buffer = False` before the first call. The backward "
         "graph was built to reuse its saved tensors, and so can run only once."
     )
+    snippet = "torch._functorch.config.donated_buffer = False"
 
 
 class DifferentiateUncompiled(Remedy):

@@ -45,6 +45,7 @@ class CompileInsideShards(Remedy):
         "FSDP2's hooks are never traced. Compile the code between them, with `block.forward = "
         "torch.compile(block.forward)` for each sharded block, and not the model."
     )
+    snippet = "block.forward = torch.compile(block.forward)"
 
 
 class DropInputGradientHook(Remedy):
@@ -64,6 +65,7 @@ class RunSideEffectOnce(Remedy):
         f"Set `torch._dynamo.config.{_SIDE_EFFECTS_ONCE} = True` before the first call. The change "
         "is then made in the forward pass only, and not again when the backward pass recomputes."
     )
+    snippet = f"torch._dynamo.config.{_SIDE_EFFECTS_ONCE} = True"
 
 
 def for_library(library: str, at: Location | None) -> Remedy | None:

@@ -84,6 +84,7 @@ class AcceptNone(CauseRemedy, kind=TYPE, held=True):
 
 class ResolveConjugate(CauseRemedy, kind=TYPE, held=True):
     wording = "Pass `{target}.resolve_conj()`."
+    snippet = "{target}.resolve_conj()"
 
     @staticmethod
     def applies(change: Change) -> bool:
@@ -95,6 +96,7 @@ class OneTensorClass(CauseRemedy, kind=TYPE, held=True):
         "Each class of tensor needs its own graph. If the subclass holds its data as a plain "
         "tensor does, and its behaviour is not needed, pass `{target}.as_subclass(torch.Tensor)`."
     )
+    snippet = "{target}.as_subclass(torch.Tensor)"
 
     @staticmethod
     def applies(change: Change) -> bool:

@@ -44,6 +44,7 @@ class RemoveCauses(Remedy):
 
 class Reset(Remedy):
     wording = "Call `torch.compiler.reset()`."
+    snippet = "torch.compiler.reset()"
 
 
 class RaiseLimitOnThread(Remedy):
@@ -62,6 +63,7 @@ class GuardHooks(Remedy):
         "Register the hook before the first call, or set "
         "`torch._dynamo.config.skip_nnmodule_hook_guards = False` before it."
     )
+    snippet = "torch._dynamo.config.skip_nnmodule_hook_guards = False"
 
 
 class ReadBeforeWriting(Remedy):
@@ -93,6 +95,7 @@ class AllowFallback(Remedy):
         "Build the function with `mode=inspector.mode(fallback=True)` to run such nodes through "
         "their own `perform`."
     )
+    snippet = "mode=inspector.mode(fallback=True)"
 
 
 _LINKERS_FAULT = "The bug is in the linker's code for this node, not in your graph or inputs. "
@@ -100,6 +103,7 @@ _LINKERS_FAULT = "The bug is in the linker's code for this node, not in your gra
 
 class BypassConversion(Remedy):
     wording = _LINKERS_FAULT + AllowFallback.wording
+    snippet = "mode=inspector.mode(fallback=True)"
 
 
 class LeaveJax(Remedy):
@@ -157,10 +161,12 @@ class MarkDynamicOnEveryRank(Remedy):
         "Give `{target}` the same shape on every rank, by padding or `drop_last=True`, or call "
         "`torch._dynamo.mark_dynamic({target}, {dims})` on every rank."
     )
+    snippet = "torch._dynamo.mark_dynamic({target}, {dims})"
 
 
 class UseWorkaround(Remedy):
     wording = "{self.gist}. This workaround was run and gave the right result."
+    snippet = "{target}"
 
     @property
     def gist(self) -> str:

@@ -43,6 +43,7 @@ class IndexWithVector(CauseRemedy, kind=VALUE, role=Role.TENSOR, editable=True):
         "`{target}` is a tensor already, but the code{location} reads it as a Python number. To "
         "index with it, keep it a tensor there: `{target}.view(1)`."
     )
+    snippet = "{target}.view(1)"
 
 
 class AcceptEachValue(CauseRemedy, kind=VALUE, held=True):
@@ -89,6 +90,7 @@ class KeepTensorAcrossBreak(
 class TensorLearningRate(CauseRemedy, kind=VALUE):
     old: Value
     wording = "Pass the learning rate to the optimizer as a tensor: `lr=torch.tensor({old})`."
+    snippet = "lr=torch.tensor({old})"
 
     @staticmethod
     def applies(change: Change) -> bool:
@@ -102,10 +104,12 @@ class KeepInBuffer(CauseRemedy, kind=VALUE, role=Role.ATTRIBUTE, **_FOR_ARITHMET
         "`{self.target.parent.code}.register_buffer('{self.target.leaf}', torch.tensor({old}))`, "
         "and update it with `=`: after `+=`, torch's backward pass can read the wrong value."
     )
+    snippet = "{self.target.parent.code}.register_buffer('{self.target.leaf}', torch.tensor({old}))"
 
 
 class PassAsTensor(CauseRemedy, kind=VALUE, root=Root.ARGUMENT, role=Role.OTHER, **_FOR_ARITHMETIC):
     wording = "Pass `{target}` as a 0-d tensor: `torch.tensor({target})`."
+    snippet = "torch.tensor({target})"
 
     @staticmethod
     def applies(change: Change) -> bool:
@@ -114,6 +118,7 @@ class PassAsTensor(CauseRemedy, kind=VALUE, root=Root.ARGUMENT, role=Role.OTHER,
 
 class KeepAsTensor(CauseRemedy, kind=VALUE, role=Role.OTHER, **_FOR_ARITHMETIC):
     wording = "Keep `{target}` as a 0-d tensor: `torch.tensor({target})`."
+    snippet = "torch.tensor({target})"
 
 
 class PassSymbolicInteger(CauseRemedy, kind=VALUE, use=Use.OTHER, role=Role.OTHER, dynamic=None):

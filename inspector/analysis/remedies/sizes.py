@@ -42,9 +42,14 @@ class _Marks:
 
     @property
     def calls(self) -> str:
-        return listed(
-            [f"`{self.function}({name}, {dims_text(dims)})`" for name, dims in self.sizes]
-        )
+        return listed([f"`{call}`" for call in self._calls()])
+
+    @property
+    def statements(self) -> str:
+        return "\n".join(self._calls())
+
+    def _calls(self) -> list[str]:
+        return [f"{self.function}({name}, {dims_text(dims)})" for name, dims in self.sizes]
 
     @property
     def when(self) -> str:
@@ -74,6 +79,10 @@ class DynamicParameters(CauseRemedy, kind=SHAPE, use=(Use.OTHER, Use.CONSTANT)):
         "setting `force_parameter_static_shapes = False` and "
         "`force_nn_module_property_static_shapes = False` in `torch._dynamo.config`."
     )
+    snippet = (
+        "torch._dynamo.config.force_parameter_static_shapes = False\n"
+        "torch._dynamo.config.force_nn_module_property_static_shapes = False"
+    )
 
     @staticmethod
     def applies(change: Change) -> bool:
@@ -94,6 +103,7 @@ class CloneView(CauseRemedy, kind=(SHAPE, CauseKind.STRIDE), role=Role.BASE, hel
         "The graph depends on the base tensor of this view. Pass "
         "`{self.target.parent.code}.clone()`."
     )
+    snippet = "{self.target.parent.code}.clone()"
 
 
 class MarkUnbacked(CauseRemedy, _Marks, kind=SHAPE, use=Use.ZERO_OR_ONE):
@@ -105,6 +115,7 @@ class MarkUnbacked(CauseRemedy, _Marks, kind=SHAPE, use=Use.ZERO_OR_ONE):
         "nothing branches on the size, call {self.calls} {self.when}. Some graphs fail to compile "
         "with `mark_unbacked`."
     )
+    snippet = "{self.statements}"
 
     @staticmethod
     def applies(change: Change) -> bool:
@@ -127,7 +138,7 @@ def shapes_spec(mark: MarkUnbacked, compilation: Compilation, keyword: str) -> s
         specs.append(f'"{name}": TensorSpec([{", ".join(sizes)}])')
     option = f"{keyword}=ParamsSpec({{{', '.join(specs)}}})"
     return (
-        f" In place of that mark, you can compile with `{option}`, with these names from "
+        f" Instead of that mark, you can compile with `{option}`, with these names from "
         "`torch.fx.experimental.dynamic_spec`."
     )
 
@@ -138,6 +149,7 @@ class DropLastBatch(CauseRemedy, kind=SHAPE, use=Use.ZERO_OR_ONE, dims=((0,),)):
         "Torch compiles a separate graph for size 1. If this is the last batch, drop it with "
         "`{self.option}`."
     )
+    snippet = "{self.option}"
 
     @property
     def option(self) -> str:
@@ -219,6 +231,7 @@ class TellSizesApart(CauseRemedy, kind=SHAPE, use=Use.EQUAL_BY_CHANCE):
         "with sizes that differ from each other, or set "
         "`torch.fx.experimental._config.use_duck_shape = False`."
     )
+    snippet = "torch.fx.experimental._config.use_duck_shape = False"
 
 
 class AcceptCondition(CauseRemedy, kind=SHAPE, use=(Use.CONDITION, Use.RELATION)):
@@ -253,6 +266,7 @@ class MarkDynamic(CauseRemedy, _Marks, kind=SHAPE, use=Use.OTHER):
     caller: Caller
     function = "torch._dynamo.mark_dynamic"
     wording = "Call {self.calls} {self.when}."
+    snippet = "{self.statements}"
 
     @staticmethod
     def applies(change: Change) -> bool:

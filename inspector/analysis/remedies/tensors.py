@@ -15,6 +15,7 @@ class OneRank(CauseRemedy, kind=CauseKind.RANK, held=True):
 
 class CloneToOffsetZero(CauseRemedy, kind=STRIDE, part=Part.OFFSET, held=True):
     wording = "Pass `{target}.clone()` in every call, since a clone always has storage offset 0."
+    snippet = "{target}.clone()"
 
 
 class OneNumbaLayout(CauseRemedy, kind=STRIDE):
@@ -22,6 +23,7 @@ class OneNumbaLayout(CauseRemedy, kind=STRIDE):
         'Numba compiles for each layout. Pass `np.require({target}, requirements="CW")` in every '
         "call."
     )
+    snippet = 'np.require({target}, requirements="CW")'
 
     @staticmethod
     def applies(change: Change) -> bool:
@@ -30,6 +32,7 @@ class OneNumbaLayout(CauseRemedy, kind=STRIDE):
 
 class ContiguousArray(CauseRemedy, kind=STRIDE, held=True):
     wording = "Pass `np.ascontiguousarray({target})` in every call."
+    snippet = "np.ascontiguousarray({target})"
 
     @staticmethod
     def applies(change: Change) -> bool:
@@ -48,6 +51,7 @@ class KeepChannelsLast(
         "Only some calls have the {part} layout. Pass "
         "`{target}.contiguous(memory_format=torch.{part})` in every call."
     )
+    snippet = "{target}.contiguous(memory_format=torch.{part})"
 
 
 class CloneToPlainStrides(CauseRemedy, kind=STRIDE, part=Part.UNIT_STRIDES, held=True):
@@ -55,10 +59,12 @@ class CloneToPlainStrides(CauseRemedy, kind=STRIDE, part=Part.UNIT_STRIDES, held
         "Both layouts count as contiguous. Pass "
         "`{target}.clone(memory_format=torch.contiguous_format)` in every call."
     )
+    snippet = "{target}.clone(memory_format=torch.contiguous_format)"
 
 
 class Contiguous(CauseRemedy, kind=STRIDE, held=True):
     wording = "Pass `{target}.contiguous()` in every call, including the first."
+    snippet = "{target}.contiguous()"
 
 
 class ConvertModule(CauseRemedy, kind=DTYPE, role=Role.PARAMETER):
@@ -69,11 +75,13 @@ class ConvertModule(CauseRemedy, kind=DTYPE, role=Role.PARAMETER):
 class OneArrayDtype(CauseRemedy, kind=DTYPE, role=Role.ARRAY, held=True):
     old: Value
     wording = "Give `{target}` one dtype before the call: `{target}.astype('{old}')`."
+    snippet = "{target}.astype('{old}')"
 
 
 class OneDtype(CauseRemedy, kind=DTYPE, held=True):
     old: Value
     wording = "Give `{target}` one dtype before the call: `{target}.to(torch.{old})`."
+    snippet = "{target}.to(torch.{old})"
 
 
 class MoveModule(CauseRemedy, kind=CauseKind.DEVICE, role=(Role.PARAMETER, Role.BUFFER)):
@@ -84,6 +92,7 @@ class MoveModule(CauseRemedy, kind=CauseKind.DEVICE, role=(Role.PARAMETER, Role.
 class OneDevice(CauseRemedy, kind=CauseKind.DEVICE, held=True):
     old: Value
     wording = "Move `{target}` to one device before the call: `{target}.to('{old}')`."
+    snippet = "{target}.to('{old}')"
 
 
 class AcceptFreezing(CauseRemedy, kind=CauseKind.REQUIRES_GRAD, role=Role.PARAMETER):
@@ -98,6 +107,7 @@ class RequireGradient(CauseRemedy, kind=CauseKind.REQUIRES_GRAD, held=True):
         "Call `{target}.requires_grad_()` on the first block's input. All blocks then share one "
         "graph, and the weights get the same gradients."
     )
+    snippet = "{target}.requires_grad_()"
 
     @staticmethod
     def applies(change: Change) -> bool:
@@ -109,6 +119,7 @@ class Detach(CauseRemedy, kind=CauseKind.REQUIRES_GRAD, held=True):
         "Call `{target}.requires_grad_()` before every call. Pass `{target}.detach()` instead "
         "only if no gradient needs to flow back through it."
     )
+    snippet = "{target}.requires_grad_()"
 
 
 class SeparateMemory(CauseRemedy, kind=CauseKind.ALIASING, part=Part.OVERLAP, held=True):
@@ -121,6 +132,7 @@ class SeparateMemory(CauseRemedy, kind=CauseKind.ALIASING, part=Part.OVERLAP, he
 
 class DistinctTensor(CauseRemedy, kind=CauseKind.ALIASING, held=True):
     wording = "Always pass a distinct tensor object, such as `{target}.view_as({target})`."
+    snippet = "{target}.view_as({target})"
 
     @staticmethod
     def applies(change: Change) -> bool:

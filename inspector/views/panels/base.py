@@ -43,13 +43,17 @@ class Tab:
     group: str = "Compiler"
     #: Whether the count stands beside the name.
     shows_count: bool = True
+    #: Its tooltip.
+    about: str = ""
 
     def __call__(self, content: Content) -> Content:
         TABS[self] = content
         return content
 
 
-TABS: dict[Tab, Content] = {Tab("graph", 10, scope="script", with_stages=True): list}
+TABS: dict[Tab, Content] = {
+    Tab("graph", 10, scope="script", with_stages=True, about="Source, graphs and kernels"): list
+}
 
 
 def tabs(scope: str | None = None) -> list[Tab]:

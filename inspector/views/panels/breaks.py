@@ -25,7 +25,14 @@ _BREAK_NAMES = {
 }
 
 
-@Tab("breaks", 40, lambda journal: len(journal.breaks), scope="recording", group="Recompiles")
+@Tab(
+    "breaks",
+    40,
+    lambda journal: len(journal.breaks),
+    scope="recording",
+    group="Recompiles",
+    about="Graph breaks",
+)
 def breaks(journal: Journal) -> list[Element]:
     if not journal.breaks:
         return [message("No graph break was seen.")]

@@ -46,7 +46,14 @@ def _count(journal: Journal) -> int:
     return sum(compiler_of(each) is not None for each in list(journal.compilations))
 
 
-@Tab("cache", 25, _count, scope="recording", group="Recompiles")
+@Tab(
+    "cache",
+    25,
+    _count,
+    scope="recording",
+    group="Recompiles",
+    about="Cache entries, and the shapes that each covers",
+)
 def cache(journal: Journal) -> list[Element]:
     tables = cache_tables(journal)
     if not tables:

@@ -33,7 +33,7 @@ def shared_stages(before: Compilation, after: Compilation) -> list[str]:
     ]
 
 
-@Tab("diff", 20, scope="script", group="Recompiles")
+@Tab("diff", 20, scope="script", group="Recompiles", about="What changed between two compilations")
 def diff(before: Compilation, after: Compilation, stage: str) -> dict[str, object]:
     """`stage` names the graph to compare; if either lacks it, the first telling one is used."""
     stages = shared_stages(before, after)

@@ -19,7 +19,12 @@ from inspector.views.panels.base import DROPPED, Tab, node_link
 _MOST_NODES, _MOST_OPS = 12, 8
 
 
-@Tab("dispatch", 60, lambda compilation: len(compilation.dispatches))
+@Tab(
+    "dispatch",
+    60,
+    lambda compilation: len(compilation.dispatches),
+    about="Operations offered to __torch_function__ handlers",
+)
 def dispatch(compilation: Compilation) -> list[Element]:
     modes = [el("code", name) for name in compilation.modes] or [el("span.dim", "empty")]
     stack = el(".heading", el("b", "Mode stack"), *modes)

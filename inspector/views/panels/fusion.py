@@ -30,7 +30,14 @@ def _boundaries(compilation: Compilation) -> list[Boundary]:
     return [each for kernels in _stages(compilation) for each in kernels.boundaries()]
 
 
-@Tab("fusion", 72, lambda each: len(_boundaries(each)), with_stages=True, with_journal=True)
+@Tab(
+    "fusion",
+    72,
+    lambda each: len(_boundaries(each)),
+    with_stages=True,
+    with_journal=True,
+    about="Why kernels were not fused",
+)
 def fusion(compilation: Compilation, journal: Journal) -> list[Element]:
     stages = _stages(compilation)
     if not stages:

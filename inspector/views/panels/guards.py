@@ -25,6 +25,7 @@ from inspector.views.panels.base import DROPPED, Tab
     30,
     lambda compilation: sum(not each.boilerplate for each in compilation.guards),
     group="Recompiles",
+    about="The conditions for a cache hit",
 )
 def guards(compilation: Compilation) -> list[Element]:
     parts = _symbols(compilation)

@@ -34,7 +34,16 @@ def _count(journal: Journal) -> int:
     return len(journal.profiles) or int(bool(journal.samples and len(journal.calls) > 1))
 
 
-@Tab("profile", 15, _count, scope="recording", optional=True, group="Speed", shows_count=False)
+@Tab(
+    "profile",
+    15,
+    _count,
+    scope="recording",
+    optional=True,
+    group="Speed",
+    shows_count=False,
+    about="Run time and memory, by line and by kernel",
+)
 def profile(journal: Journal) -> list[Element]:
     found = profiles(journal)
     nothing = "Nothing was timed. Use `%%inspect --profile` or `inspector.profile`."

@@ -9,4 +9,14 @@ def _count(compilation: Compilation) -> int:
     return len(routes(compilation.stages))
 
 
-TABS[Tab("rewrites", 11, _count, scope="script", with_stages=True, shows_count=False)] = list
+TABS[
+    Tab(
+        "rewrites",
+        11,
+        _count,
+        scope="script",
+        with_stages=True,
+        shows_count=False,
+        about="What each compiler pass changed",
+    )
+] = list

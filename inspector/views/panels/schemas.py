@@ -16,7 +16,12 @@ from inspector.views.panels.base import DROPPED, Tab, marked_difference, node_li
 _MOST = 500
 
 
-@Tab("schemas", 50, lambda compilation: len(compilation.mutations))
+@Tab(
+    "schemas",
+    50,
+    lambda compilation: len(compilation.mutations),
+    about="In-place writes, and how they were functionalized",
+)
 def schemas(compilation: Compilation) -> list[Element]:
     if not compilation.mutations:
         nothing = "No operation in this compilation writes into a tensor."

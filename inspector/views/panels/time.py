@@ -17,7 +17,14 @@ from inspector.views.panels.base import Tab
 _SMALL = 0.03
 
 
-@Tab("time", 80, with_stages=True, with_journal=True, group="Speed")
+@Tab(
+    "time",
+    80,
+    with_stages=True,
+    with_journal=True,
+    group="Speed",
+    about="Where the compile time went",
+)
 def time_spent(compilation: Compilation, journal: Journal) -> list[Element]:
     facts = [compilation.backend, compilation.device, wording.disk_cache(compilation.disk_cache)]
     took = f"took {wording.duration(compilation.seconds)}" if compilation.seconds else ""

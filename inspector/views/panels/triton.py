@@ -100,7 +100,14 @@ def _count(compilation: Compilation) -> int:
     return len({(each.stage.name, each.node.op) for each in launches(compilation)})
 
 
-@Tab("triton", 74, _count, optional=True, with_stages=True)
+@Tab(
+    "triton",
+    74,
+    _count,
+    optional=True,
+    with_stages=True,
+    about="Triton kernels, from source to PTX",
+)
 def listed(compilation: Compilation) -> list[dict[str, Any]]:
     return [
         {

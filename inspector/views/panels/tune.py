@@ -8,7 +8,17 @@ from inspector.analysis import tunings
 from inspector.analysis.units import counted, duration, precise
 from inspector.model import Journal, Trial, Tuning
 from inspector.views import tunings as words
-from inspector.views.markup import Child, Element, chip, el, message, patch_block, prose, table
+from inspector.views.markup import (
+    Child,
+    Element,
+    chip,
+    el,
+    message,
+    pasteable,
+    patch_block,
+    prose,
+    table,
+)
 from inspector.views.panels.base import Tab
 
 _MOST_KERNELS = 40
@@ -22,6 +32,7 @@ _MOST_KERNELS = 40
     optional=True,
     group="Speed",
     shows_count=False,
+    about="The settings that were tried, and the fastest",
 )
 def tune(journal: Journal) -> list[Element]:
     cards = [_card(each) for each in journal.tunings if each.trials]
@@ -193,12 +204,7 @@ def _details(tuning: Tuning, index: int) -> Element:
 
 
 def _code(trial: Trial) -> list[Element]:
-    return [_pasteable(trial.code), *(prose(f"Condition: {e}", "p") for e in trial.conditions)]
-
-
-def _pasteable(code: str) -> Element:
-    copy = el("button.tool", "copy", type="button", data_copy=code)
-    return el(".pasteable", el("pre.pre.wrap", code), copy)
+    return [pasteable(trial.code), *(prose(f"Condition: {e}", "p") for e in trial.conditions)]
 
 
 def _kernels(trial: Trial, baseline: Trial) -> list[Child]:
@@ -233,7 +239,7 @@ def _kernels(trial: Trial, baseline: Trial) -> list[Child]:
 def _serving(tuning: Tuning) -> Iterator[Child]:
     if tuning.warm_up:
         yield el(".heading.topic", el("h4", "Warm-up calls that build every graph"))
-        yield _pasteable(tuning.warm_up)
+        yield pasteable(tuning.warm_up)
     if tuning.restarts:
         yield el(".heading.topic", el("h4", "The warm-up in a new process"))
         rows = (
@@ -241,4 +247,4 @@ def _serving(tuning: Tuning) -> Iterator[Child]:
         )
         yield table(["start", "warm-up"], rows)
     if (quickest := words.quickest_restart(tuning)) and quickest.code:
-        yield _pasteable(quickest.code)
+        yield pasteable(quickest.code)

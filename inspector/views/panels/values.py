@@ -16,6 +16,7 @@ _MOST_FUNCTIONS = 20
     optional=True,
     group="Results",
     shows_count=False,
+    about="Compiled results compared with eager",
 )
 def values(journal: Journal) -> list[Element]:
     found = sorted(journal.watched, key=lambda each: each.verdict != "wrong")

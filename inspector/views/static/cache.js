@@ -83,7 +83,7 @@ function conclude(cache, verdicts) {
     if (cache.hasUnseen) return ["unknown", chosen, `None of these entries serves ${subject}. One that was not seen may.`];
     return ["miss", chosen, `No entry serves ${subject}, so the call ${cache.onMiss}.`];
   }
-  if (isOpen) return ["unknown", chosen, `This cannot be told for certain. It may be ${names.join(" or ")}.`];
+  if (isOpen) return ["unknown", chosen, `The result is uncertain. The entry may be ${names.join(" or ")}.`];
   if (chosen.every(isCertain)) {
     if (chosen.length > 1) return ["depends", chosen, `${listed(names, 99)} fit. The one that ran last serves it.`];
     return ["hit", chosen, `Entry ${names[0]} serves it${cache.hasUnseen ? ", unless one that was not seen comes first" : ""}.`];
@@ -98,7 +98,7 @@ function reason(verdict, chosen) {
   if (failure) return failure;
   if (layout) return `fits the sizes, but not a contiguous tensor: it needs \`${layout}\``;
   if (!chosen.includes(verdict)) return "fits too, but comes later";
-  if (doubts.length) return `cannot be judged: ${listed(doubts)}`;
+  if (doubts.length) return `cannot be checked: ${listed(doubts)}`;
   return needs.length ? `serves it if ${listed(needs)}` : "fits";
 }
 
@@ -113,7 +113,7 @@ function answer(cache, typed) {
     return el("li", {}, el("span.sign", { "aria-hidden": "true" }, sign), prose("span", `\`${verdict.id}\` ${reason(verdict, chosen)}`));
   });
   if (telling.length > MOST_REASONS) reasons.push(el("li.dim", {}, `… and ${telling.length - MOST_REASONS} more`));
-  const assumed = `This takes ${cache.hasStrides ? "each typed tensor to be contiguous, and " : ""}all that has no column to be unchanged.`;
+  const assumed = `This assumes that ${cache.hasStrides ? "the tensors are contiguous, and that " : ""}everything without a column is unchanged.`;
   const tone = { hit: "hit", miss: "recompile" }[outcome] ?? "plain";
   const trees = [
     prose(`p.outcome.${tone}`, cache.isCleared ? `Before it was cleared: ${sentence}` : sentence),
@@ -207,8 +207,8 @@ function drawMaps(cache, { drawn, left }, typed) {
   const isPartial = drawn.length > (isGrid ? 2 : 1) || drawn.some(({ axes }) => axes.length > 1) || cache.rows.some(({ needs, conditions }) => needs.length || conditions.some(({ test }) => !test));
   const isDotted = drawn.some(({ ranges }) => ranges.some(({ shares }) => shares.some(({ kind }) => kind === "some")));
   const notes = [
-    (isDotted || (isGrid && drawn[0].entries.some((entry) => links(entry, drawn)))) && "A dotted stretch holds only some sizes of its range.",
-    "Click a stretch to try its first size.",
+    (isDotted || (isGrid && drawn[0].entries.some((entry) => links(entry, drawn)))) && "A dotted bar covers only some sizes of its range.",
+    "Click a bar to try its first size.",
     isPartial && "A call must also meet the entry's other columns.",
     !isWhole && "An entry that was not seen may fill a gap.",
     drawn.some(({ ranges }) => ranges.some(({ isSampled }) => isSampled)) && `A long range is tried on its first ${TRIED.toLocaleString("en")} sizes.`,

@@ -160,9 +160,10 @@ export class Dashboard {
   async #copy(button, text) {
     try {
       await navigator.clipboard.writeText(text);
-      button.textContent = "copied";
+      button.textContent = "Copied";
+      button.addEventListener("blur", () => (button.textContent = "Copy"), { once: true });
     } catch {
-      // Without leave to use the clipboard, the next best is to select the text.
+      // Without permission to use the clipboard, select the text instead.
       getSelection().selectAllChildren(button.previousElementSibling);
     }
   }

@@ -78,7 +78,7 @@ class Pane {
     const host = { client, compilation, stage: stage.name, onselect };
     this.#view = textual
       ? new TextView({ ...host, file: "", length: stage.length, start: stage.start, page: this.panes.contents.page })
-      : new GraphView({ ...host, onfail: (text) => this.show(stage.name, `${text} This is the text.`) });
+      : new GraphView({ ...host, onfail: (text) => this.show(stage.name, `${text} The graph is shown as text instead.`) });
     const flip = () => {
       this.#textual.set(stage.name, !textual);
       this.show(stage.name);

@@ -50,7 +50,7 @@ class FileModel {
     if (kind === "search") return { answer: search((await this.#reply(["index", name, stage])).answer, query) };
     const key = JSON.stringify(request);
     const answer = this.common.get(key) ?? (await this.#part(name))?.get(key);
-    return answer ? { answer } : { error: "This file does not hold that." };
+    return answer ? { answer } : { error: "This is not included in the saved file." };
   }
 
   #part(name) {

@@ -129,7 +129,7 @@ class Diff {
   #nothingToCompare() {
     if (this.dashboard.isFile) return "This file compares each recompile with the entry it missed. Select a recompile.";
     return this.dashboard.overview.entries.length > 1
-      ? "This is no recompile. Choose a compilation to compare it with."
+      ? "This is not a recompile. Choose a compilation to compare it with."
       : "There is only one compilation, so there is nothing to compare.";
   }
 
@@ -222,7 +222,7 @@ export class Tabs {
     const isHidden = (name) => this.tabs.get(name).optional && !counts[name];
     if (isHidden(this.current)) this.current = this.tabs.keys().next().value;
     const canShow = Boolean(contents) || this.tabs.get(this.current).scope === "recording";
-    for (const [name, { button, view, shows_count }] of this.tabs) {
+    for (const [name, { button, view, shows_count, about }] of this.tabs) {
       const isCurrent = name === this.current;
       const [before, after] = name === "diff" && compilation != null ? view.pair(compilation) : [];
       const suffix = before != null ? `${before} → ${after}` : shows_count && counts[name]?.toLocaleString("en");
@@ -231,7 +231,7 @@ export class Tabs {
       button.hidden = isHidden(name);
       const isEmpty = name === "diff" ? before == null : counts[name] === 0;
       button.classList.toggle("ci-vacant", isEmpty);
-      button.title = isEmpty ? "Nothing to show here" : "";
+      button.title = isEmpty ? `${about}. Nothing to show here.` : about;
       button.setAttribute("aria-selected", isCurrent);
       button.tabIndex = isCurrent ? 0 : -1;
       view.element.hidden = !(isCurrent && canShow);

@@ -140,7 +140,7 @@ export class TextView {
   #row(line, tokens, { targets, badges, heat, owners }) {
     const [first, last] = this.#gaps.find(([from, to]) => from <= line && line <= to) ?? [];
     if (first) {
-      const title = "Only the functions that this graph points into are kept.";
+      const title = "Only the functions that this graph comes from are recorded.";
       const count = `${last - first + 1} ${last > first ? "lines" : "line"} left out`;
       return line === first && h(".row.gap", { title }, h("span.gutter", {}, "⋯"), h("span.comment", {}, count));
     }

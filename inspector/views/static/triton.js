@@ -72,7 +72,7 @@ export class Triton {
       this.#picked = null;
       this.revision = client.revision;
       this.#showLaunches(launches, index);
-      patch(this.head, [...(focus && !reached[index] ? [say("The selection is in no Triton kernel.")] : []), ...launch.head]);
+      patch(this.head, [...(focus && !reached[index] ? [say("The selection is not in a Triton kernel.")] : []), ...launch.head]);
       if (!isShown) this.#show(compilation, launch, origins);
       for (const { view } of this.#panes) view.retry();
       if (!(isSame && isShown)) this.#light(reached[index] ? this.#statements(focus, launches[index]) : []);
@@ -135,7 +135,7 @@ export class Triton {
       const spans = runs(lit);
       const longest = spans.reduce((best, span) => (span[1] - span[0] >= best[1] - best[0] ? span : best), spans[0]);
       view.mark(spans.length ? [level === "triton" ? spans[0] : longest, ...spans] : [], view === origin);
-      const size = lit.length ? `${lit.length.toLocaleString("en")} ${lit.length > 1 ? "lines" : "line"} lit` : "nothing from it";
+      const size = lit.length ? `${lit.length.toLocaleString("en")} ${lit.length > 1 ? "lines" : "line"} highlighted` : "no matching lines";
       count.textContent = lines.length ? size : "";
     }
     const { whole, lines: told } = this.#launch;
