@@ -71,7 +71,9 @@ class Blame:
         if self._stage == "inductor":
             self._bisect()
         if is_first and not self._reference.is_repeatable():
-            self._result.notes.append("Eager itself gives another result each time it is called.")
+            self._result.notes.append(
+                "Eager itself gives a different result each time it is called."
+            )
         elif self._can_search:
             search = Search(self._reference, self._stage, perf_counter() + _SEARCH_SECONDS)
             lines = list(dict.fromkeys(self._lines))
@@ -127,7 +129,9 @@ class Blame:
             with hub.muted():
                 self._cut = self._cut or cutter().smallest(calls)
             if self._cut is None:
-                raise InspectorError("There is no repro: none of its graphs goes wrong by itself.")
+                raise InspectorError(
+                    "There is no repro: none of its graphs gives a wrong result by itself."
+                )
             return repro.script(self._cut, self._subject.name, _BACKENDS[self._stage], inputs)
 
         self._result._repro = script if self._stage in _BACKENDS else None
@@ -152,7 +156,7 @@ class Blame:
             for write in writes.writes(node):
                 if name := _name_of(stage.node(write.target.name)):
                     self._result.message += (
-                        f" The call writes `{name}`, and backward works from the new value."
+                        f" The call writes `{name}`, and the backward pass uses the new value."
                     )
             if any(word in shown.op for word in _DRAWS):
                 self._result.message += f" Backward needs the random draw at {shown.location}."
@@ -171,7 +175,7 @@ class Blame:
         except MissingUpstream as error:
             result.notes.append(f"Inductor's passes were not bisected: {error}.")
         if result.culprit:
-            result.message += f" It is right without {result.culprit}."
+            result.message += f" The result is correct without {result.culprit}."
 
     def _undeclared_op(self) -> Place | None:
         """The first operator that did more in eager mode than its schema declares."""
@@ -195,7 +199,7 @@ class Blame:
         ops = [node for node in related if node.kind == NodeKind.OP and node.location]
         result.graph = copy.deepcopy(compilation.stages[self._stage if ops else first])
         node = result.node = result.graph.node(ops[-1].name if ops else name)
-        node.mark, node.note = "failed", "Here the compiled call and eager's part."
+        node.mark, node.note = "failed", "The compiled call first differs from eager here."
         where = f", from {node.location}" if node.location else ""
         result.message += f" {lead or 'It raises with'} `{node.op}`{where}."
         self._lines += [node.location] if node.location else []

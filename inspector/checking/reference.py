@@ -57,8 +57,8 @@ class Reference:
         if failure:
             cause = "it ran out of memory" if is_out_of_memory(failure) else type(failure).__name__
             self.notes.append(
-                f"The run in float64 failed ({cause}), so rounding was measured by disturbing "
-                "eager's sums, and which side is nearer the truth is not known."
+                f"The run in float64 failed ({cause}), so rounding was measured by perturbing "
+                "eager's sums, and it is not known which side is more accurate."
             )
         elif run.narrow:
             names = ", ".join(f"`{name}`" for name in run.narrow)

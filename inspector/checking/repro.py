@@ -69,7 +69,7 @@ def _require_failure(text: str, file: Path, has_data: bool) -> None:
         problem = ran.stderr.strip().rpartition("\n")[2]
         raise InspectorError(f"The repro does not run by itself: {problem}")
     raise InspectorError(
-        "The fault does not show in a process of its own. It depends on a setting or a patch."
+        "The mismatch does not reproduce in a separate process. It depends on a setting or a patch."
         if has_data
-        else "The fault does not show on random inputs. Pass a path and `real_inputs=True`."
+        else "The mismatch does not reproduce on random inputs. Pass a path and `real_inputs=True`."
     )

@@ -43,7 +43,7 @@ def check(
 
 
 class _TorchChecker(Checker):
-    departs = "first departs from eager at the {stage} stage"
+    departs = "first differs from eager at the {stage} stage"
     reference_name = "eager"
 
     def __init__(
@@ -151,7 +151,7 @@ class _TorchChecker(Checker):
             require_memory(error)
             how = f"it raises {error_text(error, lines=4)}"
             if self.is_op and stage == subject.first:
-                raise NotCompared(f"it keeps to its schema, but under dynamo {how}") from error
+                raise NotCompared(f"it respects its schema, but under dynamo {how}") from error
             return how
         failures = [each.error for each in graphs if each.error]
         require_memory(RuntimeError(*failures))
@@ -192,8 +192,8 @@ class _TorchChecker(Checker):
             self.notes.append(f"The values in {skipped} cannot be read, and were not compared.")
         if how := self._stale_entry():
             message = (
-                f"A fresh compile of `{self.name}` matches eager, but the entry that it has cached "
-                f"does not: {how}."
+                f"A fresh compile of `{self.name}` matches eager, but its cached graph does not: "
+                f"{how}."
             )
             result = Check(Verdict.WRONG, self.subject.first, None, message)
             Blame(single, self.subject.first, self._builds[last][1], result).for_stale_entry()
@@ -210,8 +210,8 @@ class _TorchChecker(Checker):
             return ""
         if self.subject.has_cuda_graphs:
             self.notes.append(
-                "The entry that it has cached was not compared: a replay of its CUDA graph would "
-                "overwrite the results that you hold."
+                "Its cached graph was not compared: a replay of its CUDA graph would overwrite "
+                "the results that you hold."
             )
             return ""
         try:
@@ -221,7 +221,7 @@ class _TorchChecker(Checker):
             return f"it raises {error_text(error, lines=1).rstrip('.')}"
         if how and not self.single.draws_as_cached:
             self.notes.append(
-                "The entry that it has cached was not compared: it draws other random numbers."
+                "Its cached graph was not compared: it draws different random numbers."
             )
             return ""
         return how

@@ -168,7 +168,9 @@ class Watch:
             results = tensors_in(frames.result_of(wrapper))
         except MissingUpstream:
             results = []
-            self._journal.note("This torch does not show a call's result, so NaNs go unnoticed.")
+            self._journal.note(
+                "This torch version does not expose a call's result, so NaNs go unnoticed."
+            )
         is_alarm = self._turns(function, call, "result", results)
         if is_alarm or (call.is_chosen and call.number not in function.record.calls):
             with self._guarded(function, call):
@@ -314,7 +316,7 @@ class Watch:
                 mode = "" if call.settings.has_grad else " without gradients"
                 self._journal.note(
                     f"`{function.record.function}` was not compared{mode} from call {call.number} "
-                    "on: it communicates, and the ranks do not come to its calls together."
+                    "on: it communicates, and the ranks do not reach its calls together."
                 )
             return
         with lockstep.session(at_once=True, is_patient=True):
@@ -359,7 +361,7 @@ class Watch:
         record.calls += [call.number] * (call.number not in record.calls)
         if found.how:
             if not reference.is_repeatable():
-                raise NotCompared("eager itself gives another result each time it is called")
+                raise NotCompared("eager itself gives a different result each time it is called")
             self._report(function, call, found, reference.gradients)
             return
         if record.verdict != Verdict.ROUNDING:
@@ -376,7 +378,7 @@ class Watch:
             )
         elif alarm:
             self._journal.note(
-                f"{where}, a {alarm} was not finite. Made again, the call agrees with eager."
+                f"{where}, a {alarm} was not finite. When repeated, the call agrees with eager."
             )
 
     def _run(
@@ -396,7 +398,7 @@ class Watch:
         except Exception as error:
             require_memory(error)
             if may_compile:  # Otherwise the real call is about to raise the same.
-                raise NotCompared(f"made again, it raises {type(error).__name__}") from error
+                raise NotCompared(f"when repeated, it raises {type(error).__name__}") from error
         return None
 
     def _report(self, function: _Function, call: _Call, found: Compared, gradients: bool) -> None:

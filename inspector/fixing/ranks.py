@@ -25,7 +25,7 @@ def align(capture: Capture) -> None:
     for name in sorted({name for _, each, _ in ranks for name in each}):
         counts = [each.get(name, 0) for _, each, _ in ranks]
         if odd := next((rank for rank, count in enumerate(counts) if count != counts[0]), 0):
-            why = f"its calls number {counts[0]:,} on rank 0 and {counts[odd]:,} on rank {odd}"
+            why = f"its call count is {counts[0]:,} on rank 0 and {counts[odd]:,} on rank {odd}"
             capture.refused.setdefault(name, why)
     order = {slot: at for each, _, _ in ranks[::-1] for slot, (at, _) in each.items()}
     calls = []
@@ -39,7 +39,7 @@ def align(capture: Capture) -> None:
     for call in calls:
         modes = call.settings.has_grad, call.has_backward, call.has_raised
         if len(set(lockstep.gathered(modes))) > 1:
-            why = "the ranks do not make its calls in the same way"
+            why = "the ranks do not call it in the same way"
             capture.refused.setdefault(call.function, why)
 
 

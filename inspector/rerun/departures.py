@@ -90,7 +90,7 @@ class Comparer:
             if how := self._departure(wanted, actual[self._name], self._reruns()):
                 return f"{self._name} {how}"
         extra = [name for name in actual if name not in expected]
-        return f"there is {extra[0]}, which eager does not give" if extra else None
+        return f"there is {extra[0]}, which eager does not return" if extra else None
 
     def _reruns(self) -> Reruns:
         runs = Reruns(lambda: map(self._jittered, range(RERUNS)), lambda: [self._in_float64()])

@@ -165,7 +165,7 @@ def largest(value: Any) -> Any:
 
 
 def smallest(value: Any) -> Any:
-    return min(gathered(value, "a look at the clock"))
+    return min(gathered(value, "a check of the time budget"))
 
 
 def reason(own: str) -> str:
@@ -248,7 +248,7 @@ def alone() -> Iterator[None]:
 def _gate(name: str, start: Callable[[], T]) -> T:
     own = _session
     if own and own.is_solo:
-        own.broken = f"it comes to {name}"
+        own.broken = f"it reaches {name}"
         raise _Leave
     if own is None or not own.is_gated:
         return start()
@@ -269,8 +269,8 @@ def _meet(own: _Session, place: str, value: Any = None) -> list[Any]:
         for rank, (other, _) in enumerate(messages):
             if other != messages[0][0] and not own.broken:
                 own.broken = (
-                    f"the ranks do not do the same: rank 0 comes to {messages[0][0]}, "
-                    f"and rank {rank} to {other}"
+                    f"the ranks are out of step: rank 0 reached {messages[0][0]}, and rank {rank} "
+                    f"reached {other}"
                 )
     finally:
         own.is_busy = before

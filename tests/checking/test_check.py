@@ -78,7 +78,7 @@ def test_a_stale_entry_departs_and_entries_keep_their_order():
     order = [str(entry.compile_id) for entry in entries(Net.forward.__code__)]
     net.act.register_forward_hook(lambda module, args, result: result * 2)
     result = inspector.check(compiled, x)
-    assert result.stage == "dynamo" and "has cached" in result.message
+    assert result.stage == "dynamo" and "cached graph" in result.message
     assert inspector.check(jitted, x).ok
     assert inspector.check(compiled, x.long()).ok
     assert [str(entry.compile_id) for entry in entries(Net.forward.__code__)] == order
@@ -201,7 +201,7 @@ def test_an_honest_op_passes_only_once_dynamo_can_trace_it():
     x = torch.ones(3)
     result = inspector.check(honest, x, x)
     assert (result.ok, result.stage, result.compared) == (False, None, [])
-    assert "keeps to its schema" in result.message
+    assert "respects its schema" in result.message
     honest.register_fake(lambda total, x: torch.empty_like(x))
     result = inspector.check(honest, torch.zeros(3), x)
     assert (result.ok, result.notes) == (True, [])
@@ -287,7 +287,7 @@ def test_a_cached_entry_that_raises_is_no_pass():
     compiled = torch.compile(lambda x: x + 1, backend=fragile)
     compiled(torch.ones(3))
     result = inspector.check(compiled, torch.ones(3))
-    assert not result.ok and "has cached" in result.message and "was freed" in result.message
+    assert not result.ok and "cached graph" in result.message and "was freed" in result.message
 
 
 class Slotted:

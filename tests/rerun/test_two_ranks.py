@@ -112,7 +112,7 @@ def test_fix_gives_one_patch_with_what_any_rank_needs(tmp_path):
     assert '+first = torch.compile(ddp, backend="eager", dynamic=True)' in patch.read_text()
     assert "+        y = torch.where(y.sum() > 0, y * 2, y - 1)" in patch.read_text()
     assert printed.count("To apply it") == 1
-    assert "`report` was left unchanged: its calls number 1 on rank 0 and 0 on rank 1" in printed
+    assert "`report` was left unchanged: its call count is 1 on rank 0 and 0 on rank 1" in printed
     assert "`Between.forward` was left unchanged: it runs between FSDP's hooks" in printed
 
 
@@ -159,7 +159,7 @@ def test_a_watched_call_is_not_made_again_on_weights_that_fsdp_has_freed(run):
 
 
 def test_watched_ranks_that_make_different_calls_go_on_with_a_note(run):
-    for function, reason in {"unlike": "do not do the same", "shifted": "do not come"}.items():
+    for function, reason in {"unlike": "are out of step", "shifted": "do not reach"}.items():
         assert [each.verdict for each in watched(run, function)] == ["not_compared"] * 2
         assert any(f"`{function}` was not" in note and reason in note for note in run.notes)
 

@@ -405,7 +405,7 @@ def test_out_of_memory_is_no_mismatch():
         return run
 
     result = inspector.check(torch.compile(lambda x: x + 1, backend=full), X)
-    assert "ran out of memory" in result.message and "departs" not in result.message
+    assert "ran out of memory" in result.message and "first differs" not in result.message
 
 
 @pytest.mark.parametrize("room", [1, 5])
