@@ -1,25 +1,31 @@
-"""Records a small model for real, and photographs its dashboard.
+"""Runs the examples of the README and the manual, and photographs their dashboards.
 
-python scripts/screenshot.py              writes docs/dashboard.png and docs/example.png
-python scripts/screenshot.py --all DIR    every tab, light and dark, at 800 and 1,400 px
+python scripts/screenshot.py                 writes every picture in docs/
+python scripts/screenshot.py example cache   writes only docs/example.png and docs/cache.png
+python scripts/screenshot.py --all DIR       every tab, light and dark, at 800 and 1,400 px
 """
 
 import argparse
+import contextlib
 import itertools
+import os
 import re
-import shutil
+import runpy
 import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from IPython.core.interactiveshell import InteractiveShell
-from playwright.sync_api import Page, expect, sync_playwright
+from pictures import ROOT, open_browser, photograph
+from playwright.sync_api import Browser, Page, expect
 from torch import nn
 
 import inspector
 
-ROOT = Path(__file__).parents[1]
 BEST_SHOWN_BY = {"schemas": "Warmup.forward", "dispatch": "clip"}
 
 
@@ -61,7 +67,7 @@ def clip(update):
     return update
 
 
-def recording() -> inspector.Recording:
+def small_model() -> inspector.Recording:
     block = torch.compile(Block())
     warmup = torch.compile(Warmup())
     clipped = torch.compile(clip)
@@ -75,59 +81,99 @@ def recording() -> inspector.Recording:
     return rec
 
 
+def first_block(page: str, language: str) -> str:
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)[0]
+
+
 def readme_example() -> inspector.Recording:
-    (cell,) = re.findall(r"```ipython\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     shell = InteractiveShell.instance()
-    for each in ("import torch, inspector\n%load_ext inspector", cell):
-        shell.run_cell(each, store_history=True).raise_error()
+    for cell in ("import torch\n%load_ext inspector", first_block("README.md", "ipython")):
+        shell.run_cell(cell, store_history=True).raise_error()
     return inspector.last()
 
 
-def follow_tanh(page: Page) -> None:
-    page.get_by_role("group", name="Calls of Block.forward").locator(".ci-recompile").click()
-    expect(page.locator(".ci-called")).to_contain_text("Block.forward recompiled")
-    page.locator("[data-shows=aten] [data-node=tanh]").click()
-    expect(page.locator("[data-shows=kernels] .ci-lit").first).to_be_visible()
+def page_example(page: str) -> inspector.Recording:
+    """Runs the first Python example of a page, which must name its recording `rec`."""
+    script = Path(page, "example.py").absolute()
+    script.parent.mkdir()
+    script.write_text(first_block(f"docs/{page}.md", "python"))
+    return runpy.run_path(str(script))["rec"]
+
+
+@dataclass
+class Picture:
+    record: Callable[[], inspector.Recording]
+    #: Playwright selectors of what to click, in order.
+    clicks: tuple[str, ...]
+    shows: str = ".ci-tabs"
+    width: int = 900
+    scale: float = 1.5
+
+
+FOLLOW_TANH = (".ci-segment.ci-recompile", "[data-shows=aten] [data-node=tanh]")
+PICTURES = {
+    "example": Picture(readme_example, FOLLOW_TANH, ".ci-dashboard", 1100),
+    "dashboard": Picture(small_model, FOLLOW_TANH, ".ci-dashboard", 1200, scale=1),
+    "profile": Picture(partial(page_example, "profile"), ("[data-name=profile]",)),
+    "cache": Picture(partial(page_example, "cache"), ("[data-name=cache]",)),
+    "fusion": Picture(partial(page_example, "fusion"), ("[data-name=fusion]",)),
+    "steps": Picture(
+        partial(page_example, "steps"),
+        ("[data-name=rewrites]", ".ci-step-list option:has-text('addmm')"),
+    ),
+}
+
+
+def open_dashboard(browser: Browser, name: str, width: int, **options: object) -> Page:
+    page = browser.new_page(viewport={"width": width, "height": 880}, **options)
+    page.goto(Path(f"{name}.html").absolute().as_uri())
+    for selector in PICTURES[name].clicks:
+        page.locator(selector).first.click()
+        expect(page.locator(".ci-busy")).to_have_count(0)
+    return page
+
+
+def photograph_every_tab(browser: Browser, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for theme, width in itertools.product(("light", "dark"), (800, 1400)):
+        page = open_dashboard(browser, "dashboard", width, color_scheme=theme)
+        for tab in page.get_by_role("tab").all():
+            tab.click()
+            name = tab.get_attribute("data-name")
+            if function := BEST_SHOWN_BY.get(name):
+                lane = page.get_by_role("group", name=f"Calls of {function}")
+                lane.locator("button").first.click()
+            (folder / f"{name}-{theme}-{width}.png").write_bytes(photograph(page.locator("body")))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(PICTURES))
     parser.add_argument("--all", type=Path, metavar="DIR", help="photograph every tab into DIR")
-    folder = parser.parse_args().all
-    # Before Playwright starts, since IPython cannot run a cell inside another event loop.
-    small_model, example = recording(), None if folder else readme_example()
-    with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
-        file = Path(scratch, "dashboard.html")
-        small_model.to_html(file)
-        browser = playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
-        )
-        looks = itertools.product(("light", "dark"), (800, 1400)) if folder else [("light", 1200)]
-        for theme, width in looks:
-            page = browser.new_page(
-                viewport={"width": width, "height": 880},
-                color_scheme=theme,
-                device_scale_factor=1 if folder else 1.5,
-            )
-            page.goto(file.as_uri())
-            follow_tanh(page)
-            if example is not None:
-                page.locator("body").screenshot(path=ROOT / "docs/dashboard.png")
-                example.to_html(file)
-                page.reload()
-                expect(page.get_by_role("tabpanel")).not_to_be_empty()
-                page.locator("body").screenshot(path=ROOT / "docs/example.png")
-                continue
-            for tab in page.get_by_role("tab").all():
-                tab.click()
-                if function := BEST_SHOWN_BY.get(tab.get_attribute("data-name")):
-                    page.get_by_role("group", name=f"Calls of {function}").locator(
-                        "button"
-                    ).first.click()
-                expect(page.get_by_role("tabpanel")).not_to_be_empty()
-                name = f"{tab.get_attribute('data-name')}-{theme}-{width}.png"
-                page.locator("body").screenshot(path=folder / name)
-        browser.close()
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(PICTURES):
+        parser.error(f"there is no picture named {', '.join(sorted(unknown))}")
+    folder = options.all and options.all.absolute()
+    names = ["dashboard"] if folder else options.names or list(PICTURES)
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        # What earlier runs left in inductor's disk cache would add findings.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(scratch, "inductor"))
+        # Before Playwright starts, since IPython cannot run a cell inside another event loop.
+        for name in names:
+            torch.compiler.reset()
+            PICTURES[name].record().to_html(f"{name}.html")
+        with open_browser() as browser:
+            if folder:
+                photograph_every_tab(browser, folder)
+                return
+            for name in names:
+                picture = PICTURES[name]
+                page = open_dashboard(
+                    browser, name, picture.width, device_scale_factor=picture.scale
+                )
+                data = photograph(page.locator(picture.shows))
+                (ROOT / "docs" / f"{name}.png").write_bytes(data)
+                print(f"docs/{name}.png: {len(data) // 1000} kB")
 
 
 if __name__ == "__main__":

@@ -25,16 +25,18 @@ def test_examples_run(page, tmp_path, monkeypatch):
         assert output or not example.output_span, example.code
 
 
-def test_the_readmes_cell_gives_a_proven_fix_and_a_profile(shell, monkeypatch):
-    monkeypatch.setattr("inspector.profiling.measuring._SECONDS", 0.01)
-    monkeypatch.setattr("inspector.fixing.gains.loss", lambda proof, is_cut_short: "")
+@pytest.mark.slow
+def test_the_readmes_cell_shows_what_its_picture_says(shell):
     (cell,) = re.findall(r"```ipython\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
-    for each in ("import inspector", cell):
-        shell.run_cell(each, store_history=True).raise_error()
+    for source in ("import inspector", cell):
+        shell.run_cell(source, store_history=True).raise_error()
     rec = shell.user_ns["inspector"].last()
-    (mended,) = [finding for finding in rec.findings if finding.proof]
-    assert "torch.where" in mended.patch and mended.proof.graphs == (3, 1)
-    assert all(line.eager_seconds for line in rec.profiles[0].lines) and rec.profiles[0].lines
+    (recompile,) = [call for call in rec.calls if call.outcome == "recompile"]
+    (cause,) = recompile.causes
+    assert str(cause) in PAGES[0].read_text()
+    related = recompile.compilations[0].related("aten", "tanh")
+    assert related["dynamo"][0].location.code == "h = torch.tanh(h)"
+    assert "tanh" in related["kernels"][0].op
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
