@@ -10,12 +10,12 @@ from enum import Enum
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
 
-from inspector.analysis.remedies.base import CauseRemedy, Remedy, advice_of
+from inspector.analysis.remedies.base import Remedy, advice_of
 from inspector.answers.answer import SCHEMA_VERSION, Problem, Step
 from inspector.cli.commands import SKILL
 from inspector.cli.options import COMMANDS
 from inspector.doctor.report import Report
-from inspector.fixing.edits import Edit
+from inspector.fixing.candidates import Edit  # That module loads every edit.
 from inspector.model import (
     Advice,
     Attempt,
@@ -172,7 +172,7 @@ def subclasses(base):
 def remedy_schema():
     kinds = {}
     for record in (*subclasses(Remedy), *subclasses(Edit)):
-        if record is not CauseRemedy and hasattr(record, "wording"):
+        if hasattr(record, "wording") and not record.__name__.startswith("_"):
             kind = advice_of(object.__new__(record), []).kind
             kinds.setdefault(kind, set()).update(each.name for each in fields(record) if each.repr)
     return {
