@@ -17,6 +17,9 @@ from view_browser import chromium, jupyterlab  # noqa: E402
 
 __all__ = ["ROOT", "jupyterlab", "open_browser", "photograph"]
 
+#: A larger picture gets fewer colours, to keep the repository small.
+_PREFERRED_BYTES = 80_000
+
 
 def open_browser():
     def find(*names: str) -> str:
@@ -32,6 +35,7 @@ def photograph(element: Locator) -> bytes:
     """Waits until `element` has finished drawing, and returns it as a palette PNG."""
     page = element.page
     page.mouse.move(0, 0)
+    page.evaluate("document.activeElement.blur()")
     expect(element.locator(".ci-busy, .ci-trouble:not(:empty)")).to_have_count(0)
     deadline = time.monotonic() + 60
     previous, current = None, element.screenshot()
@@ -41,6 +45,9 @@ def photograph(element: Locator) -> bytes:
         page.wait_for_timeout(1000)
         previous, current = current, element.screenshot()
     image = Image.open(io.BytesIO(current)).convert("RGB")
-    compact = io.BytesIO()
-    image.quantize(128, dither=Image.Dither.NONE).save(compact, "PNG", optimize=True)
+    for colours in (256, 128, 64, 32):
+        compact = io.BytesIO()
+        image.quantize(colours, dither=Image.Dither.NONE).save(compact, "PNG", optimize=True)
+        if compact.tell() <= _PREFERRED_BYTES:
+            break
     return compact.getvalue()
