@@ -57,7 +57,7 @@ def found(journal):
         ({"guards": 2.5}, "The call is small", "larger piece"),
         (
             {"guards": 0.5, "between": 2.0, "graphs": 3},
-            "leave it 3 graphs",
+            "split it into 3 graphs",
             "Remove the graph breaks",
         ),
         ({"guards": 0.1}, "in `cpp_fused_0`", "torch.compiler.disable"),
