@@ -10,6 +10,7 @@ Links are written to work in the repository. On the site:
 import json
 import posixpath
 import re
+import shutil
 from pathlib import Path
 
 from mkdocs.config.defaults import MkDocsConfig
@@ -75,6 +76,12 @@ def on_post_build(config: MkDocsConfig) -> None:
 
 def on_page_content(html: str, **_: object) -> str:
     return re.sub(r"<!-- output (\d+) -->", lambda match: _html_outputs[int(match[1])], html)
+
+
+def on_post_build(config: MkDocsConfig) -> None:
+    """Publishes the Markdown sources too, because llms.txt links to them."""
+    for page in Path(config.docs_dir).glob("*.md"):
+        shutil.copy(page, config.site_dir)
 
 
 def _site_link(match: re.Match[str], source: str, uri: str) -> str:
