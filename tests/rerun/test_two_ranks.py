@@ -91,8 +91,8 @@ def test_a_wrong_result_on_one_rank_is_wrong_on_all(ranks):
 
 
 def test_collectives_that_do_not_fit_are_refused_before_they_start(ranks):
-    assert "and rank 1 to `allreduce` of 16 bytes" in agreed(ranks, "uneven")["refused"]
-    assert "48 bytes, and rank 1 to `allreduce` of 80" in agreed(ranks, "misfit")["refused"]
+    assert "and rank 1 reached `allreduce` of 16 bytes" in agreed(ranks, "uneven")["refused"]
+    assert "48 bytes, and rank 1 reached `allreduce` of 80" in agreed(ranks, "misfit")["refused"]
 
 
 def test_one_rank_alone_can_check_only_what_does_not_communicate(ranks):
