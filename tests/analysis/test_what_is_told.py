@@ -36,7 +36,7 @@ def test_an_inner_recording_does_not_count_the_outer_ones_compile_time():
         wave(torch.ones(2))
         with inspector.record() as inner:
             wave(torch.ones(2))
-    assert ["compiling" in str(each).splitlines()[0] for each in (outer, inner)] == [True, False]
+    assert ["compile time" in str(each).splitlines()[0] for each in (outer, inner)] == [True, False]
 
 
 def test_a_module_that_moved_is_told_to_move_first():

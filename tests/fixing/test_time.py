@@ -30,7 +30,7 @@ def proof(compiling, call, calls):
         ((10, 10.5), (1e-3, 1e-3), 100, "", "No measurable change in time"),
         ((14, 20), (1e-3, 1e-3), 100, "take 6.0 s longer.", ""),
         ((10, 4), (0.25, 0.5), 10, "", "saves time only below 24 calls"),
-        ((10, 4), (0.25, 0.5), 1000, "It wins in a job of fewer than 24 calls.", ""),
+        ((10, 4), (0.25, 0.5), 1000, "It saves time in a job of fewer than 24 calls.", ""),
         ((4, 10), (0.5, 0.25), 10, "It saves time from 24 calls on.", ""),
         ((4, 10), (0.5, 0.25), 1000, "", "saves time from 24 calls on"),
     ],
