@@ -2,6 +2,8 @@ import atexit
 import dataclasses
 import gc
 import gzip
+import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +12,7 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+from inspector.cli.commands import SKILL
 from inspector.model import Compilation
 from inspector.observe import excerpts, hub
 
@@ -99,6 +102,37 @@ def command(tmp_path):
         )
 
     return run
+
+
+def _closed(schema):
+    """The same schema, except that it rejects keys that it does not list."""
+    if isinstance(schema, list):
+        return list(map(_closed, schema))
+    if not isinstance(schema, dict):
+        return schema
+    inner = {key: _closed(value) for key, value in schema.items()}
+    return {"additionalProperties": False} | inner if schema.get("type") == "object" else inner
+
+
+@pytest.fixture(scope="session")
+def parsed():
+    """Reads exactly one strict JSON document, and validates it against the shipped schema."""
+    import jsonschema
+
+    schema = json.loads((SKILL / "schema.json").read_text())
+    for name, definition in schema["$defs"].items():
+        if name.endswith("Result"):
+            definition["properties"] |= dict.fromkeys(schema["properties"], True)
+    validator = jsonschema.Draft202012Validator(schema | {"$defs": _closed(schema["$defs"])})
+
+    def parse(text, exit_code):
+        document = json.loads(text, parse_constant=pytest.fail)
+        validator.validate(document)
+        assert document["exit_code"] == exit_code
+        assert all(shlex.split(step["command"]) == step["argv"] for step in document["next"])
+        return document
+
+    return parse
 
 
 @pytest.fixture

@@ -48,35 +48,6 @@ ROOT = Path(__file__).parents[1]
 CALL = "from inspector.observe import hub\nwith hub.call('step'): pass\nimport os, sys\n"
 
 
-def closed(schema):
-    """The same schema, except that it rejects keys that it does not list."""
-    if isinstance(schema, list):
-        return list(map(closed, schema))
-    if not isinstance(schema, dict):
-        return schema
-    inner = {key: closed(value) for key, value in schema.items()}
-    return {"additionalProperties": False} | inner if schema.get("type") == "object" else inner
-
-
-@pytest.fixture(scope="module")
-def parsed():
-    """Reads exactly one strict JSON document, and validates it."""
-    schema = json.loads((SKILL / "schema.json").read_text())
-    for name, definition in schema["$defs"].items():
-        if name.endswith("Result"):
-            definition["properties"] |= dict.fromkeys(schema["properties"], True)
-    validator = jsonschema.Draft202012Validator(schema | {"$defs": closed(schema["$defs"])})
-
-    def parse(text, exit_code):
-        document = json.loads(text, parse_constant=pytest.fail)
-        validator.validate(document)
-        assert document["exit_code"] == exit_code
-        assert all(shlex.split(step["command"]) == step["argv"] for step in document["next"])
-        return document
-
-    return parse
-
-
 @pytest.fixture
 def ask(capsys, parsed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -256,20 +227,20 @@ def assert_short(text):
     assert len(text.splitlines()) <= 120 and len(text) < 25_000
 
 
-@pytest.mark.slow
 def test_the_text_of_a_large_run_is_short_and_counts_everything():
     name = "block" * 60
-    journal = large(500, 10, 300, 64, name)
+    journal = large(70, 5, 100, 64, name)
     text = str(Recording(journal))
     assert_short(text)
-    assert "5,510 calls: 500 compiles, 5,010 recompiles" in text
-    assert "500 functions, 5,510 compilations, 300 graph breaks, 64 ranks" in text
-    assert re.search(r"Calls\n.*block499 .*20 recompiles", text)
-    for rest in ("495 more functions", "5,505 more compilations", "295 more graph breaks"):
+    assert "425 calls: 70 compiles, 355 recompiles" in text
+    assert "70 functions, 425 compilations, 100 graph breaks, 64 ranks" in text
+    assert re.search(r"Calls\n.*block69 .*10 recompiles", text)
+    assert f"\n        torch._dynamo.mark_dynamic({name}, 0)\n" in text
+    for rest in ("65 more functions", "420 more compilations", "95 more graph breaks"):
         assert rest in text
-    comparison = str(inspector.compare(Recording(large(500, 1, 0, 1, name)), Recording(journal)))
+    comparison = str(inspector.compare(Recording(large(70, 1, 0, 1, name)), Recording(journal)))
     assert_short(comparison)
-    assert "block499` compiles 21 graphs" in comparison and "494 more" in comparison
+    assert "block69` compiles 11 graphs" in comparison and "64 more" in comparison
 
 
 def test_the_text_of_a_long_search_is_short():

@@ -36,7 +36,7 @@ def _show(given: Namespace, _: list[str]) -> Answer:
         steps.append(next_steps.doctor())
     elif given.html is None:
         steps.append(next_steps.dashboard(file))
-    return Answer(text, lambda: {"recording": file} | summary(journal), steps)
+    return Answer(text, lambda: {"recording": file} | summary(journal, found), steps)
 
 
 def _diff(given: Namespace, _: list[str]) -> Answer:

@@ -50,7 +50,7 @@ class Comparison:
             f"{name} {before:,}" + (f" → {after:,}" if before != after else "")
             for name, (before, after) in (("graphs", self.graphs), ("graph breaks", self.breaks))
         )
-        aside = ", apart from warm caches" if self.warm else ""
+        aside = ", apart from warm-up" if self.warm else ""
         aside = aside or (", apart from times" if self.times else "")
         verdict = "differ" if self.differences else f"are alike{aside}"
         lines = [f"The runs {verdict} ({totals})."]

@@ -109,7 +109,7 @@ class Command:
         job, found = ranks.launched(), findings(journal)
         steps = self._steps(journal, found, saved)
         if self._printer.as_json:
-            data = {"recording": saved and self._shown(saved)} | summary(journal)
+            data = {"recording": saved and self._shown(saved)} | summary(journal, found)
             answer = Answer("", lambda: data, steps, self._exit_code, self._problem)
             self._printer.print_json(answer.document("run"))
         elif job.get("rank", "0") == "0":

@@ -12,7 +12,9 @@ from inspector.model import Advice, Attempt, Break, Cause, Finding, Journal, Out
 _OF_CHECKS = ("function", "rank", "verdict", "calls", "message", "workaround", "workaround_cost")
 
 
-def summary(journal: Journal) -> dict[str, Any]:
+def summary(journal: Journal, found: list[Finding] | None = None) -> dict[str, Any]:
+    """`found` saves working out the findings again."""
+    found = findings(journal) if found is None else found
     outcomes: Counter[Outcome] = Counter()
     for run in journal.calls.runs:
         outcomes[run.call.outcome] += run.count
@@ -28,7 +30,7 @@ def summary(journal: Journal) -> dict[str, Any]:
             "breaks": len(journal.breaks),
             "compile_seconds": sum(each.seconds for each in journal.compilations),
         },
-        "findings": [_finding(each, causes, sites) for each in findings(journal)],
+        "findings": [_finding(each, causes, sites) for each in found],
         "calls": [
             {
                 "function": run.call.function,

@@ -22,6 +22,7 @@ _MOST_ITEMS = 5
 _MOST_PROFILES = 2
 _MOST_EVENTS = 3
 _MOST_TIMINGS = 5
+_MOST_CODE_LINES = 8
 _LEFT_OUT = (
     "Long lists are shortened here. The recording's attributes, such as `findings` and "
     "`compilations`, have every item."
@@ -197,6 +198,8 @@ def _finding(finding: Finding, trimmer: Trimmer) -> list[str]:
     """The advice is not wrapped or shortened, so that its code can be copied."""
     cost = f" (cost: {wording.duration(finding.seconds)})" if finding.seconds else ""
     advice = [trimmer.code(repairs.advice(finding))] if finding.fix else []
+    code = trimmer.first(finding.code.splitlines(), _MOST_CODE_LINES, "lines of code")
+    advice += (f"    {trimmer.code(line)}" for line in code)
     rejected = trimmer.first(map(repairs.rejection, finding.rejected), 3, "rejected edits")
     return [trimmer.line(finding.message) + cost, *advice, *map(trimmer.line, rejected)]
 

@@ -39,8 +39,9 @@ def doctor(command, *options, **variables):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
-def test_on_a_machine_that_works(command, device, tmp_path):
+def test_on_a_machine_that_works(command, device, tmp_path, parsed):
     done, report, lines = doctor(command, "--device", device)
+    parsed(done.stdout, done.returncode)
     assert (done.returncode, report["ok"], report["device"]) == (0, True, device), done.stdout
     tried = [(x["name"], x["status"]) for x in report["lines"] if x["section"] == "trials"]
     assert tried == [(name, "ok") for name in TRIALS]

@@ -143,7 +143,7 @@ def test_a_failing_program_keeps_its_own_traceback(tmp_path, command):
     plain = subprocess.run([sys.executable, tmp_path / "run.py"], capture_output=True, text=True)
     done = command("fix", "run.py")
     assert done.returncode == 2
-    assert done.stderr == f"{plain.stderr}inspector: run.py failed, so no fix was looked for\n"
+    assert done.stderr == f"{plain.stderr}inspector: run.py failed, so the search did not start\n"
 
 
 @pytest.mark.portable
@@ -151,7 +151,7 @@ def test_a_failing_program_keeps_its_own_traceback(tmp_path, command):
     ("source", "status", "said"),
     [
         ("print(1)", 0, "Nothing to patch. No function made by `torch.compile` was called."),
-        ("raise SystemExit(3)", 2, "exits with 3"),
+        ("raise SystemExit(3)", 2, "exited with 3"),
         ("raise SystemExit(0)", 0, "Nothing to patch."),
         ("import time; time.sleep(999)", 2, "made no compiled call for 1 s"),
     ],
@@ -169,7 +169,7 @@ def test_a_program_that_gives_no_patch_says_why(tmp_path, command, source, statu
     ("arguments", "said"),
     [
         (["missing.py"], "there is no such file"),
-        (["run.pyc"], "no Python source file"),
+        (["run.pyc"], "not a Python source file"),
         (["--patch", "run.py", "run.py"], "that is a source file"),
         (["--patch", "no/out.diff", "run.py"], "its folder is missing"),
         (["--calls", "0", "run.py"], "not a whole number above 0"),

@@ -92,9 +92,10 @@ def test_it_ends_with_the_totals_the_first_finding_and_the_way_to_the_rest(tmp_p
     done = command("run", "my job.py")
     rec = inspector.load(tmp_path / "my job.inspector")
     assert done.stdout == "" and not rec.notes
-    totals, finding, rest = done.stderr.splitlines()[-3:]
-    assert "2 calls" in totals and finding.endswith(rec.findings[0].message)
-    assert rest.endswith("inspector show 'my job.inspector'")
+    assert "2 calls" in done.stderr and rec.findings[0].message in done.stderr
+    *_, show, fix = done.stderr.splitlines()
+    assert show.endswith("inspector show 'my job.inspector'")
+    assert fix.endswith("inspector fix 'my job.py'")
     assert json.loads(gzip.decompress((tmp_path / "my job.inspector").read_bytes()))["calls"]
 
 

@@ -190,12 +190,12 @@ print("trained")
 
 @pytest.mark.slow
 @pytest.mark.portable
-def test_a_script_gets_one_patch_that_runs(command, tmp_path, need):
+def test_a_script_gets_one_patch_that_runs(command, tmp_path, need, parsed):
     (tmp_path / "train.py").write_text(TRAIN)
     done = command("tune", "--json", "-o", "run.inspector", "train.py")
     assert done.returncode == 0 and "trained" in done.stderr, done.stderr
     assert (tmp_path / "runs.txt").read_text() == "ran "
-    shown = json.loads(done.stdout)
+    shown = parsed(done.stdout, 0)
     best = {each["function"]: each["best"]["settings"] for each in shown["tunings"]}
     assert best["loss_of"] == {"compile": False} and "AdamW.step" in best
     assert len(inspector.load(tmp_path / "run.inspector").tunings) == 2
