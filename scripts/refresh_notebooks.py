@@ -10,6 +10,7 @@ something before the picture is taken, list Playwright selectors in the cell's m
 
 import argparse
 import os
+import re
 import shutil
 import tempfile
 from base64 import b64encode
@@ -21,6 +22,7 @@ from pictures import ROOT, jupyterlab, open_browser, photograph
 from playwright.sync_api import Browser, Locator, expect
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
+STATIC_COPY = re.compile(r'class="[^"]*\bci-snapshot\b')
 #: Wide enough for the three panes of the Graph tab, and taller than any dashboard.
 VIEWPORT = {"width": 1240, "height": 2000}
 LAST_CELL = """() => {
@@ -39,7 +41,7 @@ def saved_outputs(outputs: list[dict], cell: Locator) -> list[dict]:
         if output.get("name") == "stderr":
             # Warnings name this machine's paths.
             print(f"  not saved: {output['text'].strip()}")
-        elif "ci-snapshot" in data.get("text/html", ""):
+        elif STATIC_COPY.search(data.get("text/html", "")):
             pass  # The widget that follows hides this static copy, and takes over its text.
         elif WIDGET in data or "text/html" in data:
             shown = cell.locator(".jp-OutputArea > *").nth(index)

@@ -1,12 +1,17 @@
 """The saved tutorials can be read without a kernel. scripts/refresh_notebooks.py writes them."""
 
 import json
+import re
 from base64 import b64decode
 from pathlib import Path
 
 import pytest
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
+#: A cell that uses the magic, or ends with a variable, a view or a call to the package.
+SHOWS_SOMETHING = re.compile(
+    r"\A%%?inspect|^([\w.]+(\[.*\])?|(inspector\.\w+|\w+\.view)\(.*\))\Z", re.MULTILINE
+)
 
 pytestmark = [
     pytest.mark.portable,
@@ -23,7 +28,7 @@ def test_every_dashboard_is_saved_as_a_small_picture(path):
             assert bundle.keys() <= {"text/plain", "image/png"}, source
         pictures = [b64decode(bundle["image/png"]) for bundle in bundles if "image/png" in bundle]
         assert all(len(picture) < 100_000 for picture in pictures), source
-        if cell["cell_type"] == "code" and source.startswith(("%inspect", "%%inspect")):
+        if cell["cell_type"] == "code" and SHOWS_SOMETHING.search(source):
             assert pictures, source
 
 
