@@ -51,6 +51,7 @@ plugins:
             show_root_heading: true
             show_signature_annotations: true
             show_source: false
+            signature_crossrefs: true
 
 markdown_extensions:
   - tables

@@ -10,7 +10,6 @@ Links are written to work in the repository. On the site:
 import json
 import posixpath
 import re
-import shutil
 from pathlib import Path
 
 from mkdocs.config.defaults import MkDocsConfig
@@ -38,6 +37,7 @@ _CODE_OR_LINK = re.compile(
     re.MULTILINE | re.DOTALL,
 )
 _API_LINK = re.compile(r"\[`(\w+)`\]\(\.\./(inspector/[\w/]+?)(?:/__init__)?\.py\)")
+_OUTPUT_BLOCK = 'class="language-text highlight"><span class="filename">Output<'
 _TERMINAL_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 #: The HTML outputs of the tutorials. They are put in last, so that Markdown cannot alter them.
@@ -75,13 +75,9 @@ def on_post_build(config: MkDocsConfig) -> None:
 
 
 def on_page_content(html: str, **_: object) -> str:
+    # Outputs repeat the words of the findings, and would push the explanations down the results.
+    html = html.replace(f"<div {_OUTPUT_BLOCK}", f"<div data-search-exclude {_OUTPUT_BLOCK}")
     return re.sub(r"<!-- output (\d+) -->", lambda match: _html_outputs[int(match[1])], html)
-
-
-def on_post_build(config: MkDocsConfig) -> None:
-    """Publishes the Markdown sources too, because llms.txt links to them."""
-    for page in Path(config.docs_dir).glob("*.md"):
-        shutil.copy(page, config.site_dir)
 
 
 def _site_link(match: re.Match[str], source: str, uri: str) -> str:
@@ -139,5 +135,5 @@ def _output_as_markdown(output: dict) -> str:
 
 
 def _placeholder(html: str) -> str:
-    _html_outputs.append(f'<div class="notebook-output" data-search-exclude>{html}</div>')
+    _html_outputs.append(f'<section class="notebook-output" data-search-exclude>{html}</section>')
     return f"<!-- output {len(_html_outputs) - 1} -->"
