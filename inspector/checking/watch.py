@@ -335,8 +335,6 @@ class Watch:
             call.is_sample = not any(owed)
             subject = Subject(call.compiled)
             _require_safety(subject)
-            if call.settings.has_grad:
-                collectives.rebuild_buckets(_reached_by(subject, call).modules)
             reference = Reference(
                 subject, call.args, call.kwargs, gradients=all(gradients), quote=False
             )

@@ -10,7 +10,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from inspector.compat.torch import cudagraphs, distributed, private
+from inspector.compat.torch import collectives, cudagraphs, distributed, private
 from inspector.compat.torch.private import pytree
 from inspector.errors import InspectorError
 from inspector.observe import hub
@@ -62,6 +62,8 @@ class Sandbox:
         self._sharding = distributed.Sharding(reached)
         if self._sharding.obstacle:
             raise effects.Refused(self._sharding.obstacle)
+        if torch.is_grad_enabled():
+            collectives.rebuild_buckets(reached)
         parameters = [each for module in reached for each in module.parameters(recurse=False)]
         self._python = Snapshot(roots | {"hooks": private.hooks_on(parameters)}, _LARGE_ARRAY_BYTES)
         given = self._arguments.leaves

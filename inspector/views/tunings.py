@@ -16,6 +16,8 @@ SHARED = "≥ marks a compile that reused an earlier trial's kernels. A cold com
 def verdict(tuning: Tuning, index: int, calls: int | None) -> str:
     """What to do, if the trial at `index` is the winner for so many calls."""
     trial, baseline, name = tuning.trials[index], tuning.baseline, f"`{tuning.function}`"
+    if not tunings.is_sound(trial) and tuning.was_interrupted:
+        return f"The search for {name} was interrupted before any trial was timed."
     if not tunings.is_sound(trial):
         return f"No way to run {name} could be timed{' yet' * bool(tuning.status)}."
     over = f" for {counted(calls, 'call')}" if calls else ""

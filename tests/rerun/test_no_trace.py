@@ -5,6 +5,7 @@ import io
 import itertools
 import logging
 import os
+import socket
 import subprocess
 import sys
 from functools import partial
@@ -226,3 +227,29 @@ def test_a_hook_that_the_call_puts_on_a_weight_is_taken_off():
     inspector.check(torch.compile(hooked, backend="eager"), torch.ones(2))
     layer(torch.ones(2)).backward()
     assert layer.weight.grad.tolist() == [[1, 1]]
+
+
+def test_a_check_before_ddp_rebuilds_its_buckets_leaves_training_alone(monkeypatch):
+    def trained(is_checked):
+        torch.manual_seed(0)
+        layers = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 2))
+        model = torch.nn.parallel.DistributedDataParallel(layers, gradient_as_bucket_view=True)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        step = torch.compile(lambda x: model(x).square().sum().backward(), backend="eager")
+        for number in range(3):
+            x = torch.full((2, 4), (number + 1) / 4)
+            if is_checked and number == 1:
+                assert inspector.check(step, x).ok
+            step(x)
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+        return [each.detach() for each in model.parameters()]
+
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", loopback)
+    job = torch.distributed
+    job.init_process_group("gloo", store=job.HashStore(), rank=0, world_size=1)
+    try:
+        assert all(map(torch.equal, trained(False), trained(True)))
+    finally:
+        job.destroy_process_group()
