@@ -118,9 +118,9 @@ class Journal:
 
     def compilation_at(self, site: Break) -> Compilation | None:
         """The graph that a break ends; failing that, the one that follows it, or its function's."""
-        known = list(self.compilations)
-        ending = [each for each in known if site.origin and each.ends_at == site.origin]
-        following = [each for each in known if site.origin and each.split_at == site.origin]
+        known, origin = list(self.compilations), site.origin
+        ending = [each for each in known if each.ends_at and each.ends_at == origin]
+        following = [each for each in known if each.split_at and each.split_at == origin]
         own = [each for each in known if each.function == site.function]
         return next(iter(ending or following or own), None)
 

@@ -132,12 +132,13 @@ class Command:
         given = next_steps.Program(self._name, self._arguments, self._folder, self._is_module)
         # `fix` and `tune` see only torch.compile, and only in the script's own process.
         uses_torch = "torch._dynamo" in sys.modules and not process.has_children()
-        can_patch = given.can_be_patched and uses_torch
-        if can_patch and any(finding.subjects and not finding.accepts for finding in found):
-            return steps + given.fix()
-        if uses_torch and not (self._options["check"] or self._options["profile"]):
-            return steps + given.check()
-        return steps + given.tune() if can_patch else steps
+        # These lead from `fix` through `--check` and `tune` to `--profile`, and never in a circle.
+        if self._options["profile"] or not uses_torch:
+            return steps
+        if self._options["check"]:
+            return steps + given.tune() if given.can_be_patched else steps
+        is_fixable = any(finding.subjects and not finding.accepts for finding in found)
+        return steps + (given.fix() if is_fixable and given.can_be_patched else given.check())
 
     def _shown(self, path: Path) -> str:
         """Relative to the folder that the command was started in, if it is below that."""

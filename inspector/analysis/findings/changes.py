@@ -24,8 +24,8 @@ def changes_text(journal: Journal, function: str, history: list[Cause]) -> str:
 
 def earlier_run(journal: Journal, compilations: list[Compilation]) -> str:
     """A sentence for recompiles that may be no fault of the code that was recorded."""
-    missed = (journal.compilation(each.previous) for each in compilations)
-    is_from_earlier = any(each and journal.is_earlier(each) for each in missed)
+    missed = {each.previous for each in compilations}
+    is_from_earlier = any(journal.is_earlier(c) for c in journal.compilations if c.id in missed)
     return f" The cached graph that it missed came from an earlier run. {FRESH}" * is_from_earlier
 
 
