@@ -7,6 +7,8 @@ import torch
 
 import inspector
 
+pytestmark = pytest.mark.portable
+
 
 def run(source="y = x.sin()", sizes=(4, 4), name="step", **options):
     text = f"def {name}(x):\n    {source}\n    return y + 1\n"
@@ -67,7 +69,6 @@ def again(compiled, sizes=(4, 6, 8), **options):
     return rec
 
 
-@pytest.mark.portable
 def test_options_and_global_settings_are_differences(precision, tmp_path):
     plain = run()
     run(fullgraph=True).save(tmp_path / "whole")
@@ -88,7 +89,6 @@ def test_options_and_global_settings_are_differences(precision, tmp_path):
         ]
 
 
-@pytest.mark.portable
 def test_a_setting_is_the_only_difference_of_a_warm_run(precision):
     compiled = define()
     first = again(compiled, [4])
@@ -100,7 +100,6 @@ def test_a_setting_is_the_only_difference_of_a_warm_run(precision):
     assert [kind for kind, _ in told(first, again(compiled, [4]))] == ["config"]
 
 
-@pytest.mark.portable
 @pytest.mark.parametrize("source", ["y = x.sin()", "print(); y = x.sin()"])
 def test_warm_up_is_no_difference(source):
     compiled = define(source)
@@ -151,7 +150,6 @@ def test_runs_with_nothing_in_common_get_one_sentence():
     assert not told(empty, empty)
 
 
-@pytest.mark.portable
 def test_a_log_is_like_the_recording_of_the_same_run(command, tmp_path, monkeypatch):
     (tmp_path / "train.py").write_text(
         "import torch\n"

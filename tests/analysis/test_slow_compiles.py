@@ -6,6 +6,8 @@ from torch import nn
 
 import inspector
 
+pytestmark = pytest.mark.portable
+
 
 def slow_compiles(fn, *args):
     with inspector.record() as rec:

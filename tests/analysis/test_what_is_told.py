@@ -11,6 +11,8 @@ from inspector.views import markup
 from inspector.views.findings import findings_list
 from inspector.views.panels.diff import diff
 
+pytestmark = pytest.mark.portable
+
 
 def test_a_break_quotes_a_whole_expression():
     @torch.compile(backend="eager")
@@ -57,13 +59,11 @@ def test_a_diff_tells_of_another_backend():
     assert "The backend went from <code>eager</code> to <code>aot_eager</code>" in told
 
 
-@pytest.mark.portable
 def test_a_list_of_findings_that_is_cut_says_so():
     rows = findings_list([Finding("recompile", str(n)) for n in range(130)], Journal())
     assert "and 30 more" in "".join(map(markup.html, rows))
 
 
-@pytest.mark.portable
 def test_only_times_that_vary_widely_count_as_rough():
     assert summary._varies([1.0, 9.0] * 8) and not summary._varies([1.0] * 15 + [90.0])
 

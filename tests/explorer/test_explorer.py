@@ -15,6 +15,8 @@ import inspector
 from inspector import InspectorError
 from inspector.explorer import rehearsal
 
+pytestmark = pytest.mark.portable
+
 
 class Driver:
     def __init__(self, fn, *args, **options):

@@ -14,7 +14,7 @@ from inspector.fixing.progress import Progress
 from inspector.rerun import capture
 from inspector.storage.summary import summary
 
-pytestmark = pytest.mark.notebook
+pytestmark = [pytest.mark.notebook, pytest.mark.portable]
 
 CLIP = """
 @torch.compile(backend="eager")

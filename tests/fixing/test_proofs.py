@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+pytestmark = pytest.mark.portable
+
 ITEM = "torch._dynamo.config.capture_scalar_outputs = False"
 MASK = "torch._dynamo.config.capture_dynamic_output_shape_ops = False"
 COUNTER = """

@@ -10,6 +10,8 @@ from inspector.model import Journal
 from inspector.rerun.timing import Paired
 from inspector.views import repairs
 
+pytestmark = pytest.mark.portable
+
 
 def proof(compiling, call, calls):
     replays = (
@@ -22,7 +24,6 @@ def proof(compiling, call, calls):
     return gains.weighed(*replays, Paired(*call, (ratio * 0.99, ratio * 1.01)))
 
 
-@pytest.mark.portable
 @pytest.mark.parametrize(
     ("compiling", "call", "calls", "lost", "said"),
     [
@@ -42,7 +43,6 @@ def test_compiling_and_calls_are_weighed_together(compiling, call, calls, lost, 
     assert lost or said in repairs.verdict(weighed) + repairs.compared(weighed)
 
 
-@pytest.mark.portable
 def test_a_job_that_was_cut_short_is_not_given_slower_calls():
     assert "fewer than 24 calls" in loss(proof((10, 4), (0.25, 0.5), 10), is_cut_short=True)
 
@@ -62,7 +62,6 @@ def test_an_edit_that_slows_the_calls_stays_a_suggestion(notebook, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.portable
 def test_on_inductor_both_sides_build_their_kernels_anew(notebook, monkeypatch):
     from torch._inductor import cpp_builder
 

@@ -7,6 +7,8 @@ import pytest
 from inspector.model import Job, Profile
 from inspector.views import wording
 
+pytestmark = pytest.mark.portable
+
 SCRIPT = """
 import socket, time, torch
 
@@ -36,7 +38,6 @@ assert count == 5000
 
 
 @pytest.mark.slow
-@pytest.mark.portable
 @pytest.mark.parametrize(
     ("more", "verdict"),
     [

@@ -15,6 +15,8 @@ from inspector.pytensor import functions
 from inspector.pytensor.native import timing
 from inspector.rerun import timing as timers
 
+pytestmark = pytest.mark.portable
+
 DOSE = np.random.default_rng(0).uniform(0.1, 10, 20_000)
 
 
@@ -164,7 +166,6 @@ def test_a_recording_does_not_run_the_users_own_op_again():
 
 
 @pytest.mark.slow
-@pytest.mark.portable
 @pytest.mark.parametrize("cores", [1, 2])
 def test_sampling_leads_to_the_models_lines(cores):
     pm = pytest.importorskip("pymc")

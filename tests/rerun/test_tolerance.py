@@ -14,6 +14,8 @@ import inspector
 from inspector.rerun import comparison
 from inspector.rerun.tolerance import PRECISIONS
 
+pytestmark = pytest.mark.portable
+
 
 def masked(rng, size):
     live = np.arange(size) < max(size // 50, 1)
@@ -38,7 +40,6 @@ def differs(expected, actual):
     return comparison.compare(expected, actual, expected.dtype.name) is not None
 
 
-@pytest.mark.portable
 @pytest.mark.parametrize("make", [masked, added_mask, wide, tiny])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_rounding_passes_and_one_wrong_element_does_not(make, dtype):
@@ -55,7 +56,6 @@ def test_rounding_passes_and_one_wrong_element_does_not(make, dtype):
             )
 
 
-@pytest.mark.portable
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_values_that_are_not_finite_agree_only_with_themselves(precision):
     values = [np.nan, np.inf, -np.inf, 0.0, 1e30]
@@ -65,7 +65,6 @@ def test_values_that_are_not_finite_agree_only_with_themselves(precision):
             assert (found is None) == (one is other)
 
 
-@pytest.mark.portable
 def test_the_record_counts_and_names_the_first():
     expected, actual = np.array([[1e6, 1], [2, 3]]), np.array([[1e6, 50], [-50, 3]])
     assert comparison.compare(expected, actual, "float32") == comparison.Mismatch(
@@ -111,7 +110,6 @@ class Block(nn.Module):
 
 
 @pytest.mark.slow
-@pytest.mark.portable
 @pytest.mark.parametrize("autocast", [False, True])
 def test_check_passes_values_that_cancel(autocast):
     torch.manual_seed(0)

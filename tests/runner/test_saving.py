@@ -12,6 +12,8 @@ import pytest
 
 import inspector
 
+pytestmark = pytest.mark.portable
+
 CALL = "from inspector.observe import hub\ndef call(name):\n    with hub.call(name): pass\n"
 DOUBLE = """
 import torch
@@ -65,7 +67,6 @@ def test_a_killed_job_opens_with_its_compilations(tmp_path):
         assert node.location.code == "return batch * 2" and each.guards
 
 
-@pytest.mark.portable
 def test_a_write_that_was_cut_costs_only_itself(tmp_path):
     with running(tmp_path, CALL + "call('a'); call('b'); print(flush=True); input()") as path:
         whole = path.read_bytes()
@@ -78,7 +79,6 @@ def test_a_write_that_was_cut_costs_only_itself(tmp_path):
         inspector.load(path)
 
 
-@pytest.mark.portable
 def test_a_file_that_the_program_deletes_is_written_anew(tmp_path):
     source = (
         "import os; call('a'); os.remove('job.inspector'); call('b'); call('c'); print(flush=True)"
@@ -100,7 +100,6 @@ def test_it_ends_with_the_totals_the_first_finding_and_the_way_to_the_rest(tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.portable
 def test_children_are_recorded_however_they_start(tmp_path, command):
     (tmp_path / "job.py").write_text(
         DOUBLE + "import multiprocessing, subprocess, sys\n"
@@ -127,7 +126,6 @@ def test_children_are_recorded_however_they_start(tmp_path, command):
 
 
 @pytest.mark.slow
-@pytest.mark.portable
 @pytest.mark.parametrize(
     ("node", "file"),
     [({}, "job"), ({"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}, "job.rank1")],
@@ -150,7 +148,6 @@ def test_spawned_ranks_get_their_lanes(tmp_path, command, node, file):
     assert [each.kind for each in rec.findings] == ["rank_divergence"] and not rec.notes
 
 
-@pytest.mark.portable
 def test_the_children_of_a_killed_job_are_kept_until_the_next_run(tmp_path, command):
     source = CALL + (
         "import multiprocessing, time\n"
@@ -182,7 +179,6 @@ def run_job(command, folder, source, *options, **more):
     return command("run", *options, "job.py", **more)
 
 
-@pytest.mark.portable
 def test_a_growing_file_that_ends_in_zeros_reads_as_cut_there(tmp_path):
     with running(tmp_path, CALL + "call('a'); call('b'); print(flush=True); input()") as path:
         whole = path.read_bytes()
@@ -192,7 +188,6 @@ def test_a_growing_file_that_ends_in_zeros_reads_as_cut_there(tmp_path):
     assert functions_in(path) == ["a", "b"]
 
 
-@pytest.mark.portable
 @pytest.mark.parametrize("ending", ["raise SystemExit(2)", "pass"])
 def test_a_run_that_compiles_nothing_leaves_the_earlier_recording(tmp_path, command, ending):
     run_job(command, tmp_path, "call('yesterday')")
@@ -202,7 +197,6 @@ def test_a_run_that_compiles_nothing_leaves_the_earlier_recording(tmp_path, comm
     assert sorted(os.listdir(tmp_path)) == ["job.inspector", "job.py"]
 
 
-@pytest.mark.portable
 def test_a_run_that_fails_or_is_killed_keeps_the_earlier_one_beside_it(tmp_path, command):
     run_job(command, tmp_path, "call('yesterday')")
     done = run_job(command, tmp_path, "call('today'); 1 / 0")
@@ -214,7 +208,6 @@ def test_a_run_that_fails_or_is_killed_keeps_the_earlier_one_beside_it(tmp_path,
     assert functions_in(tmp_path / "job.inspector.bak") == ["today"]
 
 
-@pytest.mark.portable
 def test_an_empty_rank_does_not_bring_back_the_rank_of_another_run(tmp_path, command):
     rank = {"env": os.environ | {"RANK": "1", "WORLD_SIZE": "2"}}
     run_job(command, tmp_path, "call('yesterday')", **rank)
@@ -223,7 +216,6 @@ def test_an_empty_rank_does_not_bring_back_the_rank_of_another_run(tmp_path, com
     assert functions_in(tmp_path / "job.rank1.inspector.bak") == ["yesterday"]
 
 
-@pytest.mark.portable
 def test_two_runs_at_once_get_a_file_each(tmp_path, command):
     (tmp_path / "job-2.inspector").write_text("taken")
     with running(tmp_path, CALL + "call('first'); print(flush=True); input()") as path:
@@ -233,7 +225,6 @@ def test_two_runs_at_once_get_a_file_each(tmp_path, command):
     assert functions_in(tmp_path / "job-3.inspector") == ["second"]
 
 
-@pytest.mark.portable
 def test_a_checkpoint_is_not_replaced_whenever_it_is_written(tmp_path, command):
     source = "call('a'); file = open('model.pt', 'w'); call('b'); file.write('weights')"
     done = run_job(command, tmp_path, source, "-o", "model.pt")
@@ -244,7 +235,6 @@ def test_a_checkpoint_is_not_replaced_whenever_it_is_written(tmp_path, command):
     assert (tmp_path / "model.pt").read_text() == "weights"
 
 
-@pytest.mark.portable
 def test_a_full_disk_is_reported_at_once_and_not_tried_on_every_call(tmp_path, command):
     source = (
         "import resource, sys\n"

@@ -11,6 +11,8 @@ import inspector
 from inspector.dynamo.calls import Calls
 from inspector.storage import chrome_trace
 
+pytestmark = pytest.mark.portable
+
 
 def events_of(path):
     events = json.loads(path.read_text())["traceEvents"]

@@ -10,6 +10,8 @@ import pytest
 import inspector
 from inspector.analysis.findings.ranks import ranks_text
 
+pytestmark = pytest.mark.portable
+
 portable = pytest.mark.portable
 
 DDP = """
@@ -44,7 +46,6 @@ def divergences(recording):
 
 
 @pytest.mark.slow
-@pytest.mark.portable
 def test_a_ddp_job_with_one_odd_rank(tmp_path):
     (tmp_path / "train.py").write_text(DDP)
     with socket.socket() as free:

@@ -11,6 +11,8 @@ import inspector
 from inspector.observe import hub
 from inspector.torch_trace import stages
 
+pytestmark = pytest.mark.portable
+
 BLOCKS = """
 import torch
 class Block(torch.nn.Module):

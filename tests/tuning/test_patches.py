@@ -17,6 +17,8 @@ from inspector.tuning import settings as s
 from inspector.tuning import sites
 from inspector.tuning.subject import Subject
 
+pytestmark = pytest.mark.portable
+
 CONV = nn.Conv2d(2, 2, 2)
 WRAPPER = {"cpp_wrapper": True}
 EAGER = {"compile": False}
@@ -189,7 +191,6 @@ print("trained")
 
 
 @pytest.mark.slow
-@pytest.mark.portable
 def test_a_script_gets_one_patch_that_runs(command, tmp_path, need, parsed):
     (tmp_path / "train.py").write_text(TRAIN)
     done = command("tune", "--json", "-o", "run.inspector", "train.py")
@@ -205,7 +206,6 @@ def test_a_script_gets_one_patch_that_runs(command, tmp_path, need, parsed):
 
 
 @pytest.mark.slow
-@pytest.mark.portable
 def test_generate_is_seen_when_its_own_import_loads_the_compiler(command, tmp_path):
     pytest.importorskip("transformers")
     (tmp_path / "chat.py").write_text(
@@ -238,7 +238,6 @@ def test_an_optimizer_is_fused_where_it_is_made(body):
 
 
 @pytest.mark.slow
-@pytest.mark.portable
 def test_restarts_are_timed_without_running_the_program_again(command, tmp_path):
     net = "import torch\nopen('runs.txt', 'a').write('ran ')\nclass Net(torch.nn.Module):\n"
     (tmp_path / "net.py").write_text(f"{net}    def forward(self, x):\n        return x.t() @ x\n")

@@ -18,6 +18,8 @@ from inspector.rerun.interrupts import OutOfTime, limited
 from inspector.rerun.timing import Paired
 from inspector.tuning.contest import TorchContest
 
+pytestmark = pytest.mark.portable
+
 X = torch.linspace(-1, 1, 8)
 
 

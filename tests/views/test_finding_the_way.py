@@ -15,6 +15,8 @@ import inspector
 from inspector.model import Break, BreakKind, Call, Journal, Location, Outcome
 from inspector.views.requests import RequestHandler
 
+pytestmark = pytest.mark.portable
+
 X = torch.ones(4)
 
 
