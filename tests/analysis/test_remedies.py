@@ -202,7 +202,7 @@ SQUARE = torch.ones(4, 4)
         (number_that_sets_a_size, "python_scalar", "`keep` sets a size"),
         (pinned_number, "python_scalar", "needs `depth` as a constant"),
         (option_of_a_layer, "python_scalar", "needs `dropout.p` as a constant"),
-        (swapped_layer, "recompile", "Settle `net[0]` before the first call"),
+        (swapped_layer, "recompile", "Settle `net[0]` on its final layers"),
         (counter, "counter", "self.register_buffer('seen'"),
         (near_limit, "near_limit", "Fix the causes"),
         (limit, "recompile_limit", "self.register_buffer('seen'"),

@@ -37,7 +37,7 @@ def test_repeated_blocks_are_told_and_the_advice_shares_their_graph():
     config = transformers.GPT2Config(n_layer=8, n_embd=8, n_head=2, vocab_size=20, use_cache=False)
     model, ids = transformers.GPT2LMHeadModel(config).eval(), torch.ones(2, 5).long()
     (finding,), whole = slow_compiles(torch.compile(model, backend="eager"), ids)
-    assert "8 blocks of `transformer.h`" in finding.message
+    assert "8 identical blocks of `transformer.h`" in finding.message
     exec(finding.fix.split("`")[1].replace("compile()", "compile(backend='eager')"))
     found, rec = slow_compiles(model, ids)
     (block,) = rec.compilations

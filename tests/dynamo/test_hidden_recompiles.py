@@ -36,7 +36,7 @@ def findings(compiled, sizes=(4, 4, 4), factors=(2, 2, 2), mark=None):
 def gist(found):
     # A graph of an earlier run may not show the ranks that a shapes spec needs.
     return sorted(
-        (each.kind, each.fix.partition(" In place of")[0], each.subjects) for each in found
+        (each.kind, each.fix.partition(" Instead of that mark")[0], each.subjects) for each in found
     )
 
 

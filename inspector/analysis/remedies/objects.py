@@ -19,7 +19,8 @@ class DefineOnce(CauseRemedy, kind=CauseKind.IDENTITY, part=Part.DEFINITION):
 
 class SettleLayers(CauseRemedy, kind=(TYPE, CONTAINER), role=Role.MODULE):
     wording = (
-        "Finish changing `{target}` before the first call: each set of layers needs its own graph."
+        "Settle `{target}` on its final layers before the first call: each set of layers needs "
+        "its own graph."
     )
 
 
