@@ -1,4 +1,4 @@
-"""What it costs to leave recording on: the cases where it costs most, beside their targets."""
+"""What it costs to leave recording on: the cases where it costs most."""
 
 import argparse
 import contextlib
@@ -195,47 +195,41 @@ def main() -> None:
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        rows: list[tuple[str, str, Callable[[], str]]] = [
-            ("Hit of a tiny function", "1.10 on torch 2.13, else 1.20", tiny_hit),
-            ("The same under the least hook", "", partial(tiny_hit, least_hook)),
-            ("Entering `record()` and a first hit", "2 ms", first_hit),
+        rows: list[tuple[str, Callable[[], str]]] = [
+            ("Hit of a tiny function", tiny_hit),
+            ("The same under a minimal hook", partial(tiny_hit, least_hook)),
+            ("Entering `record()` and a first hit", first_hit),
             (
                 "Recompiles of a module with 300 submodules",
-                "1.10",
                 lambda: ratio_on_one_core(partial(time_recompiles, wide_module()), 7),
             ),
             (
                 "Compile of a function with 100 breaks",
-                "1.10",
                 lambda: ratio_on_one_core(partial(time_breaks, with_breaks(folder)), 5),
             ),
             (
                 "2,000 calls, half of them eager past the limit",
-                "1.5",
                 lambda: ratio(partial(time_past_limit, True), 21),
             ),
             (
                 "The same without its eight compiles",
-                "",
                 lambda: ratio(partial(time_past_limit, False), 21),
             ),
             (
                 "`save` with 300 submodules",
-                "1.1 s",
                 lambda: time_writing(300, lambda rec: rec.save(folder / "out"), again=True),
             ),
             (
                 "`to_html` with 3,000 nodes",
-                "2.0 s",
                 lambda: time_writing(1000, lambda rec: rec.to_html(folder / "out"), again=False),
             ),
-            ("First picture of a 50,000-node graph", "1 s", huge_picture),
+            ("First picture of a 50,000-node graph", huge_picture),
         ]
-        print(f"| Work | Torch {torch.__version__} | Target |\n|---|---|---|")
-        for number, (work, target, measure) in enumerate(rows, 1):
+        print(f"| Work | Torch {torch.__version__} |\n|---|---|")
+        for number, (work, measure) in enumerate(rows, 1):
             if number in chosen or not chosen:
                 torch.compiler.reset()
-                print(f"| {work} | {measure()} | {target} |", flush=True)
+                print(f"| {work} | {measure()} |", flush=True)
 
 
 if __name__ == "__main__":
