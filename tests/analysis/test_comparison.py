@@ -108,7 +108,7 @@ def test_warm_up_is_no_difference(source):
         for pair, which in (((cold, warm), "second"), ((warm, cold), "first")):
             comparison = inspector.compare(*pair)
             assert not (comparison.differences or comparison.times or comparison.is_worse)
-            assert "alike, apart from warm caches" in str(comparison)
+            assert "alike, apart from warm-up" in str(comparison)
             assert f"`step` started with warm caches in the {which} run" in str(comparison)
     assert not told(cold, again(compiled, fresh=True))
 
