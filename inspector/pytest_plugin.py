@@ -47,10 +47,20 @@ def pytest_runtest_call(item: "pytest.Item") -> Generator[None, Any, None]:
         return
     from inspector.recording import record
 
+    _keep_trace_out_of_report()
     with _breaks_seen_again("breaks" in budget), record() as recording:
         outcome = yield
     if outcome.excinfo is None and (report := _overruns(recording._journal, budget)):
         outcome.force_exception(pytest.fail.Exception(report, pytrace=False))
+
+
+def _keep_trace_out_of_report() -> None:
+    """Pytest captures torch's trace too, whose dozens of empty records would bury the causes."""
+    if "torch._dynamo" in sys.modules:
+        from inspector.compat.torch.private import trace_log
+
+        logger = trace_log.get()
+        logger.handlers = [h for h in logger.handlers if type(h).__module__ != "_pytest.logging"]
 
 
 def _breaks_seen_again(is_needed: bool) -> AbstractContextManager[None]:

@@ -48,6 +48,7 @@ def test_budgets_fail_with_their_causes(pytester):
             "*ValueError: its own",
         ]
     )
+    result.stdout.no_fnmatch_line("DEBUG *torch.__trace*")
 
 
 @pytest.mark.portable

@@ -124,6 +124,13 @@ def test_a_write_into_a_large_cache_counts_only_what_is_written():
     arguments = torch.zeros(4096, 16), torch.tensor([3]), torch.ones(1, 16)
     (kernel,) = only(inspector.profile(store, *arguments)).kernels
     assert kernel.bytes == 8 + 2 * 16 * 4
+
+
+@pytest.mark.parametrize("look_up", [torch.embedding, lambda table, rows: table[rows]])
+def test_a_lookup_reads_only_its_rows(look_up):
+    table, rows = torch.ones(500, 16), torch.tensor([3])
+    (kernel,) = only(inspector.profile(lambda *given: look_up(*given), table, rows)).kernels
+    assert kernel.bytes == 8 + 2 * 16 * 4
     assert kernel.flops <= 2 * 16
 
 

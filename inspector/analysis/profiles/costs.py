@@ -21,6 +21,8 @@ _ARITHMETIC: dict[type, Any] = {
     ast.Pow: lambda base, power: base ** min(power, 8),
 }
 _MOVES = {"clone", "copy", "copy_", "cat", "full", "embedding", "index", "gather", "iota"}
+#: These read no more of their first operand than they return.
+_LOOKUPS = {"embedding", "index", "unsafe_index", "index_select", "gather"}
 _TRANSCENDENTAL = {"exp", "expm1", "log", "log1p", "sin", "cos", "tan", "tanh", "erf", "sigmoid"}
 _TRANSCENDENTAL |= {"pow", "atan", "atan2", "asin", "acos", "sinh", "cosh", "lgamma", "digamma"}
 #: How many plain operations a transcendental one counts for, when a kernel's time is shared.
@@ -78,12 +80,16 @@ class Costs:
             if is_partial and operands and self.base(operands[0]).name not in inside:
                 # Of a tensor that exists, such as a cache, only the given places are written.
                 moved[name], operands = self.size(operands[-1]), operands[1:]
+            is_lookup = op_name(self.nodes[name].op).strip("_") in _LOOKUPS
             for operand in operands:
                 base = self.base(operand)
                 if base.name not in inside and self._is_tensor(operand):
                     # A slice reads less than its base, and a broadcast no more.
                     sizes = [self.size(operand), self.size(base)]
-                    moved[base.name] = min(filter(None, sizes), default=None)
+                    if is_lookup and operand is operands[0]:
+                        sizes.append(self.size(self.nodes[name]))
+                    read = min(filter(None, sizes), default=0)
+                    moved[base.name] = max(read, moved.get(base.name) or 0) or None
             for result in self._results(self.nodes[name]):
                 if op_name(self.nodes[name].op) not in VIEWS and self._leaves(result, inside):
                     moved.setdefault(result.name, self.size(result))

@@ -57,8 +57,8 @@ class _Marks:
             return "before every call"
         loop = f" at {self.caller.location}" if self.caller.location else ""
         return (
-            f"on every batch of the `DataLoader`, in the loop just before the call{loop}. A mark "
-            "belongs to one tensor object, so it is lost in `.to(device)` and in a worker"
+            f"on every batch, just before the call{loop}. A mark belongs to one tensor object, so "
+            "it is lost in `.to(device)` and in a `DataLoader` worker"
         )
 
 
