@@ -1,100 +1,50 @@
-"""Compares some of a real run's calls with eager, on copies, while their state is in place."""
+"""Chooses which of a real run's calls to compare with eager, while their state is in place."""
 
 import gc
 import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
 from time import perf_counter
 from types import FrameType
 from typing import Any
 
 import torch
 
-from inspector.analysis.remedies.others import ReportMismatch, UseWorkaround
 from inspector.checking.ranks import Schedule
-from inspector.checking.reference import Reference, require_memory
+from inspector.checking.reference import Reference
 from inspector.checking.stages import NotCompared
-from inspector.checking.subject import Build, Subject
-from inspector.checking.torch import check
+from inspector.checking.subject import Subject
+from inspector.checking.watched_calls import NOT_MET, WatchedCall, WatchedFunction, compare, judge
 from inspector.compat.torch import callables, collectives, distributed, frames, private
-from inspector.compat.torch.private import pytree
 from inspector.dynamo import calls
 from inspector.errors import InspectorError
-from inspector.model import Accuracy, Compilation, Journal, Verdict, Watched
+from inspector.model import Journal, Verdict, Watched
 from inspector.observe import hub, sources
 from inspector.observe.patches import Patches
 from inspector.observe.upstream import MissingUpstream
 from inspector.ops.writes import tensors_in
 from inspector.rerun import lockstep
-from inspector.rerun.accuracy import Compared
 from inspector.rerun.capture import Settings
-from inspector.rerun.copies import Copier, static_among
 from inspector.rerun.float64 import is_plain
 from inspector.rerun.runs import is_out_of_memory, released
 from inspector.rerun.snapshot import Snapshot
 
-KIND = "mismatch"
 #: Later calls are compared at numbers that grow by this factor, within this share of the time.
 _THINNING, _SHARE_OF_RUN = 1.5, 0.03
 #: Loss scaling overflows on purpose, so after this many, such calls count against the share too.
 _FREE_ALARMS = 3
-_NOT_MET = "It communicates, and the ranks made no later call that all of them could compare."
-
-
-@dataclass
-class _Call:
-    number: int
-    compiled: Callable[..., Any]
-    callee: Any
-    args: Any
-    kwargs: Any
-    settings: Settings
-    #: Whether it is one of those to compare, and whether its time counts against the share.
-    is_chosen: bool = False
-    is_sample: bool = False
-
-    def copy_arguments(self) -> None:
-        given = self.args, self.kwargs
-        copier = Copier(tensors_only=True, kept=static_among(given))
-        self.args, self.kwargs = pytree.tree_map_only(torch.Tensor, copier, given)
-
-
-@dataclass
-class _Function:
-    record: Watched
-    calls: int = 0
-    #: The calls up to this one are compared whatever that costs, and then the one at `due`.
-    owed: int = 2
-    due: float = 4
-    seconds: float = 0.0
-    alarms: int = 0
-    #: `result` or `gradient`, while that is not finite.
-    non_finite: set[str] = field(default_factory=set)
-    weights: list[torch.Tensor] = field(default_factory=list)
-    graphs: list[Compilation] = field(default_factory=list)
-    #: For where its own entry cannot be used: a callee, and a build of that.
-    twin: tuple[Any, Build] | None = None
-    is_done: bool = False
-    #: Whether only all ranks together can make its calls again, and whether DDP or FSDP is why.
-    communicates: bool = False
-    is_wrapped: bool = False
-    #: By grad mode, the calls at which the ranks meet.
-    schedules: dict[bool, Schedule] = field(default_factory=dict)
-    #: How many backward passes had run before its latest call with gradients.
-    forward_at: int | None = None
 
 
 class Watch:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        self._functions: dict[str, _Function] = {}
+        self._functions: dict[str, WatchedFunction] = {}
         #: By thread state, the open call. By function, the call whose backward pass is to come.
-        self._open: dict[int, tuple[_Function, _Call]] = {}
-        self._awaiting: dict[str, _Call] = {}
+        self._open: dict[int, tuple[WatchedFunction, WatchedCall]] = {}
+        self._awaiting: dict[str, WatchedCall] = {}
         #: By function, a call that the ranks compare together after the next backward pass.
-        self._deferred: dict[str, _Call] = {}
+        self._deferred: dict[str, WatchedCall] = {}
         self._began, self._spent = perf_counter(), 0.0
         self._backward_passes = 0
 
@@ -115,7 +65,7 @@ class Watch:
         callee, args, kwargs = frames.call_of(wrapper)
         name = callables.display_name(callee)
         if name not in self._functions:
-            self._functions[name] = _Function(Watched(name))
+            self._functions[name] = WatchedFunction(Watched(name))
             self._journal.watched.append(self._functions[name].record)
         function = self._functions[name]
         function.calls += 1
@@ -123,7 +73,7 @@ class Watch:
             function.forward_at = None
             return
         compiled = frames.compiled_callable(wrapper)
-        call = _Call(function.calls, compiled, callee, args, kwargs, Settings.now())
+        call = WatchedCall(function.calls, compiled, callee, args, kwargs, Settings.now())
         has_grad = call.settings.has_grad
         if has_grad not in function.schedules:
             function.schedules[has_grad] = Schedule(name, has_grad, _THINNING)
@@ -208,10 +158,12 @@ class Watch:
                 with self._guarded(function, call):
                     self._compare(function, call, gradients=True, alarm="gradient" * is_alarm)
 
-    def _can(self, function: _Function) -> bool:
+    def _can(self, function: WatchedFunction) -> bool:
         return self._spent + function.seconds < _SHARE_OF_RUN * (perf_counter() - self._began)
 
-    def _turns(self, function: _Function, call: _Call, what: str, values: list[Any]) -> bool:
+    def _turns(
+        self, function: WatchedFunction, call: WatchedCall, what: str, values: list[Any]
+    ) -> bool:
         """Whether the values have just stopped being finite, and there is time to look."""
         if private.in_transform():
             return False
@@ -228,7 +180,7 @@ class Watch:
         return not call.is_sample or self._can(function)
 
     @contextmanager
-    def _guarded(self, function: _Function, call: _Call) -> Iterator[None]:
+    def _guarded(self, function: WatchedFunction, call: WatchedCall) -> Iterator[None]:
         """Whatever goes wrong here, the program goes on."""
         began, function.is_done = perf_counter(), True
         with hub.contained("Checking a call"), hub.muted(), call.settings.applied():
@@ -238,7 +190,7 @@ class Watch:
             except lockstep.Communicates:
                 function.communicates, function.is_done = True, False
                 if not function.record.calls:
-                    function.record.message = _NOT_MET
+                    function.record.message = NOT_MET
             except Exception as reason:
                 told = str(reason).rpartition("cannot be checked: ")[2].rstrip(".")
                 if is_out_of_memory(reason):
@@ -248,13 +200,13 @@ class Watch:
                     raise
                 name, record = function.record.function, function.record
                 note = f"`{name}` was not compared from call {call.number} on: {told}."
-                record.message = note if record.message in ("", _NOT_MET) else record.message
+                record.message = note if record.message in ("", NOT_MET) else record.message
                 self._journal.note(note)
         if call.number >= function.owed:  # Earlier ones may have compiled a twin.
             function.seconds = perf_counter() - began
             self._spent += function.seconds * call.is_sample
 
-    def _free(self, function: _Function, call: _Call, error: Exception) -> None:
+    def _free(self, function: WatchedFunction, call: WatchedCall, error: Exception) -> None:
         """The program's own call comes next, and needs the memory."""
         if function.twin:
             function.twin[1].close()
@@ -264,8 +216,8 @@ class Watch:
 
     def _compare(
         self,
-        function: _Function,
-        call: _Call,
+        function: WatchedFunction,
+        call: WatchedCall,
         *,
         gradients: bool = False,
         may_compile: bool = True,
@@ -290,10 +242,10 @@ class Watch:
             reference = Reference(subject, call.args, call.kwargs, gradients=gradients, quote=False)
             reference.comparer.measures_all = call.number < function.owed
             function.weights = reference.sandbox.weights
-            if found := self._run(function, call, reference, may_compile):
-                self._judge(function, call, reference, found, alarm)
+            if found := compare(function, call, reference, may_compile):
+                judge(self._journal, function, call, reference, found, alarm)
 
-    def _compare_or_defer(self, function: _Function, call: _Call) -> None:
+    def _compare_or_defer(self, function: WatchedFunction, call: WatchedCall) -> None:
         """Finds a time between steps, since DDP and FSDP keep state from forward to backward."""
         name = function.record.function
         if name in self._deferred:
@@ -309,7 +261,7 @@ class Watch:
             schedule = function.schedules[False]
             schedule.due = schedule.calls * _THINNING
 
-    def _compare_on_all_ranks(self, function: _Function, call: _Call) -> None:
+    def _compare_on_all_ranks(self, function: WatchedFunction, call: WatchedCall) -> None:
         schedule, call.is_sample = function.schedules[call.settings.has_grad], True
         if not schedule.meet():
             if schedule.is_given_up:
@@ -339,80 +291,11 @@ class Watch:
                 subject, call.args, call.kwargs, gradients=all(gradients), quote=False
             )
             reference.comparer.measures_all = any(owed)
-            if found := self._run(function, call, reference, not reference.draws_as_cached):
+            if found := compare(function, call, reference, not reference.draws_as_cached):
                 schedule.compared()
-                self._judge(function, call, reference, found)
+                judge(self._journal, function, call, reference, found)
             else:
                 schedule.retry()
-
-    def _judge(
-        self,
-        function: _Function,
-        call: _Call,
-        reference: Reference,
-        found: Compared,
-        alarm: str = "",
-    ) -> None:
-        record = function.record
-        if record.message == _NOT_MET:
-            record.message = ""
-        record.calls += [call.number] * (call.number not in record.calls)
-        if found.how:
-            if not reference.is_repeatable():
-                raise NotCompared("eager itself gives a different result each time it is called")
-            self._report(function, call, found, reference.gradients)
-            return
-        if record.verdict != Verdict.ROUNDING:
-            record.verdict = Verdict.EQUAL if found.is_equal else Verdict.ROUNDING
-        if reference.comparer.measures_all or found.improvement:
-            record.results = found.accuracies
-        where = f"In call {call.number} of `{record.function}`"
-        if found.improvement and not record.message:
-            record.message = f"{where}, eager is the less accurate side: {found.improvement}."
-        elif alarm and reference.eager.has_mutations:
-            self._journal.note(
-                f"{where}, a {alarm} was not finite. The call had written to its state by then, "
-                "so whether eager does the same is not known."
-            )
-        elif alarm:
-            self._journal.note(
-                f"{where}, a {alarm} was not finite. When repeated, the call agrees with eager."
-            )
-
-    def _run(
-        self, function: _Function, call: _Call, reference: Reference, may_compile: bool
-    ) -> Compared | None:
-        """None if the call has no graph to compare yet."""
-        try:
-            if reference.draws_as_cached and (found := reference.compare_hit()):
-                return found
-            if function.twin is None and may_compile:
-                function.twin = call.callee, Build(reference.subject, reference.subject.backend)
-            if function.twin and function.twin[0] is call.callee:
-                is_wanted = may_compile or not reference.draws_as_cached
-                return reference.compare_build(function.twin[1]) if is_wanted else None
-        except (NotCompared, MissingUpstream):
-            raise
-        except Exception as error:
-            require_memory(error)
-            if may_compile:  # Otherwise the real call is about to raise the same.
-                raise NotCompared(f"when repeated, it raises {type(error).__name__}") from error
-        return None
-
-    def _report(self, function: _Function, call: _Call, found: Compared, gradients: bool) -> None:
-        record = function.record
-        result = check(call.compiled, call.args, call.kwargs, gradients=gradients, quote=False)
-        is_located = result.verdict == Verdict.WRONG
-        told = result.message if is_located else f"{found.how}. A fresh compile does not."
-        record.verdict, record.results = Verdict.WRONG, found.accuracies
-        record.message = f"Call {call.number} of `{record.function}` differs from eager. {told}"
-        record.workaround, record.workaround_cost = result.workaround, result.workaround_cost
-        graphs = function.graphs
-        record.nodes = [replace(each, compilation=_holder(each, graphs)) for each in result.nodes]
-        location = result.node.location if is_located and result.node else None
-        shown = next((each.compilation for each in record.nodes if each.departs), graphs[0].id)
-        remedy = UseWorkaround(record.workaround) if record.workaround else ReportMismatch(None)
-        self._journal.report(remedy.finding(KIND, record.message, 0.0, location, shown))
 
 
 def _require_safety(subject: Subject) -> None:
@@ -424,7 +307,7 @@ def _require_safety(subject: Subject) -> None:
         raise NotCompared("it is called inside a transform of `torch.func`")
 
 
-def _reached_by(subject: Subject, call: _Call) -> Snapshot:
+def _reached_by(subject: Subject, call: WatchedCall) -> Snapshot:
     """What a call can reach. It refuses one that runs inside FSDP's own forward pass."""
     roots = {"self": subject.target.fn, "args": call.args, "kwargs": call.kwargs}
     reached = Snapshot(roots, most_bytes=0)
@@ -435,12 +318,3 @@ def _reached_by(subject: Subject, call: _Call) -> Snapshot:
 
 def _is_freed(tensor: torch.Tensor) -> bool:
     return is_plain(tensor) and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
-
-
-def _holder(value: Accuracy, graphs: list[Compilation]) -> str:
-    """The id of the real compilation that has the node."""
-    for graph in graphs:
-        nodes = graph.stages["dynamo"].nodes if "dynamo" in graph.stages else []
-        if any((each.name, each.location) == (value.name, value.location) for each in nodes):
-            return graph.id
-    return ""

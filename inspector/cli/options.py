@@ -17,7 +17,7 @@ _SEARCH_CODES = {
     "130": "interrupted; a patch of what had passed by then is still written",
 }
 _OVERVIEW = """\
-a typical session:
+typical use:
   inspector run -o before.inspector train.py     record the compiles
   inspector show before.inspector                read the findings
   inspector fix train.py                         get a tested patch
