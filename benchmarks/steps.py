@@ -15,9 +15,9 @@ import inspector
 from inspector.views.requests import RequestHandler
 
 
-def recorded(passes: bool, layers: int = 12) -> inspector.Recording:
+def recorded(passes: bool) -> inspector.Recording:
     config = transformers.GPT2Config(
-        n_layer=layers,
+        n_layer=12,
         n_embd=32,
         n_head=2,
         vocab_size=128,
@@ -46,7 +46,7 @@ def seconds_to_draw(rec: inspector.Recording) -> list[float]:
 
 
 def main() -> None:
-    recorded(passes=False, layers=1)  # The first compile also starts torch up.
+    recorded(passes=False)  # The first compile also starts torch up, and builds the C++.
     plain, kept = recorded(passes=False), recorded(passes=True)
     with tempfile.TemporaryDirectory() as folder:
         files = Path(folder, "plain.inspector"), Path(folder, "kept.inspector")
