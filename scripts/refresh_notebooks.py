@@ -23,6 +23,7 @@ from playwright.sync_api import Browser, Locator, expect
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 STATIC_COPY = re.compile(r'class="[^"]*\bci-snapshot\b')
+PROGRESS_BAR = re.compile(r"\d%\|")
 #: Wide enough for the three panes of the Graph tab, and taller than any dashboard.
 VIEWPORT = {"width": 1240, "height": 2000}
 LAST_CELL = """() => {
@@ -36,6 +37,8 @@ def saved_outputs(outputs: list[dict], cell: Locator) -> list[dict]:
     saved, text = [], {}
     for index, output in enumerate(outputs):
         data = output.get("data", {})
+        if WIDGET in data and PROGRESS_BAR.search(data.get("text/plain", "")):
+            continue  # It has removed itself by now.
         if "text/plain" in data:
             text = {"text/plain": data["text/plain"]}
         if output.get("name") == "stderr":
