@@ -18,6 +18,7 @@ def python(folder, *arguments):
     return subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_an_unchanged_script_is_recorded_and_shown(tmp_path, command):
     (tmp_path / "train.py").write_text(
         "import torch\n"
@@ -84,6 +85,7 @@ def test_html_that_cannot_be_written_gets_one_line(tmp_path, data, capsys):
         assert str(target) in line
 
 
+@pytest.mark.slow
 @portable
 @pytest.mark.parametrize("name", ["version-1.inspector", "torch-2.16.log.gz"])
 def test_files_open_and_draw_without_a_compiler(tmp_path, data, name):

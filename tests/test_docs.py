@@ -13,6 +13,7 @@ CORRECTED = {"print(result.stage, result.node.op)  # funcified TrueDiv": "assert
 pytestmark = pytest.mark.portable
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if find_examples(page.read_text())], ids=lambda page: page.name
 )
@@ -50,6 +51,7 @@ def test_links_resolve(page):
             assert anchor in slugs, f"{path}#{anchor}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "script", sorted((ROOT / "tests" / "released").iterdir()), ids=lambda p: p.stem
 )

@@ -71,6 +71,7 @@ def test_recording_needs_no_notebook_package(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_colab_is_told_to_use_its_custom_widget_manager():
     assert "'custom_widget_manager': {'url': 'manager.js'}" in python(IN_COLAB)
 

@@ -172,6 +172,7 @@ def test_a_cell_that_fails_is_not_told_how_to_start(shell, body):
     assert not result.success and "Call something" not in text
 
 
+@pytest.mark.slow
 def test_cells_keep_their_numbers_and_their_lines(shell):
     shell.run_cell("1", store_history=True)
     shell.run_cell("%precision 3\ndef shift(x):\n    return x + 1", store_history=True)

@@ -109,6 +109,7 @@ def test_entries_from_before_the_recording_have_rows():
     assert ids(peeked) == real_order(double) and peeked.rows[0].hits is None
 
 
+@pytest.mark.slow
 def test_an_invalidated_entry_is_last_and_still_takes_room():
     def scaled(x, kind):
         return x * kind.factor
@@ -201,6 +202,7 @@ class Passing(torch.overrides.TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+@pytest.mark.slow
 def test_every_recompile_leaves_a_difference_and_no_more():
     def apply(x, y, act, mask, options):
         out = act(x) + y + len(options)
@@ -376,6 +378,7 @@ def test_a_log_tells_that_dynamo_gave_up(tmp_path):
     assert column(logged, "x.shape") == {"0/1": "(5)", "0/0": "(4)"}
 
 
+@pytest.mark.slow
 def test_logs_and_released_files_have_tables_without_torch(data):
     program = """
 import sys

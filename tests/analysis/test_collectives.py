@@ -9,6 +9,8 @@ import pytest
 
 import inspector
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = """
 import os, torch, torch.distributed as dist
 from torch.distributed import _functional_collectives as collectives
@@ -42,7 +44,6 @@ def job(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["train.inspector", "logs"])
-@pytest.mark.slow
 @pytest.mark.portable
 def test_the_first_collective_that_differs_is_named(job, name):
     found = inspector.load(job / name).findings
@@ -51,7 +52,6 @@ def test_the_first_collective_that_differs_is_named(job, name):
     assert "1 is `broadcast` on rank 1, but `all_reduce` on ranks 0 and 2" in finding.message
 
 
-@pytest.mark.slow
 @pytest.mark.portable
 def test_the_names_of_logs_count_where_all_claim_one_rank(job, tmp_path):
     for log in (job / "logs").iterdir():

@@ -132,6 +132,7 @@ def test_the_start_up_of_torch_is_no_difference_in_time(monkeypatch):
     assert "compiles in" in str(inspector.compare(first, second).times[0])
 
 
+@pytest.mark.slow
 def test_kernels_and_memory():
     def profiled(source):
         with inspector.record(profile=True) as rec:
@@ -150,6 +151,7 @@ def test_runs_with_nothing_in_common_get_one_sentence():
     assert not told(empty, empty)
 
 
+@pytest.mark.slow
 def test_a_log_is_like_the_recording_of_the_same_run(command, tmp_path, monkeypatch):
     (tmp_path / "train.py").write_text(
         "import torch\n"
@@ -167,6 +169,7 @@ def test_a_log_is_like_the_recording_of_the_same_run(command, tmp_path, monkeypa
     assert told(tmp_path / "logs", tmp_path / "train.inspector") == []
 
 
+@pytest.mark.slow
 def test_the_command_exits_1_only_if_the_second_run_is_worse(command, tmp_path):
     run().save(tmp_path / "good")
     run(sizes=(4, 6)).save(tmp_path / "bad")

@@ -22,6 +22,7 @@ def size_findings(recording):
     return [each for each in recording.findings if each.kind == "varying_size"]
 
 
+@pytest.mark.slow
 def test_a_size_that_inductor_fixes_is_told_at_the_line_that_it_was_lowering():
     def pool(image):
         scaled = image * 2
@@ -101,6 +102,7 @@ for size in (2, 3):
 """
 
 
+@pytest.mark.slow
 def test_a_log_tells_fixed_sizes_too(tmp_path):
     (tmp_path / "job.py").write_text(JOB)
     environment = os.environ | {"TORCH_TRACE": str(tmp_path / "log")}

@@ -7,7 +7,7 @@ import transformers.utils.logging
 
 import inspector
 
-pytestmark = pytest.mark.portable
+pytestmark = [pytest.mark.portable, pytest.mark.slow]
 
 # The program, the kind of its finding, the words that it follows, and the graphs that are left.
 PROGRAMS = [

@@ -45,6 +45,7 @@ def test_under_fullgraph_the_limit_raises_and_needs_no_reset(low_limit):
     assert rec.calls[0].outcome == "recompile"
 
 
+@pytest.mark.slow
 def test_a_librarys_integer_under_dynamic_false_is_no_endless_counter(low_limit):
     def program(dynamic):
         compiled = compile_(create_mask, dynamic=dynamic)
@@ -203,6 +204,7 @@ def test_apply_that_is_reached_through_an_instance():
     assert not findings_of(program, Round)
 
 
+@pytest.mark.slow
 def test_generate_is_left_out_of_the_graph():
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(n_layer=0, n_embd=4, n_head=1, vocab_size=8, eos_token_id=1)

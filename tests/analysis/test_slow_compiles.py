@@ -32,6 +32,7 @@ def test_an_unrolled_loop_is_told_at_its_line_and_the_advice_ends_it():
     assert not found and [each.operations for each in rec.compilations] == [3]
 
 
+@pytest.mark.slow
 def test_repeated_blocks_are_told_and_the_advice_shares_their_graph():
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(n_layer=8, n_embd=8, n_head=2, vocab_size=20, use_cache=False)
@@ -44,6 +45,7 @@ def test_repeated_blocks_are_told_and_the_advice_shares_their_graph():
     assert not found and block.operations < whole.compilations[0].operations / 8
 
 
+@pytest.mark.slow
 def test_the_advice_for_built_in_blocks_in_a_variable_compiles_them():
     layers = nn.Sequential(*(nn.TransformerEncoderLayer(4, 1, 4) for _ in range(12)))
     x = torch.ones(2, 1, 4, requires_grad=True)
@@ -54,6 +56,7 @@ def test_the_advice_for_built_in_blocks_in_a_variable_compiles_them():
     assert [each.outcome for each in rec.calls] == ["compile"] + ["hit"] * 11
 
 
+@pytest.mark.slow
 def test_a_large_graph_without_repeats_is_no_finding():
     model = nn.Sequential(*(nn.Linear(size, size + 1) for size in range(1, 110)))
     assert not slow_compiles(torch.compile(model, backend="eager"), torch.ones(1))[0]

@@ -40,6 +40,7 @@ def test_no_compiler(command, tmp_path):
     assert "no working C++ compiler" in message and "absent-g++" in message and "CXX" in fix
 
 
+@pytest.mark.slow
 @pytest.mark.portable
 def test_no_python_headers(command, tmp_path):
     compiler = tmp_path / "g++"
@@ -49,6 +50,7 @@ def test_no_python_headers(command, tmp_path):
     assert "`Python.h`" in message and "python3-dev" in fix
 
 
+@pytest.mark.slow
 def test_a_cache_that_cannot_be_made(command, tmp_path):
     folder = str(tmp_path / "main.py" / "cache")
     message, fix = the_finding(command, tmp_path, TORCHINDUCTOR_CACHE_DIR=folder)

@@ -81,6 +81,7 @@ def test_mixed_precision_keeps_the_callers_names(compiler):
     assert recorded(train, code_in(finding.fix)[0]).findings == []
 
 
+@pytest.mark.slow
 def test_regions_that_accelerate_compiles_are_made_dynamic_through_it():
     def train(line, options):
         exec(f"import os\n{line}")
@@ -97,6 +98,7 @@ def test_regions_that_accelerate_compiles_are_made_dynamic_through_it():
     assert recorded(train, line, {}).findings == []
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 @pytest.mark.parametrize("is_regional", [True, pytest.param(False, marks=pytest.mark.portable)])
 def test_lora_with_gradient_checkpointing_becomes_whole_and_still_trains(is_regional):
@@ -165,6 +167,7 @@ def test_a_hot_swap_is_prepared_for(tmp_path):
     assert recorded(serve, code_in(finding.fix)[0]).findings == []
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_a_sentence_transformer_is_compiled_for_texts_of_any_length(tmp_path):
     library = pytest.importorskip("sentence_transformers")

@@ -68,6 +68,7 @@ def test_only_times_that_vary_widely_count_as_rough():
     assert summary._varies([1.0, 9.0] * 8) and not summary._varies([1.0] * 15 + [90.0])
 
 
+@pytest.mark.slow
 def test_a_helper_that_two_functions_share_is_the_one_that_recompiled():
     def helper(x):
         x = x.sin()

@@ -46,6 +46,7 @@ def test_a_sound_module_passes_and_everything_is_left_as_it_was():
     assert not rec.calls and not rec.compilations
 
 
+@pytest.mark.slow
 def test_a_training_step_is_undone():
     model = nn.Linear(2, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
@@ -87,6 +88,7 @@ def test_a_stale_entry_departs_and_entries_keep_their_order():
     assert len(entries(Net.forward.__code__)) == 3
 
 
+@pytest.mark.slow
 def test_a_departure_in_dynamo_and_no_size_history_left_behind():
     def two_faced(x):
         y = x.sin()
@@ -121,6 +123,7 @@ def honest(total: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     return x * 2
 
 
+@pytest.mark.slow
 def test_an_undeclared_write_departs_at_aten():
     def fn(x):
         y = x.sin()
@@ -133,6 +136,7 @@ def test_an_undeclared_write_departs_at_aten():
     assert "writes its argument `x`" in result.notes[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler", [torch.compile, inspector.jit])
 def test_a_wrong_inductor_pass_is_traced_to_its_node(compiler):
     def miscompile(graph):
@@ -150,6 +154,7 @@ def test_a_wrong_inductor_pass_is_traced_to_its_node(compiler):
     assert result.node.op != "aten.add.Tensor" and result.node.mark == "failed"
 
 
+@pytest.mark.slow
 def test_a_wrong_gradient_and_a_wrong_dtype(monkeypatch):
     class Twice(torch.autograd.Function):
         @staticmethod
@@ -229,6 +234,7 @@ def test_the_stages_compared_end_at_the_functions_own_backend(compiler, backend,
     assert (result.ok, result.compared) == (True, stages)
 
 
+@pytest.mark.slow
 def test_the_functions_own_options_are_tested():
     def miscompile(graph):
         for node in graph.find_nodes(op="call_function", target=aten.cos.default):
@@ -326,6 +332,7 @@ def test_a_jit_graph_that_runs_as_traced_is_compared_as_traced():
     assert (result.ok, result.compared) == (True, ["traced"])
 
 
+@pytest.mark.slow
 def test_bisecting_names_the_wrong_pass_and_keeps_the_users_entries():
     def flip(graph):
         for node in graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
@@ -339,6 +346,7 @@ def test_bisecting_names_the_wrong_pass_and_keeps_the_users_entries():
     assert result.culprit in result.message and not inspector.would_recompile(other, torch.ones(2))
 
 
+@pytest.mark.slow
 @pytest.mark.portable
 def test_bisecting_names_the_wrong_lowering(monkeypatch):
     from torch._inductor.lowering import lowerings

@@ -4,7 +4,10 @@ from reported_faults import CASES
 
 import inspector
 
-pytestmark = pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="needs torch 2.13")
+pytestmark = [
+    pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="needs torch 2.13"),
+    pytest.mark.slow,
+]
 #: Their graphs are sound. What is wrong is that they are taken from a cache.
 NO_LINE = ("stale_eps", "overlap_on_second_call")
 

@@ -23,6 +23,7 @@ def behind(change):
     return lambda module, _: lambda *inputs: change(module(*inputs), inputs)
 
 
+@pytest.mark.slow
 def test_equal_rounding_wrong_and_not_compared():
     def verdict(factor):
         backend = behind(lambda results, _: [each * factor for each in results])
@@ -36,6 +37,7 @@ def test_equal_rounding_wrong_and_not_compared():
     assert inspector.check(lambda x: 3, torch.ones(3)).verdict == "not_compared"
 
 
+@pytest.mark.slow
 @on_2_13
 def test_eager_is_the_worse_side_where_its_epsilon_underflows():
     def normalize(rows):
@@ -65,6 +67,7 @@ def test_the_float64_twin_follows_views_writes_draws_and_gradients():
     torch.testing.assert_close(got.gradients, wanted.gradients, rtol=1e-6, atol=0)
 
 
+@pytest.mark.slow
 def test_a_write_that_no_mode_sees_cannot_make_eager_look_wrong():
     def fn(x):
         y = x / 3
@@ -91,6 +94,7 @@ def test_an_operation_with_no_float64_form_is_named_and_is_no_mismatch():
     assert result.verdict == "rounding" and "verdicts.narrow" in result.notes[0]
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_is_no_mismatch(monkeypatch):
     def greedy(*_):
         return torch.empty(2**50)
@@ -121,6 +125,7 @@ def test_a_small_steady_error_in_16_bits_is_wrong():
     assert inspector.check(torch.compile(torch.exp, backend=backend), x).verdict == "wrong"
 
 
+@pytest.mark.slow
 def test_a_sound_network_under_autocast_is_rounding():
     torch.manual_seed(0)
     net = nn.Sequential(nn.Linear(32, 64), nn.SiLU(), nn.LayerNorm(64), nn.Linear(64, 4))
@@ -128,6 +133,7 @@ def test_a_sound_network_under_autocast_is_rounding():
         assert inspector.check(net, torch.randn(16, 32)).verdict == "rounding"
 
 
+@pytest.mark.slow
 def test_near_ties_in_16_bits_may_go_either_way():
     torch.manual_seed(0)
     scores = torch.randn(512, 32).bfloat16()
@@ -146,6 +152,7 @@ def test_a_fault_that_the_users_own_backend_does_not_have_is_none():
     assert inspector.check(torch.compile(fn, backend="aot_eager"), x).ok
 
 
+@pytest.mark.slow
 def test_backward_runs_outside_the_callers_autocast():
     def precise(x, w):
         with torch.autocast("cpu", enabled=False):
@@ -160,6 +167,7 @@ def test_backward_runs_outside_the_callers_autocast():
     assert "backward_pass_autocast = 'off'" in result.workaround and result.workaround_cost > 0
 
 
+@pytest.mark.slow
 @on_2_13
 def test_a_dropped_tangent_is_wrong_and_is_a_finding():
     compiled = torch.compile(lambda position: position * position)
@@ -198,6 +206,7 @@ def test_state_that_goes_wrong_only_on_a_later_call_and_is_put_back():
     assert result.verdict == "wrong" and "of call 2" in result.message and net.steps == 0
 
 
+@pytest.mark.slow
 @on_2_13
 def test_a_wrong_gradient_gets_its_forward_line_and_the_buffer():
     class Decaying(nn.Module):
@@ -216,6 +225,7 @@ def test_a_wrong_gradient_gets_its_forward_line_and_the_buffer():
     assert "writes `self.gain`" in result.message
 
 
+@pytest.mark.slow
 def test_a_wrong_gradient_gets_the_draw_that_was_made_again():
     def redrawing(module, _):
         return lambda *x: checkpoint(module, *x, use_reentrant=False, preserve_rng_state=False)
@@ -231,6 +241,7 @@ def test_a_wrong_gradient_gets_the_draw_that_was_made_again():
     assert f"random draw at test_verdicts.py line {line}" in result.message
 
 
+@pytest.mark.slow
 def test_a_fault_that_extra_outputs_hide_is_found_by_cutting():
     def fusing(module, inputs):
         for node in module.graph.find_nodes(op="call_method", target="cos"):
@@ -251,6 +262,7 @@ def test_a_fault_that_extra_outputs_hide_is_found_by_cutting():
     assert fn.__code__ is code and "run_eagerly" not in globals()
 
 
+@pytest.mark.slow
 def test_a_cut_keeps_the_contexts_around_its_nodes_and_leaves_none_open():
     def doubling(module, inputs):
         for node in module.graph.find_nodes(op="call_function", target=torch.mm):
@@ -271,6 +283,7 @@ def test_a_cut_keeps_the_contexts_around_its_nodes_and_leaves_none_open():
     assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
 
 
+@pytest.mark.slow
 def test_one_option_is_preferred_to_an_edit():
     def flip(graph):
         for node in graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
@@ -300,6 +313,7 @@ def test_a_stale_entry_gets_the_line_that_read_the_stale_value():
     assert result.node.location.code == "y = y * gain()" and "reset" in result.workaround
 
 
+@pytest.mark.slow
 @on_2_13
 @pytest.mark.portable
 def test_a_repro_is_cut_down_was_seen_to_fail_and_has_data_only_if_asked(tmp_path):
@@ -318,6 +332,7 @@ def test_a_repro_is_cut_down_was_seen_to_fail_and_has_data_only_if_asked(tmp_pat
         inspector.check(torch.compile(fn, backend="eager"), torch.ones(3, 3)).repro()
 
 
+@pytest.mark.slow
 @pytest.mark.portable
 def test_pytensor_gets_the_same_verdicts():
     x = pt.vector("x", dtype="float32")

@@ -43,6 +43,8 @@ def watched(rec):
     return found
 
 
+@pytest.mark.slow
+@pytest.mark.portable
 @pytest.mark.parametrize("options", [{"backend": "aot_eager", "fullgraph": True}, {}])
 def test_a_watched_run_is_the_same_run(options):
     def train(check):
@@ -88,6 +90,7 @@ def late_nan():
     return rec
 
 
+@pytest.mark.slow
 @sees_results
 def test_a_late_nan_names_its_step_and_its_line(late_nan):
     (finding,) = mismatches(late_nan)
@@ -99,6 +102,7 @@ def test_a_late_nan_names_its_step_and_its_line(late_nan):
     assert first.compilation == late_nan.compilations[0].id and first.spreads[1].low == -4321.5
 
 
+@pytest.mark.slow
 @sees_results
 def test_a_saved_recording_keeps_the_errors_and_no_data(late_nan, tmp_path):
     late_nan.save(file := tmp_path / "run.inspector")
@@ -110,6 +114,7 @@ def test_a_saved_recording_keeps_the_errors_and_no_data(late_nan, tmp_path):
     assert "error jumps here" in saved and "Histogram" in live and "Histogram" not in saved
 
 
+@pytest.mark.slow
 def test_a_gradient_that_turns_nan_is_caught_before_the_optimizer_spreads_it():
     def unsafe_norm(x):
         return (x * x).sum().sqrt()
@@ -157,6 +162,7 @@ def test_a_call_that_cannot_be_made_again_is_left_alone():
     assert watched(rec).verdict == "not_compared" and "batches" in " ".join(rec.notes)
 
 
+@pytest.mark.slow
 @pytest.mark.portable
 def test_the_command(tmp_path):
     (tmp_path / "job.py").write_text(

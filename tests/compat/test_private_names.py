@@ -29,6 +29,8 @@ from inspector.observe.upstream import MissingUpstream, Private
 from inspector.rerun.capture import Capture
 from inspector.tuning.settings import Eager, Setting
 
+pytestmark = pytest.mark.slow
+
 for module in pkgutil.walk_packages(inspector.compat.__path__, "inspector.compat."):
     importlib.import_module(module.name)
 
@@ -381,7 +383,6 @@ def first_user():
 
 
 @pytest.mark.parametrize("name", [each for each in Private.declared if not each.optional], ids=str)
-@pytest.mark.slow
 @pytest.mark.portable
 def test_a_missing_private_name_costs_only_its_feature(name, first_user, monkeypatch):
     """The compilers need these names themselves, so they are hidden from us alone."""

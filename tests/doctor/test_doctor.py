@@ -38,6 +38,7 @@ def doctor(command, *options, **variables):
     return done, report, {line["name"]: line for line in report["lines"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
 def test_on_a_machine_that_works(command, device, tmp_path, parsed):
     done, report, lines = doctor(command, "--device", device)
@@ -65,6 +66,7 @@ def test_without_a_compiler_it_says_how_to_get_one_and_tries_the_rest(command):
         assert lines[name]["status"] == "ok" and "without inductor" in lines[name]["detail"]
 
 
+@pytest.mark.slow
 @pytest.mark.portable
 def test_without_any_other_package(tmp_path):
     (tmp_path / "inspector").symlink_to(Path(inspector.__file__).parent)
@@ -81,6 +83,7 @@ def test_without_any_other_package(tmp_path):
     assert "pip install torch" in done.stdout and "\n  ok " not in done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.portable
 @pytest.mark.parametrize(("device", "why"), [("cuda:99", "not present"), ("meta", "no values")])
 def test_a_device_that_cannot_be_tried_is_refused_before_any_compile(
@@ -132,6 +135,7 @@ def probes(tmp_path, monkeypatch):
     return __import__("failing_probes")
 
 
+@pytest.mark.slow
 @pytest.mark.portable
 def test_a_probe_that_crashes_hangs_or_raises_is_one_line(probes, monkeypatch, capfd):
     monkeypatch.setenv("X", "merger")

@@ -86,6 +86,7 @@ def test_random_changes_come_back_exactly(seed, monkeypatch):
     assert sorted((cause.kind, cause.name) for cause in rec.calls[1].causes) == sorted(chosen)
 
 
+@pytest.mark.slow
 def test_gpt2_blames_input_ids_and_folds_training_flags():
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(n_layer=2, n_embd=16, n_head=2, vocab_size=50257)
@@ -303,6 +304,7 @@ def test_another_backend():
     assert told(causes) == {("backend", "the backend", "eager", "aot_eager")}
 
 
+@pytest.mark.slow
 def test_an_invalidated_entry_still_gives_every_cause():
     namespace = {}
     source = "class Scale:\n    factor = 2"

@@ -8,6 +8,8 @@ import torch
 
 import inspector
 
+pytestmark = pytest.mark.slow
+
 transformers = pytest.importorskip("transformers")
 
 SIZES = {
@@ -65,7 +67,6 @@ def failed_guards(caplog):
     torch._logging.set_logs()
 
 
-@pytest.mark.slow
 @pytest.mark.portable
 @pytest.mark.parametrize("kind", ARCHITECTURES.split())
 def test_each_cause_is_a_failed_guard_and_each_failed_guard_has_its_cause(kind, failed_guards):

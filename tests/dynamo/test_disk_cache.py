@@ -52,6 +52,7 @@ def as_if_from_an_earlier_process(cache):
         os.utime(path, (disk_cache._BEGAN - 10,) * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.portable
 def test_an_option_changed_between_processes_is_named_by_the_finding_and_by_diff(command, tmp_path):
     (tmp_path / "train.py").write_text(
@@ -71,6 +72,7 @@ def test_an_option_changed_between_processes_is_named_by_the_finding_and_by_diff
     assert alike.stdout.startswith("The runs are alike")
 
 
+@pytest.mark.slow
 def test_a_first_compile_and_a_hit_are_no_finding_but_a_changed_option_is(cache):
     def other(values):
         return values.sin() + 1
@@ -81,6 +83,7 @@ def test_a_first_compile_and_a_hit_are_no_finding_but_a_changed_option_is(cache)
     assert finding.location.code == "def wave(signal):"
 
 
+@pytest.mark.slow
 def test_another_input_is_named_and_the_advice_ends_the_misses(cache):
     assert not misses() and not misses(size=5)
     as_if_from_an_earlier_process(cache)
@@ -95,6 +98,7 @@ def test_another_input_is_named_and_the_advice_ends_the_misses(cache):
     assert rec.compilations[0].disk_cache == "hit" and not rec.findings
 
 
+@pytest.mark.slow
 def test_an_edited_line_is_a_changed_graph(cache, tmp_path):
     def defined(op):
         source = f"def step(x):\n    return x.{op}() + 1\n"
@@ -111,6 +115,7 @@ def test_an_edited_line_is_a_changed_graph(cache, tmp_path):
     assert "mark_dynamic" not in finding.fix
 
 
+@pytest.mark.slow
 def test_sizes_written_into_a_graph_are_no_change_of_the_graph(cache):
     def centred(x):
         return x.reshape(2, -1) - x.sum() / len(x)
@@ -121,6 +126,7 @@ def test_sizes_written_into_a_graph_are_no_change_of_the_graph(cache):
     assert finding.message.endswith("the shape of `x` went from `[4]` to `[6]`.")
 
 
+@pytest.mark.slow
 def test_pytensor_functions_that_share_only_the_linkers_lines_are_not_compared(cache):
     def linked(op, size):
         torch._dynamo.reset()

@@ -302,6 +302,7 @@ def run_python(program, **environment):
     return done
 
 
+@pytest.mark.slow
 def test_the_users_own_logs_still_work(tmp_path):
     program = """
 import torch, inspector
@@ -379,11 +380,13 @@ print("whole")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs interval timers")
 def test_hundreds_of_interrupts():
     assert run_python(INTERRUPTS).stdout == "whole\n"
 
 
+@pytest.mark.slow
 @pytest.mark.portable
 @pytest.mark.notebook
 def test_an_interrupt_in_a_real_kernel():

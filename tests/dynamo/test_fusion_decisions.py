@@ -133,6 +133,7 @@ def test_a_pair_that_was_never_compared_or_not_worth_it_says_so():
     assert [each.kind for each in found] == ["no_gain", "between", "no_gain"]
 
 
+@pytest.mark.slow
 def test_symbolic_sizes_count_as_they_were_and_sizes_from_data_are_unknown():
     first, _ = boundaries(record(programs.matmul, dynamic=True))
     assert first.bytes == 2 * X and re.fullmatch(r"f32\[s\d+, s\d+\]", first.buffers[0].type)
@@ -174,6 +175,7 @@ def test_without_passes_nothing_is_kept():
     assert {(node.kernel.loops, node.kernel.unfused) for node in kernels(rec)} == {((), ())}
 
 
+@pytest.mark.slow
 def test_watching_changes_no_code_key_guard_or_result_and_prints_nothing(capfd):
     def program(x, w):
         return programs.mixed(programs.flipped(x, w)[1].softmax(-1), w)

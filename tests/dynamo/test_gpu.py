@@ -16,6 +16,7 @@ def skips(rec):
     return [each for each in rec.findings if each.kind == "cudagraph_skip"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", ["cold", "warm"])
 def test_reduce_overhead_on_the_cpu(run, tmp_path):
     def wave(x):

@@ -100,6 +100,7 @@ def test_a_limit_that_was_set_on_another_thread():
 SCALE = 1
 
 
+@pytest.mark.slow
 def test_a_repeated_miss_past_the_limit_has_the_causes_of_a_first_one():
     """Each call is judged twice: among many in one recording, and by itself in another."""
 

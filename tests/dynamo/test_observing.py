@@ -38,6 +38,7 @@ def outcomes(rec):
     return [call.outcome for call in rec.calls]
 
 
+@pytest.mark.slow
 def test_results_and_compiles_are_the_same_with_and_without():
     def run(recorder):
         torch._dynamo.reset()
@@ -103,6 +104,7 @@ def test_without_the_callback_hits_are_seen_and_graphs_are_put_back(monkeypatch)
     assert not [each for each in graphs().values() if hasattr(each, "undo")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_recording_keeps_no_tensor_or_module(backend):
     net, tensors = Net(), [torch.ones(4), torch.ones(4), torch.ones(2, 4)]
@@ -138,6 +140,7 @@ def test_modules_methods_and_module_compile():
     assert [call.function for call in rec.calls[::2]] == names
 
 
+@pytest.mark.slow
 def test_entries_from_before_the_recording():
     compiled = torch.compile(lambda signal: signal.sin() + 1)
     compiled(X)
@@ -353,6 +356,7 @@ def test_old_detail_is_dropped_at_the_cap(monkeypatch):
     assert "4 calls" in str(rec)
 
 
+@pytest.mark.slow
 def test_a_compiler_imported_inside_the_recording_is_observed():
     program = """
 import sys, inspector

@@ -26,6 +26,7 @@ def assert_readable(rec):
         assert sum(bool(node.location) for node in ops) >= 0.8 * len(ops)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["GPT2", "Llama"])
 def test_generate(family):
     config = getattr(transformers, f"{family}Config")(**SMALL, intermediate_size=16)
@@ -38,6 +39,7 @@ def test_generate(family):
     assert any(cause.name == "input_ids" for cause in rec.calls[1].causes)
 
 
+@pytest.mark.slow
 def test_vit():
     config = transformers.ViTConfig(**SMALL, intermediate_size=16, image_size=16, patch_size=8)
     compiled = torch.compile(transformers.ViTModel(config), backend="aot_eager")

@@ -131,6 +131,7 @@ def test_a_stance_is_named():
     assert "force_eager" in finding.message
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_flex_attention_is_no_compile_and_no_hit():
     query = torch.ones(1, 2, 16, 16)

@@ -16,6 +16,8 @@ from inspector.observe import hub
 from inspector.views.markup import html
 from inspector.views.requests import RequestHandler
 
+pytestmark = pytest.mark.slow
+
 X = torch.linspace(-1, 1, 16).view(4, 4)
 
 

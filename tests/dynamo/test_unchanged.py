@@ -234,6 +234,7 @@ SLOW = ("lightning_fit", "transformers_trainer")
 CASES = [pytest.param(n, marks=[pytest.mark.portable] * (n in SLOW)) for n in PROGRAMS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_torch_counts_the_same_with_and_without_a_recording(name, tmp_path):
     # Libraries warn and import on their first run only.
@@ -257,6 +258,7 @@ def test_entries_serve_on_both_sides_of_a_recording(name, first, tmp_path):
     assert graphs(*order) == graphs(contextlib.nullcontext, contextlib.nullcontext)
 
 
+@pytest.mark.slow
 def test_a_recording_has_the_same_keys_in_the_disk_cache():
     def lookups(surroundings):
         torch._dynamo.reset()

@@ -56,6 +56,7 @@ for rows in (2, 3, 4):
 """
 
 
+@pytest.mark.slow
 def test_everything_ends_as_after_one_plain_run(notebook, tmp_path):
     setup = f"""
         import numpy as np
@@ -95,6 +96,7 @@ def test_everything_ends_as_after_one_plain_run(notebook, tmp_path):
     assert all(name.startswith("_") for name in set(notebook.names) - names)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("header", ["", "%%time"])
 def test_the_cell_of_the_button_fixes_the_live_model_and_keeps_its_training(notebook, header):
     def train_on(first):
@@ -121,6 +123,7 @@ def test_the_cell_of_the_button_fixes_the_live_model_and_keeps_its_training(note
     assert len(before.compilations) > 3 and (len(after.compilations), len(after.breaks)) == (1, 0)
 
 
+@pytest.mark.slow
 def test_the_cell_of_the_button_gives_a_live_optimizer_its_rate_as_a_tensor(notebook):
     notebook.run(
         """
@@ -138,6 +141,7 @@ def test_the_cell_of_the_button_gives_a_live_optimizer_its_rate_as_a_tensor(note
     assert len(rec.compilations) == 1 and float(group["lr"]) == pytest.approx(0.1 / 64)
 
 
+@pytest.mark.slow
 def test_an_edit_of_a_loop_is_shown_in_the_cell_and_not_run(notebook):
     loop = "for x in (torch.ones(3, 3), torch.ones(3, 3).t()):\n    runs.append(total(x))"
     notebook.run('runs, total = [], torch.compile(lambda x: x.sum(), backend="eager")')
@@ -161,6 +165,7 @@ def test_apply_changes_nothing_if_it_cannot_change_all(notebook, cell, why):
     assert notebook.names["clip"](torch.zeros(1)).item() == 1
 
 
+@pytest.mark.slow
 def test_an_edit_in_an_earlier_cell_is_proven_saved_and_not_applied(notebook, tmp_path):
     notebook.run(CLIP)
     notebook.run("trained = []\nfor _ in range(2):\n    trained.append(clip(torch.ones(3)))")
@@ -182,6 +187,7 @@ def test_an_edit_in_an_earlier_cell_is_proven_saved_and_not_applied(notebook, tm
     assert rec.calls[0].outcome == "hit"
 
 
+@pytest.mark.slow
 def test_an_option_that_was_tried_is_not_left_set(notebook):
     source = '@torch.compile(backend="eager")\ndef f(x):\n    print(x + 1)\n    return x * 2\n'
     assert "reorderable" in notebook.fix(f"{source}f(torch.ones(1));").patch
@@ -189,6 +195,7 @@ def test_an_option_that_was_tried_is_not_left_set(notebook):
     assert notebook.printed == "tensor([2.])\n"
 
 
+@pytest.mark.slow
 def test_torchs_warnings_come_only_from_the_real_run(notebook, caplog):
     logger = logging.getLogger("torch._dynamo")
     logger.addHandler(caplog.handler)
@@ -205,6 +212,7 @@ def test_torchs_warnings_come_only_from_the_real_run(notebook, caplog):
     assert len([each for each in caplog.messages if "hit config.recompile_limit" in each]) == 1
 
 
+@pytest.mark.slow
 def test_neither_replays_nor_a_profile_count_among_the_users_calls(notebook, monkeypatch):
     monkeypatch.setattr("inspector.profiling.measuring._SECONDS", 0.01)
     notebook.run(CLIP)
@@ -215,17 +223,20 @@ def test_neither_replays_nor_a_profile_count_among_the_users_calls(notebook, mon
     assert len(outer.calls) == len(notebook.recording.calls) == 2 and outer.profiles
 
 
+@pytest.mark.slow
 def test_with_nothing_to_fix_nothing_is_replayed(notebook, monkeypatch):
     monkeypatch.delattr("inspector.rerun.replay.Replay.run")
     repair = notebook.fix('torch.compile(torch.sin, backend="eager")(torch.ones(2))')
     assert repair.note == "There is no recompile and no graph break to remove."
 
 
+@pytest.mark.slow
 def test_hits_are_sampled_and_counted(notebook):
     proof = notebook.fix(f"{CLIP}\nfor n in range(300):\n    clip(torch.full((3,), n % 2.0))").proof
     assert proof.calls == 300 and proof.calls_compared < 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "argument", "why"),
     [
@@ -258,6 +269,7 @@ def test_a_call_that_cannot_be_replayed_is_named_and_the_others_go_on(
     assert next(notebook.names["source"]) == 1 + ("source" in line)
 
 
+@pytest.mark.slow
 def test_no_setting_is_made_for_a_function_that_was_not_replayed(notebook):
     repair = notebook.fix(
         """
@@ -273,6 +285,7 @@ def test_no_setting_is_made_for_a_function_that_was_not_replayed(notebook):
     assert "would also affect `<lambda>`" in str(notebook.recording)
 
 
+@pytest.mark.slow
 def test_an_option_that_silently_stops_the_training_is_not_kept(notebook):
     """Under `trace_autograd_ops`, torch 2.13 leaves this optimizer without gradients."""
     source = """
@@ -292,6 +305,7 @@ def test_an_option_that_silently_stops_the_training_is_not_kept(notebook):
     assert notebook.printed == "2\n" and not notebook.recording._journal.repair.skipped
 
 
+@pytest.mark.slow
 def test_a_call_whose_meaning_dynamo_changes_is_compared_with_its_unedited_replay(notebook):
     repair = notebook.fix(
         """
@@ -303,6 +317,7 @@ def test_a_call_whose_meaning_dynamo_changes_is_compared_with_its_unedited_repla
     assert repair.proof.graphs == (2, 1) and not repair.skipped
 
 
+@pytest.mark.slow
 def test_a_batch_takes_along_only_its_part_of_a_data_set(notebook, monkeypatch):
     monkeypatch.setattr(capture, "MOST_BYTES", 2**20)
     repair = notebook.fix(
@@ -318,6 +333,7 @@ def test_a_cell_that_raises_does_so_once(notebook):
     assert "did not run to its end" in str(inspector.last()) and notebook.names["runs"] == [1]
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_what_is_proven_and_leaves_the_functions_as_they_were(notebook, monkeypatch):
     trying = Progress.trying
 
@@ -337,6 +353,7 @@ def test_ctrl_c_keeps_what_is_proven_and_leaves_the_functions_as_they_were(noteb
     assert signal.getsignal(signal.SIGINT) is handler
 
 
+@pytest.mark.slow
 def test_a_warning_inside_a_librarys_loss_is_left_out_from_outside(notebook):
     pytest.importorskip("transformers")
     repair = notebook.fix(

@@ -146,6 +146,7 @@ def test_a_failing_program_keeps_its_own_traceback(tmp_path, command):
     assert done.stderr == f"{plain.stderr}inspector: run.py failed, so the search did not start\n"
 
 
+@pytest.mark.slow
 @pytest.mark.portable
 @pytest.mark.parametrize(
     ("source", "status", "said"),

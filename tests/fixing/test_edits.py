@@ -7,6 +7,8 @@ import pytest
 
 import inspector
 
+pytestmark = pytest.mark.slow
+
 TEXT = Path(__file__).with_name("programs.py.txt").read_text(encoding="utf-8")
 #: Each program's title, a part of its mended code, and its source.
 PROGRAMS = re.findall(r"^# (.*?) -> (.*?)\n(.*?)(?=\n\n# |\Z)", TEXT, re.M | re.S)
@@ -17,7 +19,6 @@ def numbers(text):
     return [float(each) for each in NUMBER.findall(text)]
 
 
-@pytest.mark.slow
 @pytest.mark.portable
 @pytest.mark.parametrize(("title", "edit", "source"), PROGRAMS, ids=[each[0] for each in PROGRAMS])
 def test_the_patched_cell_has_one_graph_and_prints_the_same(notebook, title, edit, source):

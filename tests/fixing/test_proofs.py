@@ -271,6 +271,7 @@ HARMFUL = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "edit", "why"), HARMFUL.values(), ids=HARMFUL)
 def test_an_edit_that_may_do_harm_stays_a_suggestion_with_its_reason(
     notebook, monkeypatch, source, edit, why
@@ -348,12 +349,14 @@ UNSAFE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", UNSAFE.values(), ids=UNSAFE)
 def test_what_a_run_would_not_show_is_never_patched(notebook, source):
     assert notebook.fix(source).patch is None, str(notebook.recording)
     assert all(each.patch is each.proof is None for each in notebook.recording.findings)
 
 
+@pytest.mark.slow
 def test_a_proof_names_only_what_it_compared(notebook):
     source = """
         @torch.compile(backend="aot_eager")

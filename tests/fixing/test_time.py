@@ -47,6 +47,7 @@ def test_a_job_that_was_cut_short_is_not_given_slower_calls():
     assert "fewer than 24 calls" in loss(proof((10, 4), (0.25, 0.5), 10), is_cut_short=True)
 
 
+@pytest.mark.slow
 def test_an_edit_that_slows_the_calls_stays_a_suggestion(notebook, monkeypatch):
     monkeypatch.setattr(gains, "loss", loss)
     monkeypatch.setattr(trials, "time_calls", lambda old, new: Paired(1e-6, 60.0, (1e-8, 1e-7)))

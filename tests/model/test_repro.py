@@ -78,6 +78,7 @@ def test_inner_graphs_and_the_users_own_functions(fn):
     ran(repro_of(fn, torch.ones(2, requires_grad=True)))
 
 
+@pytest.mark.slow
 def test_grad_mode_autocast_and_options_are_kept():
     with torch.no_grad(), torch.autocast("cpu"):
         options = {"pattern_matcher": False}
@@ -87,6 +88,7 @@ def test_grad_mode_autocast_and_options_are_kept():
     assert again.options["pattern_matcher"] == "False"
 
 
+@pytest.mark.slow
 def test_a_transformer_from_a_saved_file(tmp_path):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=20, use_cache=False)

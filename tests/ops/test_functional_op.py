@@ -95,6 +95,7 @@ def test_one_tensor_written_twice_gets_both_writes_and_an_overlap_is_refused(lib
         torch.func.functionalize(lambda x: torch.ops.fx_link.bump(x[:2], x[1:]))(x)
 
 
+@pytest.mark.slow
 def test_a_custom_op_of_another_namespace_is_linked_while_the_library_lives():
     @torch.library.custom_op("fx_link_other::double", mutates_args=["x"])
     def double(x: torch.Tensor) -> None:

@@ -62,6 +62,7 @@ def test_running_statistics_are_buffers_and_evaluation_writes_nothing():
     assert mutations(model.eval(), torch.randn(3, 2), backend="aot_eager") == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_left_copy_is_a_finding_with_its_size_cold_and_warm(dynamic):
     def keep_old(buffer, state, count, x):
@@ -85,6 +86,7 @@ def test_a_left_copy_is_a_finding_with_its_size_cold_and_warm(dynamic):
         assert "2 KiB" in finding.message and "`new`" in finding.message
 
 
+@pytest.mark.slow
 def test_a_library_call_into_an_input_is_copied():
     def project(a, out):
         torch.mm(a, a, out=out)

@@ -25,6 +25,7 @@ def mutable_aten_overloads():
                 yield op
 
 
+@pytest.mark.slow
 def test_every_mutable_aten_overload_has_a_functional_schema_that_agrees_with_torchgen():
     ops = list(mutable_aten_overloads())
     compared = twins = 0

@@ -77,6 +77,7 @@ def assert_adds_up(profile):
         assert [t.seconds for t in timings] == sorted((t.seconds for t in timings), reverse=True)
 
 
+@pytest.mark.slow
 def test_real_calls_are_timed_with_no_recompile_and_the_same_results():
     compiled, w = torch.compile(layer), torch.ones(32, 16)
     expected = compiled(X, w)
@@ -105,6 +106,7 @@ def test_a_kernel_has_its_bytes_and_flops_and_a_share_of_the_limit():
     assert lines["wave = product.sin()"].seconds == pytest.approx(fused.seconds * 10 / 11)
 
 
+@pytest.mark.slow
 def test_a_kernel_that_adds_at_an_index_is_charged_mostly_to_that_line():
     def pool(x, index):
         wave = x.tanh()
@@ -117,6 +119,7 @@ def test_a_kernel_that_adds_at_an_index_is_charged_mostly_to_that_line():
     assert profile.kernels[0].bytes >= 64 * 16 * 4
 
 
+@pytest.mark.slow
 def test_a_write_into_a_large_cache_counts_only_what_is_written():
     def store(cache, at, row):
         cache[at] = row * 2
@@ -126,6 +129,7 @@ def test_a_write_into_a_large_cache_counts_only_what_is_written():
     assert kernel.bytes == 8 + 2 * 16 * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("look_up", [torch.embedding, lambda table, rows: table[rows]])
 def test_a_lookup_reads_only_its_rows(look_up):
     table, rows = torch.ones(500, 16), torch.tensor([3])
@@ -134,11 +138,13 @@ def test_a_lookup_reads_only_its_rows(look_up):
     assert kernel.flops <= 2 * 16
 
 
+@pytest.mark.slow
 def test_symbolic_sizes_count_with_their_real_values():
     profile = only(inspector.profile(torch.compile(layer, dynamic=True), X, torch.ones(32, 16)))
     assert by_code(profile.kernels)["product = x @ w"].flops == 2 * 64 * 32 * 16
 
 
+@pytest.mark.slow
 def test_profiling_changes_no_cache_key():
     def keyed(x):
         return x.cos() * 3
@@ -151,6 +157,7 @@ def test_profiling_changes_no_cache_key():
     assert rec.profiles == [] and "needs a call that compiles nothing" in rec.notes[0]
 
 
+@pytest.mark.slow
 def test_a_long_run_traces_few_of_its_calls(monkeypatch):
     traced, original = [], sampler._time_lines
     monkeypatch.setattr(sampler, "_time_lines", lambda *a: traced.append(1) or original(*a))
@@ -173,6 +180,7 @@ class Planted(nn.Module):
         return self.last(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache", ["cold", "warm"])
 def test_a_slow_line_ranks_first_in_both_modes_and_both_passes(cache):
     profile = only(inspector.profile(Planted(), X, backward=True))
@@ -215,6 +223,7 @@ def test_calls_that_another_process_holds_up_are_not_autograds_overhead(monkeypa
     assert profile.outside_seconds < 0.1 * profile.seconds
 
 
+@pytest.mark.slow
 def test_torchs_own_layers_are_named_and_kept_apart():
     inner = nn.Sequential(collections.OrderedDict(out=nn.Linear(16, 8)))
     rec = inspector.profile(nn.Sequential(nn.Linear(32, 16), nn.ReLU(), inner), X)
@@ -271,6 +280,7 @@ def dawdle(seconds):
     planted.seconds += seconds
 
 
+@pytest.mark.slow
 def test_python_between_graphs_is_told_apart():
     def broken(x):
         x = x.sin()
@@ -290,6 +300,7 @@ def test_eager_code_after_the_last_graph_is_not_called_guards():
     assert max(profile.outside, key=lambda each: each.seconds).kind == "between"
 
 
+@pytest.mark.slow
 def test_memory_at_the_peak_and_saved_for_backward():
     def chain(x, w):
         hidden = x @ w
@@ -309,6 +320,7 @@ def test_memory_at_the_peak_and_saved_for_backward():
     assert profile.eager_saved_bytes == 2 * size
 
 
+@pytest.mark.slow
 def test_parameters_buffers_gradients_and_random_state_stay():
     model = nn.Sequential(nn.Linear(32, 8), nn.BatchNorm1d(8), nn.Dropout())
     model(X).sum().backward()
@@ -327,6 +339,7 @@ def test_a_plain_function_or_module_keeps_an_empty_cache():
         assert rec.calls[0].outcome == "compile" and "forward" not in vars(fn)
 
 
+@pytest.mark.slow
 def test_arguments_that_are_written_are_copied_for_each_call():
     seen, x = [], torch.zeros(4)
 
@@ -338,6 +351,7 @@ def test_arguments_that_are_written_are_copied_for_each_call():
     assert seen == [] and x.sum() == 0
 
 
+@pytest.mark.slow
 def test_a_debuggers_trace_function_comes_back():
     def debugger(*_):
         return None
@@ -424,6 +438,7 @@ def test_a_profile_is_saved_whole(tmp_path, facts):
     assert facts(again) == facts(rec) and str(again) == str(rec)
 
 
+@pytest.mark.slow
 @pytest.mark.portable
 def test_the_command_profiles_a_script(tmp_path, command):
     script = "import torch\nf = torch.compile(lambda x: x + 1)\n" + "f(torch.ones(4))\n" * 4

@@ -48,6 +48,7 @@ def agree(ours, plain, size, seed=0, rtol=None):
     assert_same(ours(*values(size, seed)), [np.asarray(each) for each in expected], rtol)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_it_is_one_graph_and_agrees_with_perform(name):
     ours, plain = pair(outputs_of(CASES[name]), fullgraph=True)
@@ -148,6 +149,7 @@ def test_a_result_shares_no_memory_with_an_input_or_another_result(name):
         assert not any(np.shares_memory(result, other) for other in [*given, *results[:index]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
 def test_ifelse_does_not_return_the_callers_array(backend):
     c, x, z = pt.dscalar("c"), pt.dvector("x"), pt.dvector("z")
@@ -266,6 +268,7 @@ def test_draws_have_numpys_distribution_and_their_state_advances(name):
     assert stats.ks_2samp(*columns).pvalue.min() > 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_draws_follow_their_seed_check_their_parameters_and_pass_check():
     same, again, other = (

@@ -25,6 +25,7 @@ def short_measurements(monkeypatch):
     monkeypatch.setattr(measuring, "_SECONDS", 0.1)
 
 
+@pytest.mark.slow
 def test_a_power_is_not_shared_with_the_lines_that_square():
     dose, k = pt.dvector("dose"), pt.dscalar("k")
     with inspector.record():
@@ -40,6 +41,7 @@ def test_a_power_is_not_shared_with_the_lines_that_square():
     assert line.estimated > 0.9 and "line: test_fused_times.py" in str(rec) and "≈" in str(rec)
 
 
+@pytest.mark.slow
 def test_an_op_that_no_table_knows_is_timed_on_its_own_values():
     from pytensor.link.numba.dispatch.basic import numba_funcify_and_cache_key, numba_njit
     from pytensor.scalar.basic import UnaryScalarOp

@@ -35,6 +35,7 @@ def creations():
     return [x], [*outputs, pt.ones((2, 2)) @ x[:2]], [(np.arange(4.0),), (np.arange(6.0),)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("graph", WORKING + GRAPH_BREAKS)
 def test_graph_matches_fast_compile_and_links_to_its_nodes(graph):
     ours, calls = build(graph, eager())
@@ -55,6 +56,7 @@ def test_graph_matches_fast_compile_and_links_to_its_nodes(graph):
     assert linked and np.mean(linked) >= 0.95
 
 
+@pytest.mark.slow
 def test_inductor_is_the_default_and_links_reach_its_kernels():
     ours, calls = build(logistic_gradient, inspector.mode())
     plain, _ = build(logistic_gradient, "FAST_COMPILE")
@@ -141,6 +143,7 @@ def test_constants_in_inner_graphs_constant_outputs_and_no_outputs():
     assert pytensor.function([x], [], mode=eager(), on_unused_input="ignore")(argument) == []
 
 
+@pytest.mark.slow
 def test_functions_can_be_copied_and_pickled():
     fn, calls = build(logistic_gradient, eager())
     for twin in (fn.copy(), pickle.loads(pickle.dumps(fn))):
@@ -171,6 +174,7 @@ def test_nothing_leaks():
     assert found == {"flag": False, "attributes": set(), "functors": []}
 
 
+@pytest.mark.slow
 def test_generated_files_go_with_the_function():
     if getattr(pytensor.config, "generated_src_dir", None):
         pytest.skip("PyTensor keeps generated files itself")
@@ -183,6 +187,7 @@ def test_generated_files_go_with_the_function():
     assert not os.path.exists(path)
 
 
+@pytest.mark.slow
 def test_equal_functions_share_neither_shape_history_nor_the_recompile_limit():
     x, shape = pt.dvector("x"), pt.lvector("shape")
     with inspector.record() as rec:
@@ -288,6 +293,7 @@ def test_without_jax_the_error_names_the_extra(monkeypatch):
         inspector.mode("jax")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "dtype"), [("eager", "float32"), ("eager", "float64"), ("inductor", "float64")]
 )
@@ -319,6 +325,7 @@ def test_equality_is_by_element_wherever_it_stands():
     assert_same(ours(*values), plain(*values))
 
 
+@pytest.mark.slow
 def test_a_mask_is_paired_with_an_index_array_as_in_numpy():
     cube, mask, k = pt.tensor3("cube"), pt.matrix("mask", dtype="bool"), pt.lvector("k")
     outputs = [cube[mask, k], cube[mask, k].inc(10)]

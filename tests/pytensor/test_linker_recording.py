@@ -43,6 +43,7 @@ def text_of(compilation, stage, found):
     return "\n".join(line for first, last in found.spans for line in lines[first - 1 : last])
 
 
+@pytest.mark.slow
 def test_a_stock_function_on_inductor():
     with inspector.record() as rec:
         v = pt.dvector("v")
@@ -209,6 +210,7 @@ def test_would_recompile(mode):
             inspector.would_recompile(fn, *args)
 
 
+@pytest.mark.slow
 def test_hooks_are_restored_and_no_graph_or_array_is_kept(mode):
     hooks = [dict(vars(each)) for each in (function_class.get(), link.locate()[0])]
     with inspector.record() as rec:

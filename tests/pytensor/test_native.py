@@ -130,6 +130,7 @@ def test_a_failed_call_is_an_error_and_the_next_is_not(backend):
     assert [call.outcome for call in rec.calls] == ["error", "hit"]
 
 
+@pytest.mark.slow
 def test_the_functions_inside_a_scan_are_not_calls(backend):
     x = pt.dvector("x")
     with inspector.record() as rec:
@@ -183,6 +184,7 @@ def test_numba_compiles_again_for_a_layout_and_the_advice_ends_that():
     assert [call.outcome for call in followed.calls] == ["compile", "hit", "hit"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Numba will use object mode")
 def test_object_mode_is_told_at_its_line_with_the_name_that_it_serves():
     x = pt.dvector("x")

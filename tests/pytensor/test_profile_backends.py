@@ -34,6 +34,7 @@ def planted(mode):
         return pytensor.function([x], [row, slow], mode=mode, name="planted")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["numba", "c", "python", "torch", "jax"])
 def test_the_slow_line_and_its_op_come_first(backend):
     mode = inspector.mode() if backend == "torch" else backends.MODES[backend].strip('"')
@@ -48,6 +49,7 @@ def test_the_slow_line_and_its_op_come_first(backend):
         assert inside + profile.outside_seconds == pytest.approx(profile.seconds)
 
 
+@pytest.mark.slow
 def test_the_table_has_each_installed_backend_and_is_saved(tmp_path):
     rec = inspector.profile(planted("FAST_COMPILE"), MATRIX)
     rows = rec.profiles[0].backends
@@ -59,6 +61,7 @@ def test_the_table_has_each_installed_backend_and_is_saved(tmp_path):
     assert inspector.load(tmp_path / "run.inspector").profiles == rec.profiles
 
 
+@pytest.mark.slow
 def test_a_backend_that_is_wrong_or_cannot_run_says_so_and_never_wins():
     from pytensor.link.numba.dispatch.basic import numba_funcify, numba_njit
 
@@ -79,6 +82,7 @@ def test_a_backend_that_is_wrong_or_cannot_run_says_so_and_never_wins():
     assert torch.seconds is None and "Miscoded" in torch.problem
 
 
+@pytest.mark.slow
 def test_shared_variables_and_generators_stay_as_they_were():
     total, rng = pytensor.shared(0.0, "total"), pytensor.shared(np.random.default_rng(0))
     next_rng, draw = pt.random.normal(rng=rng).owner.outputs
@@ -88,6 +92,7 @@ def test_shared_variables_and_generators_stay_as_they_were():
     assert total.get_value() == 0 and fn() == np.random.default_rng(0).normal()
 
 
+@pytest.mark.slow
 def test_products_rewritten_for_c_run_on_other_backends():
     a, v = pt.dmatrix("a"), pt.dvector("v")
     outputs = [a @ v, v + 2 * (a @ v), a + pt.outer(v, v), 3 * (a @ a), a + 2 * (a.T @ a)]

@@ -95,6 +95,7 @@ def test_a_reset_inside_the_block_holds_after_it():
     assert outcomes(fn, 2) == ["compile"]
 
 
+@pytest.mark.slow
 def test_an_entry_whose_object_dies_inside_the_block_is_invalid_after_it():
     def helper():
         class Scale:

@@ -229,6 +229,7 @@ def test_a_hook_that_the_call_puts_on_a_weight_is_taken_off():
     assert layer.weight.grad.tolist() == [[1, 1]]
 
 
+@pytest.mark.slow
 def test_a_check_before_ddp_rebuilds_its_buckets_leaves_training_alone(monkeypatch):
     def trained(is_checked):
         torch.manual_seed(0)

@@ -81,6 +81,7 @@ def flipped(make):
     return torch.compile(fn, backend="eager")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

@@ -89,6 +89,7 @@ def test_the_simulation_overwrites_a_result_in_place(simulated):
     assert first is second and first._version == 0 and first.equal(X + 3 + 1)
 
 
+@pytest.mark.slow
 @pytest.mark.notebook
 def test_a_large_result_is_compared_after_each_replay(simulated, cell):
     """The backend gets only the edited graph wrong, and the last input alone shows that."""
@@ -134,6 +135,7 @@ for step in range(4):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.notebook
 def test_an_edit_is_proven_though_the_program_holds_invalidated_outputs(graphs, cell, shell):
     recording = cell("--fix", TRAINING, graphs=graphs)
@@ -146,6 +148,7 @@ def test_check_passes_over_an_invalidated_argument_that_is_not_read():
     assert inspector.check(torch.compile(lambda x, last: x + 1, backend="eager"), X, last).ok
 
 
+@pytest.mark.slow
 @pytest.mark.notebook
 def test_tune_compares_gradients_that_a_later_replay_overwrites(graphs, cell):
     text = """
@@ -228,6 +231,7 @@ def test_a_static_argument_is_recorded_for_once(simulated, holder):
     assert counts["recorded"] == 1 and not cache.any()
 
 
+@pytest.mark.slow
 @pytest.mark.notebook
 def test_calls_with_a_guarded_address_are_replayed_for_a_fix(cell, shell):
     text = """
@@ -340,6 +344,7 @@ def test_sync_batch_norms_statistics_are_undone(device):
 # Random numbers.
 
 
+@pytest.mark.slow
 @pytest.mark.notebook
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_merging_two_graphs_with_dropout_is_proven(cell, device):
@@ -397,6 +402,7 @@ def test_batches_that_overlap_in_a_data_set_still_share_memory(rows):
     assert all(map(torch.equal, copies, batches))
 
 
+@pytest.mark.slow
 def test_out_of_memory_is_no_mismatch():
     def full(module, inputs):
         def run(*args):
@@ -439,6 +445,7 @@ def test_a_watched_program_goes_on_after_a_comparison_ran_out_of_memory(memory):
     assert not [each for each in recording.findings if each.kind == "mismatch"]
 
 
+@pytest.mark.slow
 @pytest.mark.notebook
 @pytest.mark.parametrize("is_in_backward", [False, True])
 def test_an_edit_that_runs_out_of_memory_is_not_said_to_change_a_call(cell, is_in_backward):

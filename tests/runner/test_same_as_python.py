@@ -90,12 +90,14 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("body", "calls"), PROGRAMS.values(), ids=PROGRAMS)
 def test_it_ends_as_the_script_does_and_saves(tmp_path, command, body, calls):
     (tmp_path / "job.py").write_text(f"{HEAD}{body}\n")
     assert len(assert_alike(tmp_path, command, "job.py").calls) == calls
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", ["-mjob", "job.pyc", "app.pyz", "app", "broken.py"])
 def test_other_ways_to_start_fail_alike(tmp_path, command, program):
     source = "import atexit, sys\natexit.register(lambda: print(sys.modules['__main__'].x))\n"

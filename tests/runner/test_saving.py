@@ -45,6 +45,7 @@ def once(path, condition):
     raise AssertionError(f"it stayed like this:\n{recording}")
 
 
+@pytest.mark.slow
 def test_a_killed_job_opens_with_its_compilations(tmp_path):
     source = DOUBLE + (
         "for size in [2, 3] + [4] * 500:\n"
@@ -67,6 +68,7 @@ def test_a_killed_job_opens_with_its_compilations(tmp_path):
         assert node.location.code == "return batch * 2" and each.guards
 
 
+@pytest.mark.slow
 def test_a_write_that_was_cut_costs_only_itself(tmp_path):
     with running(tmp_path, CALL + "call('a'); call('b'); print(flush=True); input()") as path:
         whole = path.read_bytes()
@@ -87,6 +89,7 @@ def test_a_file_that_the_program_deletes_is_written_anew(tmp_path):
         assert [call.function for call in inspector.load(path).calls] == ["a", "b", "c"]
 
 
+@pytest.mark.slow
 def test_it_ends_with_the_totals_the_first_finding_and_the_way_to_the_rest(tmp_path, command):
     (tmp_path / "my job.py").write_text(DOUBLE + "double(torch.ones(2)); double(torch.ones(2, 2))")
     done = command("run", "my job.py")
@@ -148,6 +151,7 @@ def test_spawned_ranks_get_their_lanes(tmp_path, command, node, file):
     assert [each.kind for each in rec.findings] == ["rank_divergence"] and not rec.notes
 
 
+@pytest.mark.slow
 def test_the_children_of_a_killed_job_are_kept_until_the_next_run(tmp_path, command):
     source = CALL + (
         "import multiprocessing, time\n"
@@ -179,6 +183,7 @@ def run_job(command, folder, source, *options, **more):
     return command("run", *options, "job.py", **more)
 
 
+@pytest.mark.slow
 def test_a_growing_file_that_ends_in_zeros_reads_as_cut_there(tmp_path):
     with running(tmp_path, CALL + "call('a'); call('b'); print(flush=True); input()") as path:
         whole = path.read_bytes()
@@ -188,6 +193,7 @@ def test_a_growing_file_that_ends_in_zeros_reads_as_cut_there(tmp_path):
     assert functions_in(path) == ["a", "b"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["raise SystemExit(2)", "pass"])
 def test_a_run_that_compiles_nothing_leaves_the_earlier_recording(tmp_path, command, ending):
     run_job(command, tmp_path, "call('yesterday')")
@@ -197,6 +203,7 @@ def test_a_run_that_compiles_nothing_leaves_the_earlier_recording(tmp_path, comm
     assert sorted(os.listdir(tmp_path)) == ["job.inspector", "job.py"]
 
 
+@pytest.mark.slow
 def test_a_run_that_fails_or_is_killed_keeps_the_earlier_one_beside_it(tmp_path, command):
     run_job(command, tmp_path, "call('yesterday')")
     done = run_job(command, tmp_path, "call('today'); 1 / 0")
@@ -208,6 +215,7 @@ def test_a_run_that_fails_or_is_killed_keeps_the_earlier_one_beside_it(tmp_path,
     assert functions_in(tmp_path / "job.inspector.bak") == ["today"]
 
 
+@pytest.mark.slow
 def test_an_empty_rank_does_not_bring_back_the_rank_of_another_run(tmp_path, command):
     rank = {"env": os.environ | {"RANK": "1", "WORLD_SIZE": "2"}}
     run_job(command, tmp_path, "call('yesterday')", **rank)
@@ -216,6 +224,7 @@ def test_an_empty_rank_does_not_bring_back_the_rank_of_another_run(tmp_path, com
     assert functions_in(tmp_path / "job.rank1.inspector.bak") == ["yesterday"]
 
 
+@pytest.mark.slow
 def test_two_runs_at_once_get_a_file_each(tmp_path, command):
     (tmp_path / "job-2.inspector").write_text("taken")
     with running(tmp_path, CALL + "call('first'); print(flush=True); input()") as path:
@@ -225,6 +234,7 @@ def test_two_runs_at_once_get_a_file_each(tmp_path, command):
     assert functions_in(tmp_path / "job-3.inspector") == ["second"]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_not_replaced_whenever_it_is_written(tmp_path, command):
     source = "call('a'); file = open('model.pt', 'w'); call('b'); file.write('weights')"
     done = run_job(command, tmp_path, source, "-o", "model.pt")

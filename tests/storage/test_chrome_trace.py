@@ -29,6 +29,7 @@ def events_of(path):
     return timed
 
 
+@pytest.mark.slow
 def test_the_phases_add_up_to_the_compile_and_lie_inside_its_call(tmp_path):
     with inspector.record() as rec, torch._inductor.config.patch(fx_graph_cache=False):
         compiled = torch.compile(lambda x: x.sin() * 2)

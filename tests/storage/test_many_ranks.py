@@ -137,6 +137,7 @@ def test_ranks_that_share_one_stream_are_taken_apart(tmp_path, log_bytes, facts)
     assert facts(inspector.load(tmp_path / "all")) == apart
 
 
+@pytest.mark.slow
 @portable
 def test_broken_and_missing_ranks_become_notes(tmp_path, data, monkeypatch):
     recording = inspector.load(data / "version-1.inspector")

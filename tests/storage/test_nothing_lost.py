@@ -32,6 +32,7 @@ class Net(torch.nn.Module):
 """
 
 
+@pytest.mark.slow
 def test_the_saved_dashboard_of_a_two_file_model_equals_the_live_one(tmp_path, monkeypatch):
     (tmp_path / "two_file_blocks.py").write_text(BLOCKS)
     (tmp_path / "two_file_model.py").write_text(MODEL)
@@ -66,6 +67,7 @@ def reopened(rec, tmp_path):
     return inspector.load(tmp_path / "saved")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("broken", ["dynamo", "aten", "inductor", "kernels"])
 def test_a_text_that_does_not_parse_costs_its_stage_a_note(mutating, broken, tmp_path, monkeypatch):
     for name in ("parse_graph", "parse_kernels"):
@@ -100,6 +102,7 @@ def test_a_fault_in_any_other_late_step_costs_a_note(mutating, part, tmp_path, m
     assert "planted" in str([rec.notes, *(stage.note for stage in stages)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["fsync", "replace"])
 def test_a_failed_to_html_leaves_the_earlier_file_whole(tmp_path, data, monkeypatch, step):
     def full(*_):

@@ -169,6 +169,7 @@ SECRET_USES = USES | {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:signed in")
 @pytest.mark.parametrize("compiler", ["compile", "jit"])
 @pytest.mark.parametrize("use", SECRET_USES)
@@ -245,6 +246,7 @@ def test_only_the_functions_that_were_compiled_are_kept_of_a_file(compiler, tmp_
     )
 
 
+@pytest.mark.slow
 def test_a_log_gives_up_neither(tmp_path, shared):
     program = (
         "import json, os, sys, torch\n"
@@ -271,6 +273,7 @@ MODES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The given NumPy array")
 @pytest.mark.parametrize("mode", MODES)
 def test_a_pytensor_array_keeps_its_type_and_shape_only(mode, shared):

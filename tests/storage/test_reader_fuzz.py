@@ -11,7 +11,7 @@ import pytest
 import inspector
 from inspector.storage.summary import summary
 
-pytestmark = pytest.mark.portable
+pytestmark = [pytest.mark.portable, pytest.mark.slow]
 
 ROUNDS = int(os.environ.get("INSPECTOR_FUZZ_ROUNDS", "80"))
 ODD = [

@@ -152,6 +152,7 @@ def refusal(path):
     return message
 
 
+@pytest.mark.slow
 def test_random_recordings_round_trip(tmp_path, facts):
     path = tmp_path / "größe und 模型.inspector"
     for seed in range(60):
@@ -186,6 +187,7 @@ def test_an_empty_recording_round_trips(tmp_path, facts):
     assert facts(inspector.load(tmp_path / "none")) == facts(Recording(Journal()))
 
 
+@pytest.mark.slow
 def test_repeated_calls_cost_a_few_bytes_each(tmp_path):
     journal, rng = Journal(), random.Random(0)
     run = journal.calls.add(Call("step", Outcome.HIT))

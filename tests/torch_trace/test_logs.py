@@ -82,6 +82,7 @@ def logged(tmp_path, *arguments):
     return inspector.load(folder)
 
 
+@pytest.mark.slow
 def test_a_log_of_the_installed_torch(tmp_path, data):
     script = tmp_path / "my job é.py"
     script.write_bytes((data / "job.py").read_bytes())
@@ -106,6 +107,7 @@ with contextlib.suppress(Exception):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_a_log_says_that_no_break_is_allowed_only_if_that_is_so(tmp_path, fullgraph):
     (script := tmp_path / "job.py").write_text(IN_A_TRY_BLOCK)
@@ -171,6 +173,7 @@ torch.export.export(Net(), (v,))
 """
 
 
+@pytest.mark.slow
 def test_causes_come_from_comparing_guards_with_the_nearest_entry(tmp_path):
     (tmp_path / "changes.py").write_text(CHANGES)
     recording = logged(tmp_path, tmp_path / "changes.py")
@@ -255,6 +258,7 @@ def test_a_log_saved_as_a_recording_keeps_everything(tmp_path, data, clean, fact
     assert facts(inspector.load(tmp_path / "saved")) == clean
 
 
+@pytest.mark.slow
 @portable
 def test_a_cut_log_gives_what_is_whole_and_a_note(tmp_path, log_bytes, data):
     whole = {each.id: each for each in inspector.load(data / "torch-2.13.log.gz").compilations}

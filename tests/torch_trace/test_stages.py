@@ -12,6 +12,8 @@ from torch._inductor.utils import clear_caches
 import inspector
 from inspector.torch_trace.kept_links import FOLDER
 
+pytestmark = pytest.mark.slow
+
 SOURCE = """
 import torch
 class Block(torch.nn.Module):

@@ -12,6 +12,8 @@ import inspector
 from inspector.compat.torch import frames
 from inspector.torch_trace.parsers.graphs import parse_graph
 
+pytestmark = pytest.mark.slow
+
 first, second, head = nn.Linear(8, 16), nn.Linear(16, 16), nn.Linear(16, 4)
 norm = nn.LayerNorm(16)
 
@@ -65,7 +67,6 @@ def _links(compilation):
     }
 
 
-@pytest.mark.slow
 @pytest.mark.portable
 @pytest.mark.parametrize("run", ["cold", "warm", "missing"])
 @pytest.mark.parametrize("name", ["aten", "backward", "inductor", "backward_inductor"])
@@ -80,7 +81,6 @@ def test_each_node_has_the_line_of_torchs_stack_trace(runs, run, name):
     assert {each: ours[each] for each in cited} == cited
 
 
-@pytest.mark.slow
 @pytest.mark.portable
 @pytest.mark.parametrize("run", ["cold", "warm", "missing"])
 def test_the_last_line_lights_only_its_own_product(runs, run):
@@ -90,7 +90,6 @@ def test_the_last_line_lights_only_its_own_product(runs, run):
     assert [node.fused for node in related["kernels"]] == [("addmm",)]
 
 
-@pytest.mark.slow
 @pytest.mark.portable
 @pytest.mark.parametrize("run", ["cold", "missing"])
 def test_what_a_pattern_put_in_has_the_line_that_it_serves(runs, run):
@@ -99,14 +98,12 @@ def test_what_a_pattern_put_in_has_the_line_that_it_serves(runs, run):
     assert {n.location.code for n in nodes if "amax" in n.op} == {"h = (h * 0.5).softmax(-1)"}
 
 
-@pytest.mark.slow
 @pytest.mark.portable
 def test_a_warm_cache_gives_the_links_of_the_cold_compile(runs):
     assert _links(runs["warm"]) == _links(runs["cold"])
     assert {stage.note for stage in runs["warm"].stages.values()} == {""}
 
 
-@pytest.mark.slow
 @pytest.mark.portable
 @pytest.mark.parametrize("run", ["damaged", "blocked"])
 def test_without_a_sound_file_the_links_are_matched_from_text(runs, run):

@@ -58,6 +58,8 @@ def observe(fn, seed):
     return [result.pop("kind"), result.pop("same"), tracked], [result, args[:2], gradients]
 
 
+@pytest.mark.slow
+@pytest.mark.portable
 @pytest.mark.parametrize(
     ("backend", "calls"), [("eager", 240), ("aot_eager", 160), ("inductor", 12)]
 )
@@ -313,6 +315,7 @@ def test_skip_specialization_runs_the_first_entry():
     assert len(inspector.peek(jitted).compilations) == 1
 
 
+@pytest.mark.slow
 def test_the_cache_is_bounded_and_dies_with_the_function(monkeypatch):
     monkeypatch.setattr(specialize, "CACHE_SIZE", 2)
     jitted, argument = jit(lambda v, k: v * k), torch.ones(2)
@@ -329,6 +332,7 @@ def test_the_cache_is_bounded_and_dies_with_the_function(monkeypatch):
     assert references[0]() is None and len(rec.compilations) == 3
 
 
+@pytest.mark.slow
 def test_inductor_is_the_default_and_the_table_shows_its_loops():
     def wave(v):
         v.add_(1)

@@ -79,6 +79,7 @@ def test_random_programs_on_a_cold_and_a_warm_disk_cache(seed, empty_disk_cache)
     assert {each.disk_cache for each in rec.compilations} == {"hit"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [(10, 100, 4), (4, 100, 10)])
 def test_a_slice_never_reads_past_the_end(sizes, empty_disk_cache):
     jitted = inspector.jit(lambda x: x[:10].sum())
@@ -89,6 +90,7 @@ LINE = torch.arange(40.0)
 WINDOW = LINE[5:13]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fn",
     [
@@ -119,6 +121,7 @@ def test_a_size_that_depends_on_data_is_checked():
         jitted(torch.zeros(6))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decompose", [False, True])
 def test_a_condition_that_the_trace_assumed_is_checked(decompose):
     def bounded(x):

@@ -93,6 +93,7 @@ def cell(shell, only, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_a_cell_runs_once_and_gets_its_fixes_and_settings(cell, add, napping, shell):
     add("faster", napping(0))
     shell.user_ns.update(slow=napping(0.004), runs=[])
@@ -115,6 +116,7 @@ def test_a_cell_runs_once_and_gets_its_fixes_and_settings(cell, add, napping, sh
     assert tuning.warm_up == "clip(torch.ones(4))" and patch in str(recording) + "\n"
 
 
+@pytest.mark.slow
 def test_weights_that_the_program_changes_are_never_frozen(cell, only):
     only(s.Freezing)
     source = """
@@ -129,6 +131,7 @@ def test_weights_that_the_program_changes_are_never_frozen(cell, only):
         assert any("freezing" in each.settings for each in tuning.trials) == is_tried
 
 
+@pytest.mark.slow
 def test_warm_up_calls_build_every_graph_and_hold_no_data(cell, shell):
     recording = cell("""
         embed = torch.compile(lambda ids, scale=1: ids.float().mean() * scale, backend="eager")
@@ -151,6 +154,7 @@ def test_warm_up_calls_build_every_graph_and_hold_no_data(cell, shell):
     assert len(later.calls) == len(later.compilations) + 2
 
 
+@pytest.mark.slow
 def test_no_made_up_call_is_written_for_a_function_that_writes(cell):
     (tuning,) = cell("""
         norm = torch.compile(torch.nn.BatchNorm1d(2), backend="eager")

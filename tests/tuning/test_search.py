@@ -72,6 +72,7 @@ def test_a_flattered_winner_loses_in_the_second_round(add, napping, monkeypatch)
     assert tuning.best is tuning.baseline and trials["lucky"].spread == (0.9, 1.2)
 
 
+@pytest.mark.slow
 def test_a_wrong_result_or_gradient_never_wins(add, napping):
     add("wrong", napping(0, after=lambda y: y + 1e-2))
     add("no_gradient", napping(0, after=lambda y: y.detach() + 0 * y))
@@ -116,6 +117,7 @@ def test_a_trade_is_shown_and_wins_only_if_allowed(add, napping):
     assert tuned(napping(0.005), allow=["frozen_weights"])[0].best.name == "stale"
 
 
+@pytest.mark.slow
 def test_a_trial_that_fails_hangs_or_fills_the_memory_is_a_row(add, napping, monkeypatch):
     def fails(module, inputs):
         raise ValueError("no such kernel")
@@ -142,6 +144,7 @@ def test_a_baseline_that_was_stopped_loses_only_to_a_run_that_would_have_ended(
     assert advice in str(inspector.tune(compiled, X, calls=calls, seconds=500))
 
 
+@pytest.mark.slow
 def test_a_clean_up_that_waits_for_ever_is_stopped_too():
     never = threading.Event()
     try:
@@ -162,6 +165,7 @@ def test_ctrl_c_keeps_the_best_so_far(add, napping):
     assert trials["interrupted"].problem == "it was interrupted" and not tuning.status
 
 
+@pytest.mark.slow
 def test_all_ends_as_it_was_and_no_recording_sees_the_trials(add, capsys):
     add("other", "aot_eager")
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8), torch.nn.Dropout())
@@ -192,6 +196,7 @@ def test_all_ends_as_it_was_and_no_recording_sees_the_trials(add, capsys):
     assert not recording.calls and not recording.compilations and not capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_saved_file_the_report_and_json_have_it(add, napping, tmp_path, facts, command):
     add("faster", napping(0))
     recording = inspector.tune(torch.compile(slow, backend=napping(0.005)), X, calls=10**5)
@@ -242,6 +247,7 @@ def test_the_winner_moves_with_the_calls_and_a_tie_goes_to_the_simpler():
     assert [each.seconds for each in tunings.frontier(tuning)] == [2.0, 1.0, 0.5, 0.3]
 
 
+@pytest.mark.slow
 def test_a_pytensor_function_moves_to_its_best_backend(monkeypatch):
     import numpy as np
     import pytensor

@@ -95,6 +95,7 @@ def test_a_setting_that_would_harm_is_not_tried_even_if_allowed(changes, key):
     assert key not in " ".join(found).split()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Block, lambda: nn.Sequential(nn.Linear(8, 8), nn.Tanh())])
 def test_forward_as_a_function_is_compiled_and_sees_new_weights(only, kind):
     only(s.AsFunction)
@@ -108,6 +109,7 @@ def test_forward_as_a_function_is_compiled_and_sees_new_weights(only, kind):
     assert len(recording.compilations) == 1
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_frozen_weights_reach_no_other_function(only):
     only(s.Freezing)
@@ -124,11 +126,13 @@ def test_frozen_weights_reach_no_other_function(only):
     assert not torch._inductor.config.freezing
 
 
+@pytest.mark.slow
 def test_dropout_is_compared_under_eagers_draws(only):
     (tuning,) = inspector.tune(nn.Dropout(), X.clone().requires_grad_(), backward=True).tunings
     assert tuning.baseline.verdict in ("equal", "rounding") and tuning.baseline.error < 1e-6
 
 
+@pytest.mark.slow
 def test_a_layout_is_tried_on_the_users_weights_and_taken_back(only):
     only(s.ChannelsLast)
     model, images = nn.Conv2d(4, 4, 3), torch.randn(1, 4, 8, 8)
@@ -141,6 +145,7 @@ def test_a_layout_is_tried_on_the_users_weights_and_taken_back(only):
     assert trial.apply(model).weight.is_contiguous(memory_format=torch.channels_last)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_blocks_share_one_graph(only):
     only(s.Blocks)
@@ -153,6 +158,7 @@ def test_blocks_share_one_graph(only):
     assert [call.outcome for call in recording.calls] == ["compile", "hit", "hit"]
 
 
+@pytest.mark.slow
 def test_bfloat16_shows_its_error_and_gives_float32(only):
     only(s.Bfloat16)
     model = Block()
@@ -161,6 +167,7 @@ def test_bfloat16_shows_its_error_and_gives_float32(only):
     assert trial.apply(model)(X).dtype == torch.float32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_an_optimizers_step_is_fused_or_compiled_on_copies(only, device):
     only(s.Compile, s.FusedOptimizer)
@@ -201,6 +208,8 @@ def with_forward(model):
     return model
 
 
+@pytest.mark.slow
+@pytest.mark.portable
 @pytest.mark.parametrize(
     "compiled",
     [

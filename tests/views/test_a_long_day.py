@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 from view_browser import SLOW, jupyterlab, needs_controls
 
-pytestmark = [pytest.mark.browser, pytest.mark.portable, pytest.mark.notebook]
+pytestmark = [pytest.mark.browser, pytest.mark.portable, pytest.mark.slow]
 
 SETUP = """%load_ext inspector
 import torch, inspector
@@ -37,7 +37,6 @@ def saved(lab, tmp_path):
     ]
 
 
-@pytest.mark.slow
 def test_a_slow_start_is_recovered_from(lab):
     page = lab.page
     # Throttling alone only sometimes passes anywidget's limit, so the limit is cut short too.
@@ -69,7 +68,6 @@ def test_without_its_kernel_it_keeps_its_picture_and_says_why(lab, ending):
     expect(dashboard).not_to_contain_text("Cannot send")
 
 
-@pytest.mark.slow
 def test_a_request_to_a_busy_kernel_times_out_and_fills_in_later(lab, tmp_path):
     dashboard = lab.run(CELL).locator(".ci-dashboard")
     lab.run(
@@ -123,7 +121,6 @@ def test_a_saved_notebook_holds_what_was_on_screen_after_a_reload(lab, tmp_path)
     expect(lab.page.locator(".ci-snapshot").last).to_contain_text("1 call")
 
 
-@pytest.mark.slow
 def test_keys_searches_and_a_narrow_window(lab, tmp_path):
     page, cell = lab.page, lab.run(CELL)
     graph = cell.locator(".ci-pane[data-shows=aten]")

@@ -17,6 +17,7 @@ pytestmark = [
     pytest.mark.browser,
     pytest.mark.portable,
     pytest.mark.filterwarnings("ignore:.* is specialized again"),
+    pytest.mark.slow,
 ]
 
 # Typing through Playwright would take a round trip for each key.

@@ -67,6 +67,7 @@ def test_guards_mark_a_changed_grad_mode():
     assert "settings changed" not in panel(rec, "guards", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache", ["cold", "warm"])
 def test_torchs_own_module_opens_on_its_source_and_links_every_kernel(cache):
     layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
@@ -194,6 +195,7 @@ def test_jax_gets_advice_of_its_own():
     assert "JAX compiles for each shape" in finding.fix and "dynamic" not in finding.fix
 
 
+@pytest.mark.slow
 def test_the_output_belongs_to_no_module():
     model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 4))
 

@@ -90,6 +90,7 @@ def walk(root):
     expect(details.locator(".ci-heading")).to_contain_text("cpp_fused")
 
 
+@pytest.mark.slow
 @pytest.mark.browser
 @pytest.mark.portable
 def test_the_html_file(page, rec, tmp_path):
@@ -99,6 +100,7 @@ def test_the_html_file(page, rec, tmp_path):
     walk(page)
 
 
+@pytest.mark.slow
 @pytest.mark.browser
 @pytest.mark.portable
 def test_torchs_words_stay_text_and_fit_a_narrow_page(page, rec, tmp_path):
@@ -118,6 +120,7 @@ def test_torchs_words_stay_text_and_fit_a_narrow_page(page, rec, tmp_path):
     assert first.evaluate("each => each.scrollWidth <= each.clientWidth")
 
 
+@pytest.mark.slow
 @pytest.mark.browser
 @pytest.mark.portable
 @pytest.mark.notebook

@@ -18,7 +18,7 @@ from inspector.views.graph import layout
 from inspector.views.graph.listing import Listing
 from inspector.views.requests import RequestHandler
 
-pytestmark = [pytest.mark.browser, pytest.mark.portable]
+pytestmark = [pytest.mark.browser, pytest.mark.portable, pytest.mark.slow]
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 from view_browser import SLOW, Watched, jupyterlab, needs_controls
 
-pytestmark = [pytest.mark.browser, pytest.mark.portable, pytest.mark.notebook]
+pytestmark = [pytest.mark.browser, pytest.mark.portable, pytest.mark.notebook, pytest.mark.slow]
 
 SETUP = """%load_ext inspector
 import pathlib, time

@@ -53,6 +53,7 @@ def test_an_engine_places_a_chain_from_the_top_down(engine):
     assert [edge[:2] for edge in placed["edges"]] == [(0, 1), (1, 2), (2, 3)]
 
 
+@pytest.mark.slow
 def test_a_layout_can_be_stopped_or_time_out_and_the_next_one_works(engine, monkeypatch):
     stop = threading.Event()
     threading.Timer(0.2, stop.set).start()
@@ -99,6 +100,7 @@ def test_a_long_edge_becomes_two_stubs_that_point_at_each_other():
     ]
 
 
+@pytest.mark.slow
 def test_ten_thousand_flat_nodes_are_each_drawn_once_in_a_small_picture():
     graph = tangle(10_000)
     outline = Outline(graph)

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 import inspector
 
-pytestmark = [pytest.mark.browser, pytest.mark.portable]
+pytestmark = [pytest.mark.browser, pytest.mark.portable, pytest.mark.slow]
 
 
 def update(x, w):

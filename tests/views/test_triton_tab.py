@@ -9,7 +9,7 @@ import triton_samples
 from playwright.sync_api import expect
 from view_browser import jupyterlab
 
-pytestmark = [pytest.mark.browser, pytest.mark.portable]
+pytestmark = [pytest.mark.browser, pytest.mark.portable, pytest.mark.slow]
 
 
 @pytest.fixture

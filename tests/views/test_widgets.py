@@ -142,6 +142,7 @@ def test_drawing_imports_no_compiler(tmp_path, request):
     assert "onerror=alert(1)>" not in (tmp_path / "out.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_the_source_pane_opens_on_a_librarys_model_and_not_on_its_decorator():
     import torch
 
