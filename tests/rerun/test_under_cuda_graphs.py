@@ -16,7 +16,7 @@ from torch import nn
 from torch._inductor.cudagraph_trees import MarkStepBox
 
 import inspector
-from inspector.compat.torch import configs, cudagraphs
+from inspector.compat.torch import configs
 from inspector.tuning.settings import Eager, Edits, Setting
 
 X = torch.linspace(-1, 1, 12).view(3, 4)
@@ -39,7 +39,7 @@ def quick(monkeypatch):
 
 @pytest.fixture
 def simulated(monkeypatch):
-    monkeypatch.setattr(cudagraphs, "are_possible", lambda: True, raising=False)
+    monkeypatch.setattr("inspector.devices.may_hold_graphs", lambda: True)
     with simulated_graphs.graphs() as keywords:
         yield SimpleNamespace(device="cpu", keywords=keywords)
 

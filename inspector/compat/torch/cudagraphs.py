@@ -103,11 +103,7 @@ def as_step(call: Callable[[], Any]) -> Callable[[], Any]:
         begin_step()
         return call()
 
-    return step if are_possible() else call
-
-
-def are_possible() -> bool:
-    return devices.may_hold_graphs()
+    return step if devices.may_hold_graphs() else call
 
 
 def are_used_by(backend: Any) -> bool:
@@ -116,14 +112,14 @@ def are_used_by(backend: Any) -> bool:
     options = options if isinstance(options, dict) else {}
     is_asked = options.get("triton.cudagraphs", private.cuda_graphs.get())
     is_asked = is_asked or (backend is not None and callables.backend_name(backend) == "cudagraphs")
-    return bool(is_asked and are_possible())
+    return bool(is_asked and devices.may_hold_graphs())
 
 
 def is_static(tensor: Any) -> bool:
     """Whether a copy in its place would be compiled for again, or recorded for again."""
     mark = vars(tensor).get("_dynamo_static_input_type")
     is_parameter = isinstance(tensor, torch.nn.Parameter)
-    return bool(mark == "guarded" or ((mark or is_parameter) and are_possible()))
+    return bool(mark == "guarded" or ((mark or is_parameter) and devices.may_hold_graphs()))
 
 
 def is_overwritten(error: Exception) -> bool:
