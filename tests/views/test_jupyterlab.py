@@ -107,7 +107,7 @@ def test_rewrites_are_stepped_through_and_python_shares_the_step(lab):
     lab.run("stepped.view('stages').selection = {'step': 0}")
     expect(cell.locator(".ci-position")).to_contain_text("Step 1 of")
     cell.get_by_role("option", name="local_log1p").click()
-    expect(cell.locator("[data-side=after] .ci-added")).to_contain_text("Log1p")
+    expect(cell.locator("[data-side=after] .ci-added", has_text="Log1p")).to_be_visible()
     expect(cell.locator(".ci-stepper .ci-row.ci-lit")).to_contain_text("pt.log(1 + u)")
     lab.page.keyboard.press("ArrowLeft")
     expect(cell.locator(".ci-says").last).not_to_contain_text("local_log1p")
@@ -160,18 +160,20 @@ def test_groups_open_and_search_looks_inside_closed_ones(lab):
 
 
 def test_a_layout_can_be_stopped_and_gives_way_to_the_text(lab):
-    cell = lab.run(NESTED.replace(".erf()", ".erf().cos().exp()"))
+    graph = pane(lab.run(NESTED.replace(".erf()", ".erf().cos().exp()")), "aten")
+    expect(graph.locator(".ci-group")).to_have_count(3)
     lab.run(
         "from inspector.views import requests as handler\n"
         "usual = handler.lay_out\n"
         "handler.lay_out = lambda dot, stop: stop.wait(60) and usual(dot, stop)"
     )
-    graph = pane(cell, "aten")
-    graph.locator(".ci-group").first.click()
-    graph.get_by_role("button", name="Stop the layout").click()
-    expect(graph.locator(".ci-notice")).to_contain_text("The layout was stopped")
-    expect(graph.locator(".ci-text")).to_contain_text("aten.erf")
-    lab.run("handler.lay_out = usual")
+    try:
+        graph.locator(".ci-group").first.click()
+        graph.get_by_role("button", name="Stop the layout").click()
+        expect(graph.locator(".ci-notice")).to_contain_text("The layout was stopped")
+        expect(graph.locator(".ci-text")).to_contain_text("aten.erf")
+    finally:
+        lab.run("handler.lay_out = usual")
 
 
 @needs_controls
