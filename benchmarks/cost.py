@@ -217,11 +217,11 @@ def main() -> None:
             ),
             (
                 "`save` with 300 submodules",
-                lambda: time_writing(300, lambda rec: rec.save(folder / "out"), again=True),
+                lambda: time_writing(300, lambda rec: rec.save(folder / "saved"), again=True),
             ),
             (
                 "`to_html` with 3,000 nodes",
-                lambda: time_writing(1000, lambda rec: rec.to_html(folder / "out"), again=False),
+                lambda: time_writing(1000, lambda rec: rec.to_html(folder / "page"), again=False),
             ),
             ("First picture of a 50,000-node graph", huge_picture),
         ]
