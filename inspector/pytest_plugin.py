@@ -56,7 +56,7 @@ def pytest_runtest_call(item: "pytest.Item") -> Generator[None, Any, None]:
 
 def _keep_trace_out_of_report() -> None:
     """Pytest captures torch's trace too, whose dozens of empty records would bury the causes."""
-    if "torch._dynamo" in sys.modules:
+    if "torch" in sys.modules:
         from inspector.compat.torch.private import trace_log
 
         logger = trace_log.get()

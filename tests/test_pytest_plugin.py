@@ -10,14 +10,15 @@ def resize():
     for size in (2, 2, 3):
         compiled(torch.ones(size))
 
+# First, so that it fails in a process that has not yet imported dynamo.
+@pytest.mark.compile_budget(recompiles=0)
+def test_recompiles():
+    resize()
+
 @pytest.mark.compile_budget(recompiles=1)
 def test_within(compile_recording):
     resize()
     assert [call.outcome for call in compile_recording.calls] == ["compile", "hit", "recompile"]
-
-@pytest.mark.compile_budget(recompiles=0)
-def test_recompiles():
-    resize()
 
 @pytest.mark.compile_budget(recompiles=0)
 def test_breaks():
