@@ -58,7 +58,8 @@ def main() -> None:
     print(f"saved size: {sizes[1] / sizes[0]:.2f}x ({sizes[1]:,} bytes)")
     print(f"compile time: {compiles[1] / compiles[0]:.2f}x")
     print(f"{len(others) + 1:,} steps: the first draws in {first:.2f} s")
-    print(f"the others: median {statistics.median(others):.3f} s, most {max(others):.3f} s")
+    middle, most = 1e3 * statistics.median(others), 1e3 * max(others)
+    print(f"the others: median {middle:.1f} ms, most {most:.0f} ms")
 
 
 if __name__ == "__main__":
