@@ -11,6 +11,10 @@ pytestmark = pytest.mark.portable
 
 SCRIPT = """
 import socket, time, torch
+from inspector.rerun import timing
+
+planted = [0.0]
+timing.perf_counter = lambda: time.perf_counter() + planted[0]
 
 def quick(module, inputs):
     time.sleep(0.5)
@@ -18,7 +22,7 @@ def quick(module, inputs):
 
 @torch.library.custom_op("job::slow_sin", mutates_args=())
 def slow_sin(x: torch.Tensor) -> torch.Tensor:
-    time.sleep(0.005)
+    planted[0] += 100
     return x.sin()
 
 slow_sin.register_fake(torch.empty_like)

@@ -2,12 +2,15 @@
 
 import itertools
 import time
+from functools import partialmethod
 
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
 from pytensor.graph.op import Op
+from pytensor.tensor.blas import Dot22
+from pytensor.tensor.math import Dot
 
 import inspector
 from inspector.profiling import measuring
@@ -23,6 +26,21 @@ DOSE = np.random.default_rng(0).uniform(0.1, 10, 20_000)
 @pytest.fixture(autouse=True)
 def short_measurements(monkeypatch):
     monkeypatch.setattr(measuring, "_SECONDS", 0.1)
+
+
+@pytest.fixture
+def slow_products(monkeypatch):
+    """In PyTensor's Python backend, each matrix product moves the clock by 100 s."""
+    planted, real = [0], time.perf_counter_ns
+
+    def slowly(op, perform, *given):
+        planted[0] += 100 * 10**9
+        perform(op, *given)
+
+    for op in (Dot, Dot22):
+        monkeypatch.setattr(op, "perform", partialmethod(slowly, op.perform))
+    monkeypatch.setattr(time, "perf_counter_ns", lambda: real() + planted[0])
+    monkeypatch.setattr(time, "perf_counter", lambda: time.perf_counter_ns() / 1e9)
 
 
 @pytest.mark.slow
@@ -97,7 +115,7 @@ def test_calls_that_another_process_holds_up_are_not_overhead(mode, monkeypatch)
     assert whole == pytest.approx(1e-4, rel=0.1)
 
 
-def test_a_profiled_recording_has_the_lines_of_its_calls():
+def test_a_profiled_recording_has_the_lines_of_its_calls(slow_products):
     x, calls = pt.dmatrix("x"), pytensor.shared(0, "calls")
     with inspector.record(profile=True) as rec:
         row = x[0] + 1
@@ -107,6 +125,7 @@ def test_a_profiled_recording_has_the_lines_of_its_calls():
             fn(np.ones((300, 300)))
     (profile,) = rec.profiles
     assert profile.lines[0].location.code == "slow = x @ x"
+    assert profile.lines[0].seconds == pytest.approx(100, rel=0.02)
     inside = sum(each.seconds for each in profile.lines)
     assert inside + profile.outside_seconds == pytest.approx(profile.seconds)
     assert calls.get_value() == len(rec.calls) == 4
@@ -120,7 +139,7 @@ def test_profile_times_the_nodes_once(monkeypatch):
     assert len(timed) == 1
 
 
-def test_two_functions_of_one_name_keep_their_own_lines():
+def test_two_functions_of_one_name_keep_their_own_lines(slow_products):
     x = pt.dmatrix("x")
     with inspector.record(profile=True) as rec:
         quick = x[0]

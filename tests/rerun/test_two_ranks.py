@@ -172,11 +172,14 @@ def test_each_rank_of_a_profiled_job_times_its_own_calls(run):
 
 
 TUNED = """
-import time, torch, torch.distributed as dist
+import itertools, time, torch, torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from inspector.rerun import timing
 from inspector.tuning import search, settings
 
+# Every timed batch takes equally long, so the compile time decides.
+timing.perf_counter = itertools.count(step=2 * timing._BATCH_SECONDS).__next__
 search._ROUND_SECONDS = search._FINAL_SECONDS = 0.05
 kept = settings.Eager, settings.FusedOptimizer
 settings.Setting.known = {k: v for k, v in settings.Setting.known.items() if v in kept}

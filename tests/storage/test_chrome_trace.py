@@ -1,6 +1,8 @@
 """The trace for Perfetto."""
 
 import json
+import subprocess
+import sys
 import time
 from collections import defaultdict
 
@@ -29,19 +31,30 @@ def events_of(path):
     return timed
 
 
+#: A process of its own, since each module that imports a clock by name keeps it.
+TICKING = """
+import itertools, time
+time.time_ns = time.perf_counter_ns = itertools.count(time.time_ns(), 10**7).__next__
+time.time = time.perf_counter = lambda: time.time_ns() / 1e9
+
+import torch, inspector
+with inspector.record() as rec, torch._inductor.config.patch(fx_graph_cache=False):
+    compiled = torch.compile(lambda x: x.sin() * 2)
+    for _ in range(3):
+        compiled(torch.ones(4, requires_grad=True)).sum().backward()
+rec.to_trace("trace.json")
+print(rec.compilations[0].seconds)
+"""
+
+
 @pytest.mark.slow
 def test_the_phases_add_up_to_the_compile_and_lie_inside_its_call(tmp_path):
-    with inspector.record() as rec, torch._inductor.config.patch(fx_graph_cache=False):
-        compiled = torch.compile(lambda x: x.sin() * 2)
-        for _ in range(3):
-            compiled(torch.ones(4, requires_grad=True)).sum().backward()
-    rec.to_trace(tmp_path / "trace.json")
+    whole = float(subprocess.check_output([sys.executable, "-c", TICKING], cwd=tmp_path))
     events = events_of(tmp_path / "trace.json")
     calls, (forward, backward) = ([e for e in events if e["cat"] == c] for c in ("call", "compile"))
     assert [each["args"]["outcome"] for each in calls] == ["compile", "hit", "hit"]
     seconds = (forward["dur"] + backward["dur"]) / 1e6
-    # With warm kernels the compile is so short that one garbage collection is a tenth of it.
-    assert seconds == pytest.approx(rec.compilations[0].seconds, rel=0.1, abs=0.1)
+    assert seconds == pytest.approx(whole, rel=0.1)
     assert calls[0]["ts"] <= forward["ts"] < calls[0]["ts"] + calls[0]["dur"] <= backward["ts"]
     names = {each["name"] for each in events}
     assert {"tracing", "guards", "AOTAutograd", "post_grad passes", "code generation"} <= names

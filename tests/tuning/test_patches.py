@@ -177,7 +177,10 @@ kinds = settings.Edits, settings.Eager, settings.FusedOptimizer
 settings.Setting.known = {(each.key, each.value): each for each in kinds}
 """
 TRAIN = f"""
-import torch
+import itertools, torch
+from inspector.rerun import timing
+# Every timed batch takes equally long, so the compile time decides.
+timing.perf_counter = itertools.count(step=2 * timing._BATCH_SECONDS).__next__
 model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(20)))
 optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
 {QUICK}
